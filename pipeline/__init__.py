@@ -1,0 +1,1 @@
+"""Compositional zero-shot recognition from cached frozen tokens."""

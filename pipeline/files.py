@@ -1,0 +1,108 @@
+"""Atomic writes, locks and content digests."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from pipeline.errors import PipelineError
+
+log = logging.getLogger(__name__)
+
+UNFINISHED = ".pipeline-*.tmp"
+
+
+@contextmanager
+def draft(folder: Path) -> Iterator[IO[bytes]]:
+    """A temporary file in `folder`. It disappears on exit unless `publish` gave it a name."""
+    path = folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.open("w+b") as file:
+            yield file
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise PipelineError(
+                f"The disk is full: cannot write to {folder} ({error.strerror}). Finished work is intact. "
+                "Free some space and run the same command again."
+            ) from error
+        raise
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def publish(file: IO[bytes], path: Path) -> None:
+    """Give a draft its final name, once its bytes are on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with draft(path.parent) as file:
+        file.write(content)
+        publish(file, path)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise PipelineError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PipelineError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it with the UTF-8 encoding; "
+            "spreadsheets call that 'CSV UTF-8'."
+        ) from error
+
+
+def try_lock(file: IO[Any], shared: bool = False) -> bool:
+    """Lock an open file if nobody stands in the way. Closing it, or dying, releases the lock."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(path: Path, shared: bool = False) -> Iterator[None]:
+    """Hold a lock on `path`, waiting for it if need be. A shared lock needs no write access."""
+    with path.open("rb" if shared else "ab") as file:
+        if not try_lock(file, shared):
+            log.info("Waiting for another command that is using %s", path.parent)
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+
+
+def digest_bytes(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def digest_file(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def digest_value(value: Any) -> str:
+    """A digest of anything that JSON can hold, whatever the order of its keys."""
+    return digest_bytes(json.dumps(value, sort_keys=True).encode())
