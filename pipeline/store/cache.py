@@ -1,0 +1,58 @@
+"""The cache folder: its format version, its locks and its shelves."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from pipeline.errors import PipelineError
+from pipeline.files import UNFINISHED, locked, read_json, try_lock, write_json
+from pipeline.store.shard import FORMAT_VERSION
+from pipeline.store.shelf import Shelf
+
+
+class Cache:
+    """One command writes at a time, any number read, and shards are removed only while nobody reads."""
+
+    def __init__(self, root: Path | str) -> None:
+        self.root = Path(root).absolute()
+        self._format = self.root / "format.json"
+        if self.exists() and (version := read_json(self._format).get("format_version")) != FORMAT_VERSION:
+            raise PipelineError(
+                f"The cache {self.root} has format version {version}; this release reads version {FORMAT_VERSION}. "
+                "Upgrade pipeline, or name another folder with --cache."
+            )
+
+    def exists(self) -> bool:
+        return self._format.is_file()
+
+    def shelf(self, name: str) -> Shelf:
+        return Shelf(self.root / "shards" / name)
+
+    def shelves(self) -> list[Shelf]:
+        return [Shelf(recipe.parent) for recipe in sorted(self.root.glob("shards/*/recipe.json"))]
+
+    def unfinished(self) -> list[Path]:
+        """What interrupted writers left behind."""
+        return [path for folder in ("", "datasets/", "shards/*/") for path in self.root.glob(folder + UNFINISHED)]
+
+    def reading(self) -> AbstractContextManager[None]:
+        if not self.exists():
+            raise PipelineError(
+                f"There is no cache in {self.root}. Run `pipeline precompute --dataset ...` first, "
+                "or name the cache with --cache."
+            )
+        return locked(self._format, shared=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with locked(self.root / "writer.lock"):
+            if not self.exists():
+                write_json(self._format, {"format_version": FORMAT_VERSION})
+            yield
+
+    @contextmanager
+    def without_readers(self) -> Iterator[bool]:
+        """Keep readers out. Yields False, and does not wait, if one is in already."""
+        with self._format.open("ab") as file:
+            yield try_lock(file)
