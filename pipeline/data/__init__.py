@@ -1,0 +1,1 @@
+"""Datasets: which photos there are, what they show, and how they are split."""

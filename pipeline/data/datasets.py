@@ -1,0 +1,84 @@
+"""Datasets by name or path. A named dataset is a module with `read` and the `SETTINGS` that suit it."""
+
+import os
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Config, Settings, build, merge
+from pipeline.data import benchmark, folders
+from pipeline.data.manifest import BadRows, Manifest
+from pipeline.data.table import read_table
+from pipeline.errors import PipelineError
+
+NAMED = {
+    "demo": "demo",
+    "food101": "food101",
+    "vireo172": "vireo172",
+    "mit-states": "benchmark",
+    "ut-zappos": "benchmark",
+    "cgqa": "benchmark",
+}
+PATHS = (("data", "root"), ("data", "compositions"), ("masks", "folder"), ("depth", "folder"))
+MODELS = (("masks", "model"), ("masks", "scorer"), ("depth", "model"))
+
+
+def anchor(settings: Mapping[str, Any]) -> Settings:
+    """Settings with every path made absolute, so that they mean the same from another folder."""
+    anchored = merge(settings)
+    build(anchored)  # Refuse settings of the wrong shape before looking inside them.
+    if dataset := anchored.get("dataset"):
+        anchored["dataset"] = str(dataset).lower() if str(dataset).lower() in NAMED else _absolute(dataset)
+    if backbone := anchored.get("backbone"):
+        anchored["backbone"] = _model(backbone)
+    for section, key in PATHS + MODELS:
+        if value := anchored.get(section, {}).get(key):
+            anchored[section][key] = _absolute(value) if (section, key) in PATHS else _model(value)
+    if vectors := anchored.get("hdaoe", {}).get("vectors"):
+        anchored["hdaoe"]["vectors"] = [_absolute(path) for path in vectors]
+    return anchored
+
+
+def suggested(dataset: str | None, root: str | None = None) -> Settings:
+    """What a named dataset changes in the defaults."""
+    if dataset not in NAMED:
+        return {}
+    module = import_module(f"pipeline.data.{NAMED[dataset]}")
+    depth = {"depth.folder": str(_root(dataset, root) / module.DEPTH_MAPS)} if hasattr(module, "DEPTH_MAPS") else {}
+    return merge(module.SETTINGS, depth)
+
+
+def read_dataset(config: Config, cache: Path, strict: bool = True) -> Manifest:
+    """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error."""
+    if not config.dataset:
+        raise PipelineError(f"Name a dataset with --dataset: {', '.join(NAMED)}, a label table or a folder.")
+    path = Path(config.dataset)
+    if config.dataset in NAMED:
+        module = import_module(f"pipeline.data.{NAMED[config.dataset]}")
+        manifest = module.read(config, _root(config.dataset, config.data.root), cache)
+    elif path.is_file():
+        manifest = read_table(path, Path(config.data.root) if config.data.root else None, config.data.seed)
+    elif not path.is_dir():
+        raise PipelineError(f"The dataset {path} is not a file or a folder, nor one of: {', '.join(NAMED)}.")
+    elif benchmark.split_folder(path):
+        manifest = benchmark.read_folder(path.name, path)
+    else:
+        manifest = folders.read_folder(path, config.data.seed)
+    manifest.vocabulary.check_size()
+    if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
+        raise BadRows(bad)
+    return manifest
+
+
+def _root(dataset: str, root: str | None) -> Path:
+    return Path(_absolute(root or f"data/{dataset}"))
+
+
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _model(name: str | Path) -> str:
+    architecture, colon, source = str(name).rpartition(":")
+    return architecture + colon + _absolute(source) if os.path.exists(os.path.expanduser(source)) else str(name)

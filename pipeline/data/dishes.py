@@ -1,0 +1,59 @@
+"""Datasets that label photos by dish, with a table that makes each dish a (cooking method, ingredient) pair."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipeline.data.csv_file import read_rows
+from pipeline.data.manifest import BadRows, Manifest, Pair, Problem, spelling_key, unify_pairs
+from pipeline.data.splitting import Shape, with_split
+from pipeline.data.table import LABELS, join_names
+from pipeline.errors import PipelineError, some
+
+
+def read_compositions(path: Path, dishes: Sequence[str]) -> dict[str, Pair]:
+    """The pair of each of `dishes` that the table labels. A dish with both cells empty is left out."""
+    known = {spelling_key(dish) for dish in dishes}
+    labels: dict[str, tuple[str, str]] = {}
+    problems, strangers = [], []
+    for line, (dish, attribute, object_) in read_rows(path, {"dish": ("dish", "name"), **LABELS}, {})[1]:
+        key = spelling_key(dish.removeprefix("'"))
+        if not (attribute or object_):
+            continue
+        if not (attribute and object_):
+            problems.append(f"{path} row {line} needs both an attribute and an object, or neither to leave it out.")
+        elif key not in known:
+            strangers.append(f"{path} row {line}: the dataset has no dish {dish!r}.")
+        elif list(map(spelling_key, labels.setdefault(key, (attribute, object_)))) != [
+            *map(spelling_key, (attribute, object_))
+        ]:
+            problems.append(f"{path} row {line} gives {dish!r} a second composition.")
+    if problems or strangers:
+        raise BadRows([Problem("bad-row", message) for message in problems + strangers])
+    pairs = dict(zip(labels, unify_pairs(list(labels.values()))))
+    return {dish: pairs[spelling_key(dish)] for dish in dishes if spelling_key(dish) in pairs}
+
+
+def compose(
+    name: str, photos: Mapping[str, Sequence[str]], pairs: Mapping[str, Pair], base: Path, shape: Shape, seed: int
+) -> Manifest:
+    """A split manifest from each dish's photos and pair, with notes on dishes that were merged or left out."""
+    kept = [dish for dish in photos if dish in pairs and photos[dish]]
+    if not kept:
+        raise PipelineError(f"No dish of {name} has both a composition and a photo under {base}.")
+    sharing: dict[Pair, list[str]] = {}
+    for dish in kept:
+        sharing.setdefault(pairs[dish], []).append(dish)
+    problems = [
+        Problem("merged", f"These dishes are all '{pair}': {'; '.join(dishes)}.", note=True)
+        for pair, dishes in sharing.items()
+        if len(dishes) > 1
+    ]
+    if left_out := [dish for dish in photos if dish not in pairs]:
+        problems.append(Problem("left-out", f"These dishes have no composition: {'; '.join(left_out)}.", note=True))
+    if empty := [dish for dish in pairs if not photos.get(dish)]:
+        problems.append(Problem("empty-pair", f"These dishes have no photo under {base}: {some(empty, 20)}."))
+    images = [image for dish in kept for image in photos[dish]]
+    labels = [pairs[dish] for dish in kept for _ in photos[dish]]
+    names = join_names([pairs[dish] for dish in kept], kept)
+    manifest = Manifest(name, images, labels, ["train"] * len(images), names=names, problems=problems)
+    return with_split(manifest, str(base), seed, shape)

@@ -1,0 +1,84 @@
+"""Identify files by content, reading each only when it has changed."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from pipeline.data.images import Unreadable, peek, read_file
+from pipeline.errors import PipelineError
+from pipeline.files import digest_bytes, read_json, write_json
+
+BLOCK = 256
+
+
+class Fingerprint(NamedTuple):
+    stamp: str
+    """Size and change times, which tell whether the rest still holds."""
+    digest: str
+    fault: str | None
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def _read(path: str) -> Fingerprint:
+    stamp = _stamp(path)
+    try:
+        content = read_file(path)
+    except Unreadable as fault:
+        return Fingerprint("", "", str(fault))  # No stamp, so it is tried again next time.
+    try:
+        if not path.lower().endswith(".npy"):
+            peek(content)
+    except Unreadable as fault:
+        return Fingerprint(stamp, digest_bytes(content), str(fault))
+    return Fingerprint(stamp, digest_bytes(content), None)
+
+
+class Fingerprints(dict[str, Fingerprint]):
+    """By absolute path. The file that remembers them only saves time: losing it loses no result."""
+
+    def __init__(self, memory: Path | None = None) -> None:
+        super().__init__()
+        self._memory, self._changed = memory, False
+        if memory:
+            with suppress(FileNotFoundError, PipelineError):
+                self.update((path, Fingerprint(*entry)) for path, entry in read_json(memory).items())
+
+    def refresh(self, paths: Iterable[str]) -> None:
+        stale = []
+        for path in dict.fromkeys(paths):
+            if not (stamp := _stamp(path)):
+                self[path] = Fingerprint("", "", "no such file")
+            elif path not in self or self[path].stamp != stamp:
+                stale.append(path)
+        blocks = [stale[start : start + BLOCK] for start in range(0, len(stale), BLOCK)]
+        with ThreadPoolExecutor(4) as pool:
+            found = chain.from_iterable(pool.map(lambda block: list(map(_read, block)), blocks))
+            self.update(zip(stale, tqdm(found, "reading", len(stale), unit=" files", delay=2, leave=False)))
+        self._changed |= bool(stale)
+
+    def condemn(self, path: str, fault: str) -> None:
+        """Remember a fault that only decoding could show."""
+        self[path], self._changed = self[path]._replace(fault=fault), True
+
+    def save(self) -> None:
+        if self._memory and self._changed:
+            write_json(self._memory, {path: entry for path, entry in self.items() if entry.stamp}, indent=None)
+            self._changed = False
+
+    def changed(self, digests: dict[str, str]) -> list[str]:
+        """The files that exist and, going by their stamps alone, may no longer have these digests."""
+        known = [path for path in digests if path in self]
+        return [p for p in known if _stamp(p) not in ("", self[p].stamp) or self[p].digest != digests[p]]

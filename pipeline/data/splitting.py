@@ -1,0 +1,99 @@
+"""Seeded compositional splits: some pairs are held out whole, yet their words all occur in training."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from pipeline.data.manifest import Manifest, Pair, Problem
+
+ATTEMPTS = 200
+HELD_OUT = 0.15
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A row of SalientFusion's Table 1: of `pairs`, `seen` train, and `held` go to each of validation and test."""
+
+    pairs: int
+    seen: int
+    held: int
+
+
+def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = None) -> Manifest:
+    """Split a manifest. The result depends on labels and on paths below `base`, not on the order of rows.
+
+    With a `shape`, the pairs left over form the real-world test. Without one they are all seen.
+    """
+    pairs = manifest.vocabulary.pairs
+    count = max(1, round(len(pairs) * (shape.held / shape.pairs if shape else HELD_OUT)))
+    seen_count = round(len(pairs) * shape.seen / shape.pairs) if shape else len(pairs)
+    generator = random.Random(seed)
+    unseen, seen = _choose(pairs, 2 * count, seen_count, generator)
+    if not unseen:
+        return replace(manifest, problems=[*manifest.problems, Problem("no-split", _why_not(manifest))])
+    role = dict.fromkeys(pairs, "real") | {pair: ("test", "val")[index % 2] for index, pair in enumerate(unseen)}
+    lends = dict.fromkeys(seen, ("test", "val"))
+    if shape:
+        lenders = generator.sample(seen, min(len(seen), 2 * count))
+        lends = dict.fromkeys(seen, ()) | {pair: (("test", "val")[i % 2],) for i, pair in enumerate(lenders)}  # type: ignore[assignment]
+
+    photos: dict[Pair, set[str]] = {pair: set() for pair in seen}
+    for image, pair in zip(manifest.images, manifest.pairs):
+        if pair in photos:
+            photos[pair].add(image)
+    placed: dict[str, str] = {}
+    for index, (pair, images) in enumerate(photos.items()):
+        order = sorted(images, key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(base)), seed))
+        share = max(1, round(len(order) * (0.2 if shape else HELD_OUT)))
+        # Pairs with only two photos take turns to lend one, so that both splits get some.
+        for split in lends[pair][:: -1 if index % 2 else 1]:
+            if len(order) > share:
+                placed |= dict.fromkeys(order[:share], split)
+                del order[:share]
+    splits = [
+        placed.get(image, "train") if pair in photos else role[pair]
+        for image, pair in zip(manifest.images, manifest.pairs)
+    ]
+    return replace(manifest, splits=splits)
+
+
+def _choose(pairs: Sequence[Pair], unseen: int, seen: int, generator: random.Random) -> tuple[list[Pair], list[Pair]]:
+    """Up to `unseen` pairs to hold out, and about `seen` others that cover their words."""
+    best: tuple[list[Pair], list[Pair]] = ([], [])
+    for _ in range(max(1, min(ATTEMPTS, 200_000 // len(pairs)))):
+        order = generator.sample(pairs, len(pairs))
+        attributes, objects = Counter(pair.attribute for pair in pairs), Counter(pair.object for pair in pairs)
+        held, rest = [], []
+        for pair in order:
+            if len(held) < unseen and attributes[pair.attribute] > 1 and objects[pair.object] > 1:
+                attributes[pair.attribute] -= 1
+                objects[pair.object] -= 1
+                held.append(pair)
+            else:
+                rest.append(pair)
+        needed_attributes, needed_objects = {pair.attribute for pair in held}, {pair.object for pair in held}
+        cover = set()
+        for pair in sorted(rest, key=lambda pair: pair.object not in needed_objects):
+            if pair.attribute in needed_attributes or pair.object in needed_objects:
+                needed_attributes.discard(pair.attribute)
+                needed_objects.discard(pair.object)
+                cover.add(pair)
+        training = sorted(sorted(rest, key=lambda pair: pair not in cover)[: max(seen, len(cover))])
+        if (len(held), -len(training)) > (len(best[0]), -len(best[1])):
+            best = held, training
+        if len(held) == unseen and len(cover) <= seen:
+            break
+    return best
+
+
+def _why_not(manifest: Manifest) -> str:
+    words = manifest.vocabulary
+    return (
+        f"No compositional split is possible for {manifest.name}: among its {len(words.pairs)} pairs, none has both "
+        "its attribute and its object in other pairs, so none can be held out and still be learned. "
+        "Add photos of pairs that share words, or give a table with a split column."
+    )
