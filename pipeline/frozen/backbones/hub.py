@@ -1,0 +1,31 @@
+"""Describe a vision transformer that is saved in the transformers format."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import read_json
+from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.frame import Frame
+from pipeline.frozen.weights import Weights
+
+# A config leaves out the values that equal these, for SigLIP and ViT alike.
+BASE = {"image_size": 224, "patch_size": 16, "hidden_size": 768, "num_hidden_layers": 12}
+
+
+def describe(name: str, weights: Weights, family: str, vision: dict[str, Any], resample: int, text: int) -> Backbone:
+    vision = BASE | vision
+    preprocessing = read_json(Path(weights.path) / "preprocessor_config.json")
+    return Backbone(
+        name=name,
+        family=family,
+        weights=weights,
+        frame=Frame(vision["image_size"], resample=preprocessing.get("resample", resample)),
+        mean=preprocessing["image_mean"],
+        std=preprocessing["image_std"],
+        grid=vision["image_size"] // vision["patch_size"],
+        width=vision["hidden_size"],
+        hidden_width=vision["hidden_size"],
+        blocks=vision["num_hidden_layers"],
+        text_width=text,
+        architecture={},
+    )

@@ -1,0 +1,80 @@
+"""SigLIP, through transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL.Image import Resampling
+from torch import Tensor, nn
+
+from pipeline.files import read_json
+from pipeline.frozen.backbones import hub
+from pipeline.frozen.backbones.base import Backbone, ImageEncoder, Packed, TextTower, Token
+from pipeline.frozen.weights import Weights, from_pretrained, loading
+
+
+def describe(name: str, weights: Weights) -> Backbone:
+    config = read_json(Path(weights.path) / "config.json")
+    vision, text = config.get("vision_config", {}), hub.BASE | config.get("text_config", {})
+    return hub.describe(name, weights, "siglip", vision, int(Resampling.BICUBIC), text["hidden_size"])
+
+
+class Images(ImageEncoder):
+    def __init__(self, backbone: Backbone) -> None:
+        from transformers import SiglipVisionModel
+
+        super().__init__(backbone)
+        model = from_pretrained(SiglipVisionModel, backbone.weights)
+        self.embeddings, self.blocks = model.embeddings, model.encoder.layers
+        self.norm, self.head = model.post_layernorm, model.head
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.embeddings(images)
+
+    def step(self, block: nn.Module, hidden: Tensor) -> Tensor:
+        return block(hidden, None)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """SigLIP has no CLS token and no projection: its pooling head leads into the joint space.
+
+        Each patch goes through that head alone. Attention over a single token returns that token's value.
+        """
+        hidden, attention = self.norm(hidden), self.head.attention
+        values = F.linear(hidden, attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2])
+        patches = attention.out_proj(values).to(hidden.dtype)
+        patches = patches + self.head.mlp(self.head.layernorm(patches))
+        return torch.cat([self.head(hidden)[:, None], patches], dim=1)
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(hidden))
+
+
+class Text(TextTower):
+    """Attends both ways and reads its last position, so every prompt is padded to full length and none is masked."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        from transformers import AutoTokenizer, SiglipTextModel
+
+        super().__init__()
+        self.model = from_pretrained(SiglipTextModel, backbone.weights)
+        with loading(backbone.name):
+            self.tokenizer = AutoTokenizer.from_pretrained(backbone.weights.path, trust_remote_code=False)
+        self.token_embedding = self.model.embeddings.token_embedding
+        self.longest = self.model.config.max_position_embeddings - 1
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer(text.lower(), add_special_tokens=False)["input_ids"]
+
+    def pack(self, prompts: Sequence[Sequence[Token]]) -> Packed:
+        end, pad = (self.tokenizer.eos_token_id, 0), (self.tokenizer.pad_token_id, 0)
+        rows = [[*prompt, end, *[pad] * (self.longest - len(prompt))] for prompt in prompts]
+        table = torch.tensor(rows, device=self.token_embedding.weight.device)
+        ends = torch.arange(1, len(rows) + 1, device=table.device) * table.shape[1] - 1
+        return Packed(table[..., 0], table[..., 1], ends)
+
+    def forward(self, embeddings: Tensor, packed: Packed) -> Tensor:
+        hidden = self.model.embeddings(inputs_embeds=embeddings)
+        for block in self.model.encoder.layers:
+            hidden = block(hidden, None)
+        return self.model.head(self.model.final_layer_norm(hidden[:, -1]))

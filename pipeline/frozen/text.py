@@ -1,0 +1,50 @@
+"""Turn labels into prompts, and prompts into unit features."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.errors import PipelineError
+from pipeline.frozen.backbones.base import Packed, TextTower, Token
+from pipeline.hardware import recomputed
+
+CHUNK_TOKENS = 12_288
+
+
+def spoken(label: str) -> str:
+    """A label as a text tower should read it: `Faux.Fur` is "faux fur". SigLIP would delete a hyphen outright."""
+    return " ".join(re.sub(r"[-_.]", " ", label).lower().split())
+
+
+def pack(tower: TextTower, prompts: Sequence[Sequence[Token]]) -> list[Packed]:
+    """Prompts in chunks small enough to differentiate through."""
+    if (length := max(map(len, prompts))) > tower.longest:
+        raise PipelineError(f"A prompt is {length} tokens long; the text tower reads {tower.longest}. Shorten it.")
+    budget = CHUNK_TOKENS if tower.token_embedding.weight.is_cuda else CHUNK_TOKENS // 2
+    sample = prompts[:512]
+    size = max(1, budget * len(sample) // tower.pack(sample).ids.numel())
+    return [tower.pack(prompts[start : start + size]) for start in range(0, len(prompts), size)]
+
+
+def encode(tower: TextTower, chunks: Sequence[Packed], offsets: Tensor | None = None) -> Tensor:
+    """Unit features [prompts, D] in fp32. `offsets` [slots, width] are added to the tokens that name them.
+
+    With gradients, every chunk but the last is recomputed in the backward pass, which bounds memory.
+    """
+
+    def run(packed: Packed) -> Tensor:
+        embeddings = tower.token_embedding(packed.ids)
+        if offsets is not None:
+            embeddings = embeddings + offsets.index_select(0, packed.slots.flatten()).view_as(embeddings)
+        return F.normalize(tower(embeddings, packed).float(), dim=-1)
+
+    return torch.cat([*(recomputed(run, packed) for packed in chunks[:-1]), run(chunks[-1])])
+
+
+@torch.no_grad()
+def embed(tower: TextTower, texts: Sequence[str]) -> Tensor:
+    """Unit features [texts, D] of plain texts."""
+    return encode(tower, pack(tower, [[(token, 0) for token in tower.tokenize(spoken(text))] for text in texts]))
