@@ -1,0 +1,38 @@
+"""The command line. Each command imports what it needs when it runs, so `--help` is instant."""
+
+import logging
+from typing import Any
+
+import click
+
+from pipeline.cli.common import printable
+from pipeline.cli.precompute import precompute
+from pipeline.errors import PipelineError
+
+
+class Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(("Warning: " if record.levelno > logging.INFO else "") + record.getMessage()), err=True)
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        log = logging.getLogger("pipeline")
+        log.handlers, log.propagate = [Stderr()], False
+        log.setLevel(logging.INFO)
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (PipelineError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="pipeline")
+def main() -> None:
+    """Recognise attribute-object compositions never seen in training."""
+
+
+for command in (precompute,):
+    main.add_command(command)

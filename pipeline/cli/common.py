@@ -1,0 +1,109 @@
+"""Options and output that the commands share. Nothing heavy is imported here."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+STAGES = (
+    *("zero-shot", "prompts", "fusion", "debias", "joint"),
+    *("hdaoe", "coop", "csp", "troika", "closed-form", "tail", "best"),
+)
+METRICS = {"seen": "S", "unseen": "U", "hm": "HM", "auc": "AUC", "attr": "attr", "obj": "obj"}
+
+Decorator = Callable[[Any], Any]
+
+
+def several(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="The cache folder.")
+runs_option = click.option("--runs", type=FOLDER, default="runs", show_default=True, help="The folder of runs.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+dataset_options = several(
+    click.option("--dataset", help="demo, food101, vireo172, mit-states, ut-zappos, cgqa, a label table or a folder."),
+    click.option("--root", type=FOLDER, help="Where the dataset's files are."),
+    click.option("--compositions", type=EXISTING_FILE, help="Your own dish table for food101 or vireo172."),
+    click.option("--download", flag_value=True, default=None, help="Fetch Food-101 if it is not there."),
+)
+model_options = several(
+    click.option("--backbone", help="clip-l14, siglip-b16, vit-b16, a folder, or open_clip's ARCHITECTURE:TAG|FILE."),
+    click.option("--views", help="Some of original,foreground,depth."),
+)
+map_options = several(
+    click.option("--masks", type=EXISTING_FOLDER, help="A folder of your own foreground masks."),
+    click.option("--depth-maps", type=EXISTING_FOLDER, help="A folder of your own depth maps."),
+)
+settings_options = several(
+    click.option("--config", type=EXISTING_FILE, multiple=True, help="A YAML file of settings."),
+    click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting, over any file."),
+)
+run_options = several(
+    click.option("--stage", type=click.Choice(STAGES), help="Use the last run of this stage.  [default: the last run]"),
+    click.option("--run", type=EXISTING_FOLDER, help="Use this run folder."),
+    runs_option,
+)
+
+FLAGS = {
+    "root": "data.root",
+    "compositions": "data.compositions",
+    "download": "data.download",
+    "masks": "masks.folder",
+    "depth_maps": "depth.folder",
+    "workers": "compute.workers",
+    "scheduler": "compute.scheduler",
+}
+
+
+def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags: Any) -> dict[str, Any]:
+    """Settings from files, then flags, then `--set`."""
+    from pipeline.config import merge, read_settings
+
+    if flags.get("views") is not None:
+        flags["views"] = flags["views"].replace(",", " ").split()
+    given = {FLAGS.get(flag, flag): value for flag, value in flags.items() if value is not None}
+    return merge(read_settings(config), given, read_settings(assignments=assignments))
+
+
+def find_run(stage: str | None, run: Path | None, runs: Path) -> Path:
+    if stage and run:
+        raise click.UsageError("Give --stage or --run, not both.")
+    from pipeline.training.runs import last_run
+
+    return run or last_run(runs, stage)
+
+
+def emit(value: Any, as_json: bool, text: str) -> None:
+    click.echo(json.dumps(value) if as_json else printable(text))
+
+
+def printable(text: str) -> str:
+    """Text in which a label or file name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "�", text)
+
+
+def columns(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)
+
+
+def metrics_text(metrics: Mapping[str, Any]) -> str:
+    shown = METRICS | ({"hm_fixed": "HM at the validation bias"} if "hm_fixed" in metrics else {})
+    rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
+    if intervals := metrics.get("intervals"):
+        rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])
+    return columns(rows)

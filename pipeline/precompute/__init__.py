@@ -1,0 +1,1 @@
+"""Fill the cache: the mask, depth and token stages, and the dask runner that they share."""

@@ -1,0 +1,78 @@
+"""Foreground masks: SAM's regions chosen by a scorer, or the user's own."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from pipeline.config import Masks as MaskSettings
+from pipeline.errors import PipelineError
+from pipeline.frozen.backbones import find_backbone, load_text_tower
+from pipeline.frozen.foreground import relevance, select
+from pipeline.frozen.frame import Frame
+from pipeline.frozen.sam import Segmenter
+from pipeline.frozen.text import embed
+from pipeline.frozen.views import MAP_SIZE, pack_mask
+from pipeline.frozen.weights import find_weights
+from pipeline.hardware import Hardware
+from pipeline.precompute.graph import Arrays, Batch, Stage
+from pipeline.precompute.imported import Imported
+from pipeline.precompute.tokens import Encoding, Pixels, Tokens
+
+WAYS_ON = (
+    "Ways on: give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "
+    "masks with --masks DIR, or use fewer views: --views original."
+)
+
+
+class Masks(Stage):
+    name = "masks"
+    row_bytes = MAP_SIZE**2 // 8
+
+    def __init__(self, settings: MaskSettings, precision: str) -> None:
+        self.settings = settings
+        self.weights = find_weights(settings.model, WAYS_ON)
+        try:
+            scorer = find_backbone(settings.scorer)
+        except PipelineError as error:
+            raise PipelineError(f"masks.scorer: {str(error).splitlines()[0]}\n{WAYS_ON}") from error
+        if not scorer.has_text:
+            raise PipelineError(f"masks.scorer needs a text tower, which {scorer.name} lacks. Use siglip-b16.")
+        self.scorer = scorer
+        # The scorer must see the whole photo. If it is also the backbone, one pass serves both.
+        whole = Pixels(replace(scorer.frame, crop=False))
+        self.needs = (Pixels(Frame(settings.resolution)), Tokens(Encoding(scorer, whole, precision)))
+
+    def describe(self) -> dict[str, Any]:
+        chosen = {key: value for key, value in asdict(self.settings).items() if key not in ("folder", "scorer")}
+        return {"version": 1, **chosen, "model": self.weights.digest}
+
+    def compute(self, batch: Batch) -> Arrays:
+        settings, models = self.settings, batch.models
+        words = models.get([self.id, "words"], lambda: self._words(models.hardware))
+        segmenter = models.frozen(self.id, lambda: Segmenter(self.weights, settings.resolution, settings.points))
+        original, scored = (batch[stage] for stage in self.needs)
+        count = len(settings.foreground)
+        relevant = relevance(scored["tokens"][:, 1:], words[:count], words[count:])
+        return {"mask": pack_mask(select(*segmenter(original["pixels"]), relevant, settings.threshold))}
+
+    def _words(self, hardware: Hardware) -> Tensor:
+        texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]
+        with hardware.mixed():
+            return embed(load_text_tower(self.scorer, hardware), texts)
+
+
+class ImportedMasks(Imported):
+    name = "masks"
+    row_bytes = Masks.row_bytes
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": 1, "imported": True}
+
+    def convert(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        # Small whole numbers are class labels, of which all but 0 are foreground. Anything else is a soft mask.
+        labels = values.max() <= 127 and (values == values.round()).all()
+        kept = Image.fromarray((values > (0 if labels else values.max() / 2)).astype(np.uint8) * 255)
+        return {"mask": np.packbits(np.asarray(kept.resize((MAP_SIZE, MAP_SIZE), Image.Resampling.BILINEAR)) > 127, -1)}
