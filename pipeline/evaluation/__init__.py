@@ -1,0 +1,1 @@
+"""Candidate sets, the bias curve and the metrics. Plain numpy: it scores any model."""

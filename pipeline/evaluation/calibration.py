@@ -1,0 +1,53 @@
+"""From scores to probabilities, fitted on validation photos."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from pipeline.evaluation.curve import Finalists
+
+BINS = 15
+
+
+@dataclass(frozen=True)
+class Calibration:
+    bias: float = 0.0
+    """Added to the scores of unseen pairs."""
+    temperature: float = 1.0
+    threshold: float = 0.5
+    """A top probability below this is unsure."""
+
+    def log_probabilities(self, scores: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        return log_softmax((scores + self.bias * ~seen) / self.temperature, axis=1)
+
+
+def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
+    """The bias with the best HM, then the likeliest temperature, then the threshold that best parts right from wrong."""
+    bias, rows = Finalists.of(scores, truth, seen).best_bias(), np.arange(len(truth))
+    # A pinch of uniform target keeps a small validation set that is all right from implying certainty.
+    doubt = 1 / (len(truth) + 2)
+
+    def loss(log_temperature: float) -> float:
+        logs = Calibration(bias, np.exp(log_temperature)).log_probabilities(scores, seen)
+        return -((1 - doubt) * logs[rows, truth].mean() + doubt * logs.mean())
+
+    temperature = float(np.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
+    logs = Calibration(bias, temperature).log_probabilities(scores, seen)
+    return Calibration(bias, temperature, _threshold(np.exp(logs.max(1)), logs.argmax(1) == truth))
+
+
+def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:
+    """Youden's index: the share of wrong answers flagged, less the share of right ones."""
+    if right.all() or not right.any():
+        return Calibration.threshold if right.any() else 1.0
+    cuts = np.unique(confidence)
+    flagged = [np.searchsorted(np.sort(confidence[kind]), cuts) / kind.sum() for kind in (~right, right)]
+    return float(cuts[(flagged[0] - flagged[1]).argmax()])
+
+
+def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    """Expected calibration error over equal-width bins, in percent."""
+    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
+    return 100 * float(np.abs(np.bincount(bins, confidence - right)).sum() / len(right))

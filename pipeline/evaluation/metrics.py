@@ -1,0 +1,99 @@
+"""S, U, HM, AUC, and attribute and object accuracy, in percent."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipeline.errors import PipelineError
+from pipeline.evaluation.curve import Finalists, harmonic_mean
+
+Metrics = dict[str, float | None]
+"""A metric is None when the images cannot define it: without an unseen image there is no U, HM or AUC."""
+
+RESAMPLES = 1000
+BLOCK_CELLS = 2**20
+
+
+def measure(finalists: Finalists, pairs: np.ndarray, exact: bool = False, bias: float | None = None) -> Metrics:
+    """`pairs` [P, 2] numbers each candidate's attribute and object. A `bias` adds `hm_fixed`, the HM there."""
+    seen, unseen = finalists.accuracies(finalists.every_bias() if exact else finalists.standard_biases())
+    attribute, object_ = (pairs[finalists.choices()] == pairs[finalists.truth]).mean(0)
+    values = {
+        "seen": seen.max(),
+        "unseen": unseen.max(),
+        "hm": harmonic_mean(seen, unseen).max(),
+        "auc": np.trapezoid(seen, unseen),
+        "attr": attribute,
+        "obj": object_,
+    }
+    if bias is not None:
+        values["hm_fixed"] = harmonic_mean(*finalists.accuracies(np.array([bias])))[0]
+    return {name: None if np.isnan(value) else 100 * float(value) for name, value in values.items()}
+
+
+def intervals(runs: list[Finalists], pairs: np.ndarray, biases: list[float]) -> dict[str, list[float]]:
+    """95% bootstrap intervals for the mean over `runs` on the same images. Seen and unseen are resampled apart."""
+    generator, is_seen = np.random.default_rng(0), runs[0].truth_seen
+    strata = [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
+    draws = []
+    for _ in range(RESAMPLES):
+        rows = np.concatenate([generator.choice(stratum, len(stratum)) for stratum in strata])
+        draws += [measure(run[rows], pairs, bias=bias) for run, bias in zip(runs, biases)]
+    return {
+        name: np.percentile(np.reshape([draw[name] for draw in draws], (RESAMPLES, -1)).mean(1), [2.5, 97.5]).tolist()  # type: ignore[arg-type]
+        for name, value in draws[0].items()
+        if value is not None
+    }
+
+
+def score(scores: ArrayLike, truth: ArrayLike, pairs: ArrayLike, seen: ArrayLike, *, exact: bool = False) -> Metrics:
+    """The metrics of anyone's scores.
+
+    Args:
+        scores: [N, P], higher is better; -inf rules a candidate out.
+        truth: [N], the column of each image's true pair.
+        pairs: [P, 2], each column's attribute and object, as numbers or words.
+        seen: [P], whether each column's pair occurred in training.
+        exact: sweep every bias, instead of the field's customary twenty or so.
+    """
+    scores = np.asarray(scores)
+    step = max(1, BLOCK_CELLS // max(1, scores.shape[-1])) if scores.ndim == 2 else 1
+    blocks = (scores[start : start + step] for start in range(0, len(scores), step))
+    return score_blocks(
+        blocks, scores.shape, scores.dtype, np.asarray(truth), np.asarray(pairs), np.asarray(seen), exact
+    )
+
+
+def score_blocks(
+    blocks: Iterable[np.ndarray],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    truth: np.ndarray,
+    pairs: np.ndarray,
+    seen: np.ndarray,
+    exact: bool,
+) -> Metrics:
+    """As `score`, for a matrix that arrives a few rows at a time."""
+    if len(shape) != 2 or 0 in shape or dtype.kind not in "fiu":
+        raise PipelineError(f"scores must be numbers of shape [images, pairs], not {dtype} of shape {list(shape)}.")
+    for name, array, wanted in (
+        ("truth", truth, shape[:1]),
+        ("pairs", pairs, (shape[1], 2)),
+        ("seen", seen, shape[1:]),
+    ):
+        if array.shape != wanted:
+            raise PipelineError(f"{name} has shape {list(array.shape)}; scores of {list(shape)} need {list(wanted)}.")
+    if truth.dtype.kind not in "iu" or truth.min() < 0 or truth.max() >= shape[1]:
+        raise PipelineError(f"truth must hold whole numbers from 0 to {shape[1] - 1}: the columns of scores.")
+    if seen.dtype.kind not in "bfiu" or not np.isin(seen, (0, 1)).all():
+        raise PipelineError("seen must hold true or false for each pair.")
+    parts, start = [], 0
+    for block in blocks:
+        parts.append(Finalists.of(block, truth[start : start + len(block)].astype(int), seen.astype(bool)))
+        start += len(block)
+    finalists = Finalists.join(parts)
+    # argmax takes NaN for the largest value, so any NaN in a row has come through.
+    if len(bad := np.flatnonzero(~np.isfinite(np.maximum(finalists.seen_score, finalists.unseen_score)))):
+        raise PipelineError(f"Row {bad[0]} of scores holds NaN or +inf, or nothing but -inf.")
+    return measure(finalists, pairs, exact)

@@ -1,0 +1,1 @@
+"""SalientFusion: Context-Aware Compositional Zero-Shot Food Recognition, Eqs. 1-10."""
