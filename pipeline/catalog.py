@@ -7,7 +7,7 @@ import os
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest, Pair, Problem
 from pipeline.errors import PipelineError, some
 from pipeline.files import digest_file, digest_value, write_bytes
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.description import Backbone
 from pipeline.store.cache import Cache
 from pipeline.store.rows import Rows
 
@@ -41,6 +41,7 @@ class Entry:
     keys: dict[str, list[str]]
     """For each finished stage, the key of every row of the manifest."""
     skipped: list[str]
+    _located: dict[str, Rows] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def rows(self, cache: Cache, stage: str) -> Rows:
         if stage not in self.shelves:
@@ -48,7 +49,9 @@ class Entry:
             raise PipelineError(
                 f"The cache has no {stage} for {self.manifest.name}. Run `pipeline precompute` with {how}."
             )
-        return cache.shelf(self.shelves[stage]).rows(self.keys[stage])
+        if stage not in self._located:
+            self._located[stage] = cache.shelf(self.shelves[stage]).rows(self.keys[stage])
+        return self._located[stage]
 
     def save(self, path: Path) -> None:
         """Two lines of JSON, gzipped: a short header that can be read alone, then the rows."""
@@ -116,6 +119,16 @@ def headers(cache: Cache) -> dict[Path, dict[str, Any]]:
     """The header of every entry, newest first."""
     found = {path: _read(path, whole=False)[0] for path in cache.root.glob(f"datasets/{'[0-9a-f]' * 32}.json.gz")}
     return dict(sorted(found.items(), key=lambda item: -item[1]["written"]))
+
+
+def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
+    """The config of a `precompute`. With no dataset named, it continues from the last one."""
+    asked = anchor(settings)
+    if not asked.get("dataset") and (last := next(iter(headers(cache).values()), None)):
+        config = build(last["settings"], asked, {"dataset": last["settings"]["dataset"]})
+        log.info("Using the last dataset, %s: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
+        return config
+    return build(suggested(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
 
 
 def find_entry(cache: Cache, settings: Mapping[str, Any]) -> tuple[Entry, Config]:

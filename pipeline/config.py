@@ -27,8 +27,8 @@ def one_of(default: Any, *others: Any) -> Any:
     return field(default=default, metadata={"choices": (default, *others)})
 
 
-def phrases(text: str) -> Any:
-    return field(default_factory=lambda: text.split(", "))
+def listed(text: str, separator: str = ", ") -> Any:
+    return field(default_factory=lambda: text.split(separator))
 
 
 @dataclass
@@ -47,11 +47,11 @@ class Masks:
     resolution: int = within(224, 64, 1024)
     points: int = within(4, 1, 16)
     threshold: float = within(0.83, 0, 1)
-    foreground: list[str] = phrases(
+    foreground: list[str] = listed(
         "food, a meal, a dish, meat, dessert, vegetables, bread, cake, salad, soup, noodles, rice, seafood, "
         "fried food, sauce, fruit, pastry"
     )
-    background: list[str] = phrases(
+    background: list[str] = listed(
         "a plate, an empty plate, a table, cutlery, a fork, a bowl, a napkin, a tablecloth, a glass, a wall, a hand, "
         "a person, a tray, a wooden table, paper, background, a white plate, a cup, a pan"
     )
@@ -147,7 +147,7 @@ class Hdaoe(Schedule):
     tau: float = within(0.05, 1e-4)
     alpha: float = within(2.0, 0)
     beta: float = within(1.0, 0)
-    losses: list[str] = phrases("attribute, object, pair")
+    losses: list[str] = listed("attribute, object, pair")
     pairing: str = one_of("object", "none", "attribute", "both")
     partner: bool = True
     mixing: bool = True
@@ -161,6 +161,23 @@ class Tail(Schedule):
     lr: float = within(1e-3, 0)
     blocks: int | None = within(None, 1)
     rank: int = within(8, 1)
+
+
+@dataclass
+class ClosedForm:
+    covariance_ridge: float = within(3.0, 1e-6)
+    text_ridge: float = within(2.0, 1e-6)
+
+
+@dataclass
+class Best:
+    templates: list[str] = listed(
+        "a photo of {}; a photo of {}, a type of food; a restaurant dish of {}; a blurry close-up photo of a {} dish; "
+        "a recipe with {}",
+        separator="; ",
+    )
+    object_templates: list[str] = listed("a photo of {}, a photo of a dish with {}")
+    object_weight: float = within(0.3, 0)
 
 
 @dataclass
@@ -183,7 +200,9 @@ class Config:
     debias: Debias = field(default_factory=Debias)
     joint: Schedule = field(default_factory=Schedule)
     hdaoe: Hdaoe = field(default_factory=Hdaoe)
+    closed_form: ClosedForm = field(default_factory=ClosedForm)
     tail: Tail = field(default_factory=Tail)
+    best: Best = field(default_factory=Best)
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
@@ -248,6 +267,9 @@ def _problems(config: Config) -> Iterator[str]:
         yield f"views must be original, with or without foreground and depth, not {','.join(config.views)}"
     if not set(config.hdaoe.losses) <= {"attribute", "object", "pair"}:
         yield "hdaoe.losses may hold attribute, object and pair"
+    for templates in (config.best.templates, config.best.object_templates):
+        if not templates or not all("{}" in template for template in templates):
+            yield "best.templates and best.object_templates need at least one template each, all holding {}"
     if config.masks.resolution % 16:
         yield "masks.resolution must be a multiple of 16"
     if not (config.masks.foreground and config.masks.background):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import xxhash
+from tqdm import tqdm
 
 from pipeline.errors import PipelineError
 
@@ -92,6 +93,10 @@ def locked(path: Path, shared: bool = False) -> Iterator[None]:
             log.info("Waiting for another command that is using %s", path.parent)
             fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
+
+
+def size_text(size: float) -> str:
+    return tqdm.format_sizeof(size, "B")
 
 
 def digest_bytes(content: bytes) -> str:

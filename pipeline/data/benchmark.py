@@ -14,7 +14,11 @@ SETTINGS: Settings = {
     "masks": {
         "foreground": ["an object", "a product", "an animal", "a person", "food", "a plant", "a building", "a vehicle"],
         "background": ["background", "a white background", "a wall", "the floor", "the ground", "the sky", "a table"],
-    }
+    },
+    "best": {
+        "templates": ["a photo of {}", "a close-up photo of {}", "a good photo of the {}", "a picture of a {}"],
+        "object_templates": ["a photo of {}"],
+    },
 }
 LAYOUT = "images/, compositional-split-natural/{train,val,test}_pairs.txt and metadata_compositional-split-natural.t7"
 

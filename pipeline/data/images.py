@@ -16,7 +16,26 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 512 * 2**20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # HEIC is listed so that a phone's photos are reported as unreadable rather than passed over.
-SUFFIXES = {f".{suffix}" for suffix in "jpg jpeg jfif jpe png webp gif bmp tif tiff avif ppm pgm heic heif".split()}
+SUFFIXES = {
+    f".{suffix}"
+    for suffix in [
+        "jpg",
+        "jpeg",
+        "jfif",
+        "jpe",
+        "png",
+        "webp",
+        "gif",
+        "bmp",
+        "tif",
+        "tiff",
+        "avif",
+        "ppm",
+        "pgm",
+        "heic",
+        "heif",
+    ]
+}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is stricter
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.config import Config
 from pipeline.data.images import MAX_PIXELS, SUFFIXES, Unreadable, list_images, peek, upright
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, some
 
 
 def match_maps(folder: str, images: Iterable[str], kind: str) -> dict[str, str]:
@@ -34,6 +35,23 @@ def match_maps(folder: str, images: Iterable[str], kind: str) -> dict[str, str]:
             )
         matches[image] = found[0]
     return matches
+
+
+def imported_maps(config: Config, images: list[str]) -> dict[str, dict[str, str]]:
+    """For each stage that is imported, the file of every photo."""
+    found = {}
+    for stage, view, folder, kind, flag in (
+        ("masks", "foreground", config.masks.folder, "masks", "--masks"),
+        ("depth", "depth", config.depth.folder, "depth maps", "--depth-maps"),
+    ):
+        if folder and view in config.views:
+            found[stage] = match_maps(folder, images, kind)
+            if absent := [image for image in images if image not in found[stage]]:
+                raise PipelineError(
+                    f"{folder} has no {kind} for {len(absent)} photos: {some(absent, 3)}. The folder given with "
+                    f"{flag} needs a file for each photo, at the same relative path, with any image extension or .npy."
+                )
+    return found
 
 
 def decode_map(content: bytes, use_alpha: bool) -> np.ndarray:

@@ -24,7 +24,7 @@ class Calibration:
 
 
 def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
-    """The bias with the best HM, then the likeliest temperature, then the threshold that best parts right from wrong."""
+    """The bias with the best HM, then the likeliest temperature, then the cut that best parts right from wrong."""
     bias, rows = Finalists.of(scores, truth, seen).best_bias(), np.arange(len(truth))
     # A pinch of uniform target keeps a small validation set that is all right from implying certainty.
     doubt = 1 / (len(truth) + 2)

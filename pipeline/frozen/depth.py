@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from pipeline.config import Depth
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
-from pipeline.frozen.frame import Standardize
+from pipeline.frozen.description import Weights
+from pipeline.frozen.standardize import Standardize
 from pipeline.frozen.views import MAP_SIZE
-from pipeline.frozen.weights import Weights, find_weights, from_pretrained, loading
+from pipeline.frozen.weights import find_weights, from_pretrained, loading
 
 WAYS_ON = (
     "Ways on: give a local folder or another model with --set depth.model=DIR, import your own maps with "

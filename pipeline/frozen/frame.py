@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -25,18 +23,3 @@ class Frame:
         # Resizing only the box gives the pixels of resize-then-crop, and a long thin photo cannot exhaust memory.
         source = tuple((box * np.tile(picture.size, 2)).tolist())
         return np.asarray(picture.resize((self.size, self.size), self.resample, source)), box.astype(np.float32)
-
-
-class Standardize(nn.Module):
-    """Pixels [B, S, S, 3] in 0..255 to a model's input [B, 3, S, S]."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, mean: list[float], std: list[float]) -> None:
-        super().__init__()
-        self.register_buffer("mean", 255 * torch.tensor(mean), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(std), persistent=False)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return ((pixels.to(self.mean.dtype) - self.mean) / self.std).permute(0, 3, 1, 2)

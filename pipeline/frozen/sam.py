@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.frozen.frame import Standardize
-from pipeline.frozen.weights import Weights, loading, read_tensors
+from pipeline.frozen.description import Weights
+from pipeline.frozen.standardize import Standardize
+from pipeline.frozen.weights import loading, read_tensors
 
 # From the names in transformers' copy to those of the segment-anything package, applied in order.
 RENAMES = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,23 +12,17 @@ from torch import Tensor
 
 from pipeline.errors import PipelineError, first_line, some
 from pipeline.files import digest_file, digest_value
+from pipeline.frozen.description import Weights
 
 DESCRIPTIONS = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.model")
 TENSORS = ("*.safetensors", "*pytorch_model*.bin")
 
 
-@dataclass(frozen=True)
-class Weights:
-    name: str
-    path: str
-    digest: str
-
-    @classmethod
-    def at(cls, name: str, path: Path) -> "Weights":
-        described = [file for pattern in DESCRIPTIONS for file in sorted(path.glob(pattern))]
-        files = described + tensor_files(path) if path.is_dir() else [path]
-        digests = [_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
-        return cls(name, str(path.absolute()), digest_value(digests))
+def weights_at(name: str, path: Path) -> Weights:
+    described = [file for pattern in DESCRIPTIONS for file in sorted(path.glob(pattern))]
+    files = described + tensor_files(path) if path.is_dir() else [path]
+    digests = [_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+    return Weights(name, str(path.absolute()), digest_value(digests))
 
 
 @cache
@@ -51,7 +44,7 @@ def find_weights(name: str, ways_on: str) -> Weights:
             path = _download(name)
         if path.is_dir() and not tensor_files(path):
             raise FileNotFoundError(f"{path} holds no .safetensors file")
-        return Weights.at(name, path)
+        return weights_at(name, path)
 
 
 def _download(repository: str) -> Path:

@@ -1,8 +1,8 @@
 """What training, evaluation and prediction ask of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipeline.config import Config
 from pipeline.data.manifest import Pair, Vocabulary
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
 from pipeline.methods.language import Language
 
@@ -43,6 +43,7 @@ class Targets:
     """[P, D]"""
     words: Tensor
     """[P, 2] each pair's row in `attributes` and in `objects`."""
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 class Method(nn.Module, ABC):
@@ -59,6 +60,12 @@ class Method(nn.Module, ABC):
 
     def prepare(self) -> None:
         """Fill in what comes from pretrained models. A saved run holds it already."""
+
+    def estimate(self, batches: Callable[[], Iterable[Inputs]], labels: Tensor) -> None:
+        """Learn what needs no gradient. Each call of `batches` passes over the training photos, in order."""
+
+    def tune(self, scores: Callable[[], np.ndarray], worth: Callable[[np.ndarray], float]) -> None:
+        """Choose weights on validation. `scores` scores its photos as the method now stands; `worth` rates that."""
 
     def conclude(self) -> None:
         """Store what lets the trained method run without those models."""

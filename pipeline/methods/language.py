@@ -10,7 +10,8 @@ from torch import Tensor
 from pipeline.files import digest_value
 from pipeline.frozen import text
 from pipeline.frozen.backbones import find_again, load_text_tower, logit_scale
-from pipeline.frozen.backbones.base import Backbone, TextTower
+from pipeline.frozen.backbones.base import TextTower
+from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
 from pipeline.store.shard import write_shard
 from pipeline.store.shelf import Shelf

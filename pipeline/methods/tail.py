@@ -20,7 +20,8 @@ class Tail(SalientFusion):
         blocks = config.tail.blocks or max(config.tokens.tail, default=0)
         if blocks not in config.tokens.tail:
             raise PipelineError(
-                f"`--stage tail` trains from cached hidden states. Run `pipeline precompute --set tokens.tail=[{blocks or 2}]`."
+                f"`--stage tail` trains from cached hidden states. "
+                f"Run `pipeline precompute --set tokens.tail=[{blocks or 2}]`."
             )
         self.reads = (f"hidden-{blocks}",)
         encoder = load_image_encoder(context.language.backbone)

@@ -7,7 +7,8 @@ from types import ModuleType
 from pipeline.errors import PipelineError, choose
 from pipeline.files import read_json
 from pipeline.frozen.backbones import clip, siglip, vit
-from pipeline.frozen.backbones.base import WAYS_ON, Backbone, ImageEncoder, TextTower
+from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, TextTower
+from pipeline.frozen.description import Backbone
 from pipeline.frozen.weights import find_weights, loading, read_tensors
 from pipeline.hardware import Hardware
 

@@ -3,50 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
-from pipeline.frozen.frame import Frame, Standardize
-from pipeline.frozen.weights import Weights
+from pipeline.frozen.description import Backbone
+from pipeline.frozen.standardize import Standardize
 
 WAYS_ON = (
     "Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone siglip-b16. "
     "Fewer views (--views original) need no mask or depth model."
 )
-
-
-@dataclass(frozen=True)
-class Backbone:
-    """All that is known of a backbone without loading it."""
-
-    name: str
-    family: str
-    weights: Weights
-    frame: Frame
-    mean: list[float]
-    std: list[float]
-    grid: int
-    width: int
-    hidden_width: int
-    blocks: int
-    text_width: int
-    """The width of the text tower's token embeddings; 0 without a text tower."""
-    architecture: dict[str, Any]
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Backbone":
-        return cls(**{**saved, "weights": Weights(**saved["weights"]), "frame": Frame(**saved["frame"])})
-
-    @property
-    def has_text(self) -> bool:
-        return self.text_width > 0
-
-    @property
-    def identity(self) -> list[Any]:
-        """What shapes its output. Not its name or place: the same weights elsewhere are the same backbone."""
-        frame = [self.frame.size, self.frame.crop, self.frame.resample]
-        return [self.family, self.weights.digest, frame, self.mean, self.std, self.architecture]
 
 
 class ImageEncoder(nn.Module, ABC):

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
-from pipeline.frozen.backbones.base import WAYS_ON, Backbone, ImageEncoder, Packed, TextTower, Token
+from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, Packed, TextTower, Token
+from pipeline.frozen.description import Backbone, Weights
 from pipeline.frozen.frame import Frame
-from pipeline.frozen.weights import Weights, find_weights, loading, read_tensors
+from pipeline.frozen.weights import find_weights, loading, read_tensors, weights_at
 
 ROW_TOKENS = 128
 
@@ -37,7 +38,7 @@ def describe_named(name: str, architecture: str, source: str) -> Backbone:
         _check_supported(name, model)
         label = f"{name} (open_clip {architecture}, {source} weights)"
         with loading(label, WAYS_ON):
-            weights = Weights.at(label, Path(open_clip.download_pretrained(pretrained)))
+            weights = weights_at(label, Path(open_clip.download_pretrained(pretrained)))
     elif Path(source).expanduser().is_file():
         weights = find_weights(source, WAYS_ON)
     else:

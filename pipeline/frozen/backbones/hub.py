@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.files import read_json
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.description import Backbone, Weights
 from pipeline.frozen.frame import Frame
-from pipeline.frozen.weights import Weights
 
 # A config leaves out the values that equal these, for SigLIP and ViT alike.
 BASE = {"image_size": 224, "patch_size": 16, "hidden_size": 768, "num_hidden_layers": 12}

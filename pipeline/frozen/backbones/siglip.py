@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from pipeline.files import read_json
 from pipeline.frozen.backbones import hub
-from pipeline.frozen.backbones.base import Backbone, ImageEncoder, Packed, TextTower, Token
-from pipeline.frozen.weights import Weights, from_pretrained, loading
+from pipeline.frozen.backbones.base import ImageEncoder, Packed, TextTower, Token
+from pipeline.frozen.description import Backbone, Weights
+from pipeline.frozen.weights import from_pretrained, loading
 
 
 def describe(name: str, weights: Weights) -> Backbone:

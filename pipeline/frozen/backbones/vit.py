@@ -7,8 +7,9 @@ from torch import Tensor
 
 from pipeline.files import read_json
 from pipeline.frozen.backbones import hub
-from pipeline.frozen.backbones.base import Backbone, ImageEncoder
-from pipeline.frozen.weights import Weights, from_pretrained
+from pipeline.frozen.backbones.base import ImageEncoder
+from pipeline.frozen.description import Backbone, Weights
+from pipeline.frozen.weights import from_pretrained
 
 
 def describe(name: str, weights: Weights) -> Backbone:

@@ -1,5 +1,6 @@
 """Eqs. 1-3: the baseline's visual and word embeddings."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ class Triple(NamedTuple):
 def mlp(*widths: int, dropout: float | None = None) -> nn.Sequential:
     """Linear layers with ReLU between; with `dropout`, also layer normalisation and dropout."""
     layers: list[nn.Module] = [nn.Linear(*widths[:2])]
-    for before, after in zip(widths[1:], widths[2:]):
+    for before, after in pairwise(widths[1:]):
         between = [nn.ReLU()] if dropout is None else [nn.LayerNorm(before), nn.ReLU(), nn.Dropout(dropout)]
         layers += [*between, nn.Linear(before, after)]
     return nn.Sequential(*layers)

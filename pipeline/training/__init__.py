@@ -1,0 +1,1 @@
+"""Train from the cache, keep the runs, and judge them."""
