@@ -1,0 +1,1 @@
+"""Put a run to work on new photos and on queries."""
