@@ -1,0 +1,1 @@
+"""The papers' tables and sweeps, over several seeds."""
