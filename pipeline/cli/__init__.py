@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from pipeline.cli import cache, check, evaluate, experiment, precompute, predict, report, score, search, train
 from pipeline.cli.common import printable
-from pipeline.cli.precompute import precompute
 from pipeline.errors import PipelineError
 
 
@@ -34,5 +34,16 @@ def main() -> None:
     """Recognise attribute-object compositions never seen in training."""
 
 
-for command in (precompute,):
+for command in (
+    check.check,
+    precompute.precompute,
+    train.train,
+    evaluate.evaluate,
+    score.score,
+    predict.predict,
+    search.search,
+    report.report,
+    experiment.experiment,
+    cache.cache_commands,
+):
     main.add_command(command)

@@ -16,7 +16,16 @@ STAGES = (
     *("zero-shot", "prompts", "fusion", "debias", "joint"),
     *("hdaoe", "coop", "csp", "troika", "closed-form", "tail", "best"),
 )
-METRICS = {"seen": "S", "unseen": "U", "hm": "HM", "auc": "AUC", "attr": "attr", "obj": "obj"}
+METRICS = {
+    "seen": "S",
+    "unseen": "U",
+    "hm": "HM",
+    "auc": "AUC",
+    "attr": "attr",
+    "obj": "obj",
+    "hm_fixed": "HM at the validation bias",
+    "ece": "calibration error",
+}
 
 Decorator = Callable[[Any], Any]
 
@@ -102,7 +111,7 @@ def columns(rows: Iterable[Sequence[object]]) -> str:
 
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
-    shown = METRICS | ({"hm_fixed": "HM at the validation bias"} if "hm_fixed" in metrics else {})
+    shown = {key: title for key, title in METRICS.items() if key in metrics}
     rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])

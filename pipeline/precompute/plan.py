@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipeline.config import Config
 from pipeline.errors import PipelineError
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.description import Backbone
 from pipeline.precompute.depth import Depth, ImportedDepth
 from pipeline.precompute.graph import Photo, Stage, upstream
 from pipeline.precompute.masks import ImportedMasks, Masks

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.catalog import Entry, fixed_settings, record, table_digests
+from pipeline.catalog import Entry, fixed_settings, precompute_config, record, table_digests
 from pipeline.config import VIEWS, Config
 from pipeline.data.images import Unreadable, load_image
 from pipeline.errors import PipelineError, choose
 from pipeline.files import digest_value, write_json
 from pipeline.frozen.backbones import find_backbone
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
 from pipeline.precompute.graph import Stage
 from pipeline.precompute.plan import Task, make_plan, make_tasks
-from pipeline.precompute.scan import Scan, resolve, scan
+from pipeline.precompute.scan import Scan, scan
 from pipeline.precompute.space import check_space
 from pipeline.precompute.worker import Job, Report
 from pipeline.store import shard
@@ -48,7 +48,7 @@ def precompute(
     for name in only:
         choose("stage", name, dict.fromkeys(STAGE_NAMES))
     cache = Cache(root)
-    config = resolve(cache, settings)
+    config = precompute_config(cache, settings)
     gpu = Hardware.find(config.compute.device).gpu if not config.compute.scheduler else False
     with cache.writing():
         for leftover in cache.unfinished():

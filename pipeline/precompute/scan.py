@@ -2,51 +2,22 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from pipeline.catalog import fingerprints, headers
-from pipeline.config import Config, build
+from pipeline.catalog import fingerprints
+from pipeline.config import Config
 from pipeline.data.checks import find_problems
-from pipeline.data.datasets import anchor, read_dataset, suggested
+from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
-from pipeline.data.maps import match_maps
-from pipeline.errors import PipelineError, some
+from pipeline.data.maps import imported_maps
+from pipeline.errors import PipelineError
 from pipeline.precompute.graph import File, Photo
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
 SHOWN = 5
-
-
-def resolve(cache: Cache, settings: Mapping[str, Any]) -> Config:
-    """The config of a `precompute`. With no dataset named, it continues from the last one."""
-    asked = anchor(settings)
-    if not asked.get("dataset") and (last := next(iter(headers(cache).values()), None)):
-        config = build(last["settings"], asked, {"dataset": last["settings"]["dataset"]})
-        log.info("Using the last dataset, %s: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
-        return config
-    return build(suggested(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
-
-
-def imported_maps(config: Config, images: list[str]) -> dict[str, dict[str, str]]:
-    """For each stage that is imported, the file of every photo."""
-    found = {}
-    for stage, view, folder, kind, flag in (
-        ("masks", "foreground", config.masks.folder, "masks", "--masks"),
-        ("depth", "depth", config.depth.folder, "depth maps", "--depth-maps"),
-    ):
-        if folder and view in config.views:
-            found[stage] = match_maps(folder, images, kind)
-            if absent := [image for image in images if image not in found[stage]]:
-                raise PipelineError(
-                    f"{folder} has no {kind} for {len(absent)} photos: {some(absent, 3)}. The folder given with "
-                    f"{flag} needs a file for each photo, at the same relative path, with any image extension or .npy."
-                )
-    return found
 
 
 @dataclass(frozen=True)

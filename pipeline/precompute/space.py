@@ -7,21 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
-
 from pipeline.config import Config
 from pipeline.errors import PipelineError
-from pipeline.frozen.backbones.base import Backbone
+from pipeline.files import size_text
+from pipeline.frozen.description import Backbone
 from pipeline.precompute.plan import Task, make_plan
 
 log = logging.getLogger(__name__)
 
 MARGIN = 1.02
 SMALLER = ((None, "int8"), (8, "float16"), (4, "float16"), (4, "int8"), (2, "int8"), (1, "int8"))
-
-
-def size_text(size: float) -> str:
-    return tqdm.format_sizeof(size, "B")
 
 
 def check_space(folder: Path, tasks: Sequence[Task], config: Config, backbone: Backbone) -> None:

@@ -9,8 +9,8 @@ from PIL import Image
 
 from pipeline.config import Tokens as TokenSettings
 from pipeline.frozen.backbones import load_image_encoder
-from pipeline.frozen.backbones.base import Backbone
 from pipeline.frozen.compact import pool_grid, quantize
+from pipeline.frozen.description import Backbone
 from pipeline.frozen.frame import Frame
 from pipeline.frozen.views import depth_view, foreground_view, unpack_mask
 from pipeline.precompute.graph import Arrays, Batch, Photo, Source, Stage

@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipeline.cli import common
+
+SHOWN_FOR_RECEIPT = 10
+
+
+@click.command()
+@common.dataset_options
+@common.map_options
+@click.option("--quick", is_flag=True, help="Read only each photo's header, which misses truncated files.")
+@click.option("--receipt", type=common.NEW_FILE, help="Write a digest of the dataset here, for DVC, and exit with 0.")
+@common.settings_options
+@common.cache_option
+@common.json_option
+def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
+    """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
+    from pipeline.catalog import precompute_config
+    from pipeline.files import write_json
+    from pipeline.precompute.check import check
+    from pipeline.store.cache import Cache
+
+    store = Cache(cache)
+    report, digest = check(store, precompute_config(store, common.gather(**flags)), quick)
+    pairs = ", ".join(f"{count} {split}" for split, count in report["pairs"].items())
+    problems = report["problems"]
+    lines = [
+        f"{report['images']} photos, {report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}.",
+        *(f"note, {note['kind']}: {note['message']}" for note in report["notes"]),
+        *(f"{problem['kind']}: {problem['message']}" for problem in problems[: SHOWN_FOR_RECEIPT if receipt else None]),
+        f"Problems: {len(problems) or 'none'}.",
+    ]
+    common.emit(report, as_json, "\n".join(lines))
+    if receipt:
+        write_json(receipt, {"digest": digest})
+    elif problems:
+        raise SystemExit(1)

@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import click
+
+from pipeline.cli import common
+
+
+@click.command()
+@click.option("--stage", type=click.Choice(common.STAGES), multiple=True, help="The last run of this stage.")
+@click.option("--run", type=common.EXISTING_FOLDER, multiple=True, help="This run folder.")
+@click.option("--out", type=common.NEW_FILE, default="report.html", show_default=True)
+@common.cache_option
+@common.runs_option
+@common.json_option
+def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path, runs: Path, as_json: bool) -> None:
+    """Write one HTML page that compares runs and looks closely at the last of them.
+
+    By default: the last run of every stage, on the dataset that was trained last.
+    """
+    from pipeline.report.page import write_report
+    from pipeline.training.runs import Run, last_run, last_runs
+
+    chosen = [Run.open(path) for path in (*(last_run(runs, name) for name in stage), *run)]
+    if not chosen:
+        dataset = Run.open(last_run(runs)).settings["dataset"]
+        chosen = [each for each in map(Run.open, last_runs(runs).values()) if each.settings["dataset"] == dataset]
+    write_report(chosen, cache, out)
+    common.emit({"report": str(out)}, as_json, f"The report is {out}.")

@@ -1,0 +1,31 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipeline.cli import common
+
+
+@click.command()
+@click.argument("text")
+@common.run_options
+@click.option("--dataset", help="Search this cached dataset with the frozen backbone, and no run.")
+@click.option("--top", type=click.IntRange(1), default=10, show_default=True)
+@common.settings_options
+@common.cache_option
+@common.json_option
+def search(
+    text: str, stage: str | None, run: Path | None, runs: Path, top: int, cache: Path, as_json: bool, **flags: Any
+) -> None:
+    """Find the cached photos that match TEXT best."""
+    if flags["dataset"] and (stage or run):
+        raise click.UsageError("A run searches its own dataset. Give --dataset, or --stage or --run.")
+    from pipeline.inference.search import search
+    from pipeline.training.runs import Run, last_runs
+
+    use_run = stage or run or (not flags["dataset"] and last_runs(runs))
+    opened = Run.open(common.find_run(stage, run, runs)) if use_run else None
+    matches = search(text, cache, opened, common.gather(**flags), top)
+    rows = [(f"{match.score:.3f}", match.image, f"{match.attribute} {match.object}") for match in matches]
+    common.emit([asdict(match) for match in matches], as_json, common.columns([("score", "photo", "labelled"), *rows]))

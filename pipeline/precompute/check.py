@@ -1,0 +1,42 @@
+"""`pipeline check`."""
+
+import os
+from typing import Any
+
+from pipeline.catalog import fingerprints
+from pipeline.config import Config
+from pipeline.data.checks import decode_all, find_problems
+from pipeline.data.datasets import read_dataset
+from pipeline.data.manifest import SPLITS, Problem
+from pipeline.data.maps import imported_maps
+from pipeline.errors import PipelineError
+from pipeline.files import digest_value
+from pipeline.store.cache import Cache
+
+
+def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, Any], str]:
+    """What `pipeline check` reports, and a digest of the dataset's labels and files."""
+    manifest, prints = read_dataset(config, cache.root, strict=False), fingerprints(cache)
+    prints.refresh(manifest.images)
+    if not quick:
+        decode_all(manifest, prints)
+    problems, maps = find_problems(manifest, prints), []
+    try:
+        readable = [image for image in manifest.images if not prints[image].fault]
+        maps = [path for files in imported_maps(config, readable).values() for path in files.values()]
+    except PipelineError as error:
+        problems.append(Problem("missing-map", str(error)))
+    prints.refresh(maps)
+    if cache.exists() and os.access(cache.root, os.W_OK):
+        prints.save()
+    report = {
+        "images": len(manifest),
+        "attributes": len(manifest.vocabulary.attributes),
+        "objects": len(manifest.vocabulary.objects),
+        "pairs": {split: len(pairs) for split in SPLITS if (pairs := manifest.pairs_in(split)) or split != "real"},
+        "problems": [{"kind": p.kind, "message": p.message} for p in problems if not p.note],
+        "notes": [{"kind": p.kind, "message": p.message} for p in problems if p.note],
+    }
+    files = [prints[path].digest for path in (*manifest.images, *maps)]
+    labels = [manifest.pairs, manifest.splits, manifest.listed, sorted(manifest.names.items())]
+    return report, digest_value([manifest.images, files, labels])

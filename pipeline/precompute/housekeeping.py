@@ -1,0 +1,120 @@
+"""`pipeline cache status`, `verify` and `prune`."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from pipeline.catalog import Entry, headers
+from pipeline.errors import PipelineError
+from pipeline.store import shard
+from pipeline.store.cache import Cache
+from pipeline.store.shelf import Shelf
+
+
+def status(cache: Cache) -> dict[str, Any]:
+    with cache.reading():
+        shelves: list[dict[str, Any]] = [
+            {
+                "shelf": shelf.folder.name,
+                "rows": len(shelf.places),
+                "shards": len(shelf.contents),
+                "damaged": len(shelf.damaged),
+                "bytes": sum(path.stat().st_size for path in shelf.contents),
+            }
+            for shelf in cache.shelves()
+        ]
+        datasets = [
+            {key: header["settings"][key] for key in ("dataset", "backbone", "views")}
+            | {"photos": header["photos"], "shelves": sorted(header["shelves"].values())}
+            for header in headers(cache).values()
+        ]
+    return {"bytes": sum(shelf["bytes"] for shelf in shelves), "shelves": shelves, "datasets": datasets}
+
+
+def verify(cache: Cache) -> dict[str, Any]:
+    """Read every shard in full. Damaged ones are marked, so that the next `precompute` rebuilds them."""
+    with cache.reading():
+        paths = [path for shelf in cache.shelves() for path in shelf.paths()]
+        with ThreadPoolExecutor(4) as pool:
+            intact = list(tqdm(pool.map(shard.is_intact, paths), "verifying", len(paths), unit=" shards", delay=2))
+        for path, sound in zip(paths, intact):
+            with suppress(OSError):  # A read-only cache can still be told about.
+                shard.mark(path, damaged=not sound)
+        shelves = {name: (cache.shelf(name), keys) for name, keys in _wanted(list(_current(cache))).items()}
+        absent = {name: len(keys - shelf.places.keys()) for name, (shelf, keys) in shelves.items()}
+    damaged = [str(path) for path, sound in zip(paths, intact) if not sound]
+    return {"shards": len(paths), "damaged": damaged, "missing": {name: n for name, n in absent.items() if n}}
+
+
+@dataclass(frozen=True)
+class Removal:
+    what: str
+    bytes: int
+    carry_out: Callable[[], object]
+
+
+def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[Removal], bool]:
+    """Remove what the newest `precompute` of each dataset and backbone does not use, if `confirm` agrees."""
+    with cache.reading():  # Refuses a folder that is no cache, before a lock file is put in it.
+        pass
+    with cache.writing():
+        current = _current(cache)
+        wanted = _wanted(list(current))
+        removals = [
+            _file(path, f"the record of an earlier precompute of {header['settings']['dataset']}")
+            for path, header in headers(cache).items()
+            if path not in current
+        ]
+        removals += [_file(path, f"the unfinished file {path.name}") for path in cache.unfinished()]
+        for shelf in cache.shelves():
+            removals += _shelf_removals(shelf, wanted.get(shelf.folder.name, set()))
+        if not (removals and confirm(removals)):
+            return removals, False
+        with cache.without_readers() as alone:
+            if not alone:
+                raise PipelineError("Another command is reading the cache, so nothing was removed. Prune when it ends.")
+            for removal in removals:
+                removal.carry_out()
+    return removals, True
+
+
+def _current(cache: Cache) -> set[Path]:
+    oldest_first = reversed(headers(cache).items())
+    return set({(h["settings"]["dataset"], h["settings"]["backbone"]): path for path, h in oldest_first}.values())
+
+
+def _wanted(entries: list[Path]) -> dict[str, set[str]]:
+    wanted: dict[str, set[str]] = {}
+    for entry in map(Entry.load, entries):
+        for stage, name in entry.shelves.items():
+            wanted.setdefault(name, set()).update(entry.keys[stage])
+    return wanted
+
+
+def _file(path: Path, what: str) -> Removal:
+    return Removal(what, path.stat().st_size, path.unlink)
+
+
+def _shelf_removals(shelf: Shelf, wanted: set[str]) -> list[Removal]:
+    paths, rows, size = [], 0, 0.0
+    for path, keys in shelf.contents.items():
+        unused = sum(key not in wanted or shelf.places[key][0] != path for key in keys or ())
+        if unused or keys is None:
+            paths.append(path)
+            rows += unused
+            size += path.stat().st_size * (unused / len(keys) if keys else 1)
+
+    def carry_out() -> None:
+        shelf.rewrite(paths, wanted, shard_size=1)
+        if not wanted:
+            (shelf.folder / "recipe.json").unlink()
+            with suppress(OSError):  # It stays if the user keeps something of their own in it.
+                shelf.folder.rmdir()
+
+    what = f"{rows} rows of {shelf.folder.name}" if wanted else f"all {rows} rows of {shelf.folder.name}"
+    return [Removal(what, round(size), carry_out)] if paths else []

@@ -1,0 +1,102 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from hypothesis import settings as hypothesis
+
+from pipeline import api
+from pipeline.cli import main
+from pipeline.config import merge
+from tests import tiny
+
+REPOSITORY = Path(__file__).parent.parent
+SHARED = REPOSITORY.parent / "shared" / "data"
+
+# The models are tiny, and the tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+hypothesis.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+hypothesis.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    tiny.save_models(folder)
+    return folder
+
+
+@dataclass
+class Project:
+    """A dataset, its cache and its runs."""
+
+    folder: Path
+    settings: dict
+
+    def __post_init__(self):
+        self.table, self.cache, self.runs = self.folder / "labels.csv", self.folder / "cache", self.folder / "runs"
+        self.config = self.folder / "settings.yaml"
+        self.config.write_text(json.dumps(self.settings))
+
+    def precompute(self, settings=None, dataset=None):
+        return api.precompute(dataset or self.table, cache=self.cache, settings=merge(self.settings, settings or {}))
+
+    def train(self, stage, settings=None, runs=None):
+        return api.train(stage, cache=self.cache, runs=runs or self.runs, settings=merge(self.settings, settings or {}))
+
+    def evaluate(self, run, **options):
+        return api.evaluate(run, cache=self.cache, **options)
+
+    def photo(self, name="red/disc/0.png"):
+        return self.folder / "images" / name
+
+
+@pytest.fixture
+def fresh(tmp_path, models):
+    """A project of the test's own, with nothing computed."""
+    tiny.save_dataset(tmp_path)
+    return Project(tmp_path, tiny.settings(models))
+
+
+@pytest.fixture
+def plain(tmp_path, models):
+    """As `fresh`, with only the original view, in shards of 16."""
+    tiny.save_dataset(tmp_path)
+    smaller = {"views": ["original"], "tokens.tail": [], "compute.shard_size": 16}
+    return Project(tmp_path, merge(tiny.settings(models), smaller))
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory, models):
+    """A precomputed project that tests share. They may add runs, and change nothing else."""
+    folder = tmp_path_factory.mktemp("project")
+    tiny.save_dataset(folder)
+    project = Project(folder, tiny.settings(models))
+    project.precompute()
+    return project
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output
+
+    return run

@@ -1,0 +1,132 @@
+"""Small random-weight models, saved as their libraries save the real ones, and a small dataset that they can learn."""
+
+import io
+import json
+from itertools import product
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+CLIP = {
+    "embed_dim": 32,
+    "quick_gelu": True,
+    "vision_cfg": {"image_size": 32, "layers": 3, "width": 48, "head_width": 16, "patch_size": 8},
+    "text_cfg": {"context_length": 40, "vocab_size": 49408, "width": 24, "heads": 2, "layers": 2},
+}
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+COLOURS = {"red": (220, 40, 40), "green": (40, 190, 60), "deep-blue": (40, 60, 220)}
+SHAPES = ("disc", "bar", "ring", "cross")
+UNSEEN = {("red", "bar"): "val", ("green", "ring"): "test", ("deep-blue", "disc"): "test", ("red", "cross"): "real"}
+
+
+def save_preprocessing(folder):
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+
+
+def save_clip(folder, config=CLIP):
+    import open_clip
+
+    folder.mkdir()
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+
+
+def save_siglip(folder):
+    import sentencepiece
+    from transformers import SiglipConfig, SiglipModel, SiglipTokenizer
+
+    text = SMALL | {"vocab_size": 64, "max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": 1}
+    model = SiglipModel(SiglipConfig(text_config=text, vision_config=SMALL | {"image_size": 32, "patch_size": 8}))
+    model.logit_scale.data.fill_(3.0)
+    model.save_pretrained(folder)
+    sentences = ["a photo of the quick brown fox jumps over lazy dogs", "red green deep blue disc bar ring cross"] * 9
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=(pieces := io.BytesIO()),
+        **{
+            "vocab_size": 60,
+            "model_type": "bpe",
+            "pad_id": 0,
+            "eos_id": 1,
+            "unk_id": 2,
+            "bos_id": -1,
+            "minloglevel": 2,
+        },
+    )
+    (folder / "spiece.model").write_bytes(pieces.getvalue())
+    SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    save_preprocessing(folder)
+
+
+def save_vit(folder):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    ViTForImageClassification(ViTConfig(**SMALL, image_size=32, patch_size=8)).save_pretrained(folder)
+    save_preprocessing(folder)
+
+
+def save_sam(path):
+    from segment_anything.build_sam import _build_sam
+
+    torch.save(_build_sam(32, 2, 2, [1]).state_dict(), path)
+
+
+def save_depth(folder):
+    from transformers import DepthAnythingConfig, DepthAnythingForDepthEstimation, Dinov2Config
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56, "patch_size": 14}
+    backbone = Dinov2Config(**sizes, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
+    necks = {"reassemble_hidden_size": 32, "neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8, "head_hidden_size": 8}
+    # With the default initialisation the output is about zero, and a test of it would pass whatever happened.
+    model = DepthAnythingForDepthEstimation(
+        DepthAnythingConfig(backbone_config=backbone, **necks, initializer_range=0.1)
+    )
+    model.head.conv3.weight.data.abs_()
+    model.save_pretrained(folder)
+    save_preprocessing(folder)
+
+
+def save_models(folder):
+    torch.manual_seed(0)
+    for name, save in {"clip": save_clip, "siglip": save_siglip, "vit": save_vit, "depth": save_depth}.items():
+        save(folder / name)
+    save_sam(folder / "sam.pth")
+
+
+def draw(path, attribute="red", object_="disc", seed=0, size=(48, 40)):
+    generator = np.random.default_rng([seed, *f"{attribute} {object_}".encode()])
+    y, x = np.meshgrid(np.linspace(-1, 1, size[1]), np.linspace(-1, 1, size[0]), indexing="ij")
+    radius = np.hypot(x, y)
+    shapes = {"disc": radius < 0.6, "bar": abs(y) < 0.25, "ring": abs(radius - 0.7) < 0.2, "cross": abs(x * y) < 0.04}
+    pixels = np.where(shapes[object_][..., None], COLOURS[attribute], 128) + generator.normal(0, 25, (*x.shape, 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def save_dataset(folder):
+    """88 photos in `labels.csv`: eight seen pairs, and four unseen ones."""
+    lines = ["image,attribute,object,split,name"]
+    for pair in product(COLOURS, SHAPES):
+        for number, split in enumerate([UNSEEN[pair]] * 6 if pair in UNSEEN else ["train"] * 4 + ["val", "test"] * 2):
+            image = f"images/{pair[0]}/{pair[1]}/{number}.png"
+            draw(folder / image, *pair, seed=number)
+            lines.append(",".join([image, *pair, split, f"{pair[1]} royale {pair[0]}"]))
+    (folder / "labels.csv").write_text("\n".join(lines) + "\n")
+    return folder / "labels.csv"
+
+
+def settings(models):
+    """Every model small, and every schedule short."""
+    quick = {"epochs": 2, "batch_size": 16, "lr": 3e-3}
+    return {
+        "backbone": str(models / "clip"),
+        "masks": {"model": str(models / "sam.pth"), "scorer": str(models / "siglip"), "resolution": 64, "points": 2},
+        "depth": {"model": str(models / "depth"), "resolution": 56},
+        "tokens": {"tail": [2]},
+        "prompts": {"epochs": 3, "validate_every": 1, "lr": 3e-3},
+        "hdaoe": quick | {"width": 16, "hidden": 32},
+        **{stage: dict(quick) for stage in ("fusion", "debias", "joint", "tail")},
+    }
