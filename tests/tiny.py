@@ -16,8 +16,11 @@ CLIP = {
     "text_cfg": {"context_length": 40, "vocab_size": 49408, "width": 24, "heads": 2, "layers": 2},
 }
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+SMALL_IMAGES = SMALL | {"image_size": 32, "patch_size": 8}
 COLOURS = {"red": (220, 40, 40), "green": (40, 190, 60), "deep-blue": (40, 60, 220)}
-SHAPES = ("disc", "bar", "ring", "cross")
+# A random model sees little but colour, so each shape also has a background of its own.
+BACKGROUNDS = {"disc": (230, 230, 230), "bar": (30, 30, 30), "ring": (220, 200, 40), "cross": (150, 40, 200)}
+SHAPES = tuple(BACKGROUNDS)
 UNSEEN = {("red", "bar"): "val", ("green", "ring"): "test", ("deep-blue", "disc"): "test", ("red", "cross"): "real"}
 
 
@@ -33,12 +36,12 @@ def save_clip(folder, config=CLIP):
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
 
 
-def save_siglip(folder):
+def save_siglip(folder, text=SMALL, vision=SMALL_IMAGES):
     import sentencepiece
     from transformers import SiglipConfig, SiglipModel, SiglipTokenizer
 
-    text = SMALL | {"vocab_size": 64, "max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": 1}
-    model = SiglipModel(SiglipConfig(text_config=text, vision_config=SMALL | {"image_size": 32, "patch_size": 8}))
+    text = text | {"vocab_size": 64, "max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": 1}
+    model = SiglipModel(SiglipConfig(text_config=text, vision_config=vision))
     model.logit_scale.data.fill_(3.0)
     model.save_pretrained(folder)
     sentences = ["a photo of the quick brown fox jumps over lazy dogs", "red green deep blue disc bar ring cross"] * 9
@@ -63,7 +66,7 @@ def save_siglip(folder):
 def save_vit(folder):
     from transformers import ViTConfig, ViTForImageClassification
 
-    ViTForImageClassification(ViTConfig(**SMALL, image_size=32, patch_size=8)).save_pretrained(folder)
+    ViTForImageClassification(ViTConfig(**SMALL_IMAGES)).save_pretrained(folder)
     save_preprocessing(folder)
 
 
@@ -100,7 +103,9 @@ def draw(path, attribute="red", object_="disc", seed=0, size=(48, 40)):
     y, x = np.meshgrid(np.linspace(-1, 1, size[1]), np.linspace(-1, 1, size[0]), indexing="ij")
     radius = np.hypot(x, y)
     shapes = {"disc": radius < 0.6, "bar": abs(y) < 0.25, "ring": abs(radius - 0.7) < 0.2, "cross": abs(x * y) < 0.04}
-    pixels = np.where(shapes[object_][..., None], COLOURS[attribute], 128) + generator.normal(0, 25, (*x.shape, 3))
+    pixels = np.where(shapes[object_][..., None], COLOURS[attribute], BACKGROUNDS[object_]) + generator.normal(
+        0, 25, (*x.shape, 3)
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
     return path

@@ -139,7 +139,7 @@ ingredients:
 minor:
   pepper: capsicum, bell pepper
   onion:
-  vegetable: greens
+  vegetable: leafy greens, mustard greens, seasonal greens
   meat:
   cheese:
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -49,17 +50,17 @@ def spelling_key(label: str) -> str:
     return " ".join(re.sub(r"[-‐–.]", " ", tidy(label)).split())
 
 
-def unify(labels: Iterable[str]) -> dict[str, str]:
-    """For each label, the one spelling that stands for all of its spellings, whatever their order."""
-    distinct = set(labels)
-    chosen = {spelling_key(label): label for label in sorted(map(tidy, distinct))}
-    return {label: chosen[spelling_key(label)] for label in distinct}
-
-
 def unify_pairs(pairs: Sequence[tuple[str, str]]) -> list[Pair]:
-    distinct = set(pairs)
-    attributes, objects = unify(pair[0] for pair in distinct), unify(pair[1] for pair in distinct)
-    unified = {pair: Pair(attributes[pair[0]], objects[pair[1]]) for pair in distinct}
+    """The pairs with each label in its commonest spelling, whatever the order of the rows."""
+    counts, spellings = Counter(pairs), []
+    for side in range(2):
+        tidied = {label: tidy(label) for label in {pair[side] for pair in counts}}
+        uses = Counter[str]()
+        for pair, count in counts.items():
+            uses[tidied[pair[side]]] += count
+        chosen = {spelling_key(label): label for _, label in sorted(zip(uses.values(), uses))}
+        spellings.append({label: chosen[spelling_key(label)] for label in tidied})
+    unified = {pair: Pair(spellings[0][pair[0]], spellings[1][pair[1]]) for pair in counts}
     return [unified[pair] for pair in pairs]
 
 

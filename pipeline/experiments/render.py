@@ -14,7 +14,7 @@ def markdown(result: dict[str, Any], worlds: Sequence[str], columns: Sequence[st
     rows = [header, ["---"] * len(header)]
     for world in worlds:
         for row in result["rows"]:
-            if "worlds" in row:
+            if world in row.get("worlds", ()):
                 metrics = row["worlds"][world]
                 interval = "{:.1f}–{:.1f}".format(*metrics["auc"]["interval"]) if "auc" in metrics else "–"
                 rows.append([_text(row["label"]), world, *(_cell(metrics.get(column)) for column in columns), interval])

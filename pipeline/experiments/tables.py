@@ -28,6 +28,8 @@ class Row:
     label: str = MISSING
     stage: str = MISSING
     set: dict[str, Any] = field(default_factory=dict)
+    worlds: list[str] | None = None
+    """Of the table's worlds, those that this row is measured in."""
     protocol: dict[str, Any] = field(default_factory=dict)
     """Options of `evaluate`: names, transductive, feasibility, shortlist."""
 
@@ -83,7 +85,11 @@ def run_table(
             log.info("Row: %s", row.label)
             trained = [train(row.stage, merge(own, {"seed": seed}), root, runs) for seed in experiments.seeds]
             judges = [Judge(run, cache) for run in {run.id: run for run in trained}.values()]
-            scores = {world: _summarize([j.under(Protocol(world, **row.protocol)) for j in judges]) for world in worlds}
+            scores = {
+                world: _summarize([j.under(Protocol(world, **row.protocol)) for j in judges])
+                for world in worlds
+                if world in (row.worlds or worlds)
+            }
             measured.append({"label": row.label, "runs": [str(judge.run.path) for judge in judges], "worlds": scores})
     result = {"title": table.title, "dataset": entry.manifest.name, "backbone": entry.backbone.name, "rows": measured}
     text = markdown(result, worlds, table.columns)

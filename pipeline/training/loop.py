@@ -72,10 +72,10 @@ def fit(
         save_tensors(checkpoint, stepper.state() | {f"best/{name}": w for name, w in best.items()}, asdict(progress))
         saved_at = time.monotonic()
 
-    def review(loss: float | None) -> None:
+    def review(loss: float | None, seconds: float) -> None:
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
         metrics = validate() if validate and due else {}
-        progress.history.append({"epoch": progress.epoch, "loss": loss, **metrics})
+        progress.history.append({"epoch": progress.epoch, "loss": loss, "seconds": seconds, **metrics})
         if not validate or (metrics and merit(metrics) >= progress.best_merit):
             progress.best_epoch, progress.best_merit = progress.epoch, merit(metrics)
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
@@ -87,12 +87,13 @@ def fit(
         best.update((name, state[f"best/{name}"]) for name in stepper.parameters)
         log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
     else:
-        review(None)
+        review(None, 0)
 
     with tqdm(
         total=steps * schedule.epochs, initial=steps * progress.epoch + progress.step, unit=" steps", mininterval=1
     ) as bar:
         while progress.epoch < schedule.epochs:
+            started = time.monotonic()
             decays = progress.epoch // schedule.decay_every if schedule.decay_every else 0
             stepper.rate.fill_(schedule.lr * schedule.decay**decays)
             batches = plan_epoch(method, labels, schedule.batch_size, seed, progress.epoch)
@@ -109,7 +110,7 @@ def fit(
                 raise PipelineError(f"The loss is not finite in epoch {progress.epoch + 1}. Lower the stage's lr.")
             stepper.total.zero_()
             progress.epoch, progress.step = progress.epoch + 1, 0
-            review(loss)
+            review(loss, time.monotonic() - started)
             bar.set_postfix_str(
                 f"loss {loss:.3f}, best validation {progress.best_merit:.1f} in epoch {progress.best_epoch}",
                 refresh=False,

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: run test lint install benchmarks
+
+run: install
+	dvc repro
+	dvc metrics show
+
+test: install
+	pytest -n auto --maxprocesses 8 --dist loadfile
+
+lint: install
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+benchmarks: install
+	benchmarks/all.sh
+
+install: $(VENV)/installed
+
+# torch and torchvision are resolved in one go, since a mismatched pair does not import.
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dvc,dev]'
+	touch $@

@@ -1,0 +1,75 @@
+"""The open world at ViT-L/14's size: exact scoring speed, or the peak memory of training and evaluating."""
+
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import support
+import torch
+
+from pipeline import api
+from pipeline.evaluation.candidates import make_trial
+from pipeline.store.cache import Cache
+from pipeline.training.evaluate import Judge, Protocol
+from pipeline.training.runs import Run, last_run
+
+
+def step(folder: Path, stage: str, name: str, shortlist: int | None) -> dict[str, float]:
+    """One process does one step, so that its peak memory is that step's."""
+    if name == "train":
+        # Features stay in the shards: holding them on the GPU is a convenience for when there is room.
+        settings = {f"{stage}.epochs": 1, "compute.resident_gb": 0}
+        result = {
+            "seconds": support.seconds(
+                lambda: api.train(stage, cache=folder / "cache", runs=folder / "runs", settings=settings)
+            )
+        }
+    else:
+        judge = Judge(
+            Run.open(last_run(folder / "runs", stage)), Cache(folder / "cache"), Protocol("open", shortlist=shortlist)
+        )
+        trial = make_trial(judge.run.entry.manifest, "open", "test")
+        encoding = support.seconds(lambda: judge.scorer(trial))
+        rate = len(trial.rows) / support.seconds(lambda: judge.metrics("test"))
+        result = {"pairs": len(trial.pairs), "seconds to encode the pairs": encoding, "images per second": rate}
+    result["peak host GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return result | ({"peak GPU GB": torch.cuda.max_memory_reserved() / 1e9} if torch.cuda.is_available() else {})
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("--size", choices=support.SIZES, default="mit-states")
+    parser.add_argument("--stages", nargs="+", choices=["joint", "hdaoe"], default=["joint"])
+    parser.add_argument("--photos", type=int, nargs=3, default=[640, 256, 2048], metavar=("TRAIN", "VAL", "TEST"))
+    parser.add_argument("--grid", type=int, default=16)
+    parser.add_argument("--shortlist", type=int, default=0, help="0 is exact")
+    parser.add_argument("--step", nargs=3, help="used by this script, to run one step in a process of its own")
+    options = parser.parse_args()
+    if options.step:
+        print(json.dumps(step(Path(options.step[0]), *options.step[1:], options.shortlist)))
+        return
+    result = {"size": options.size, "photos": options.photos, "shortlist": options.shortlist}
+    with support.scratch() as folder:
+        support.random_cache(folder / "cache", options.size, options.photos, options.grid)
+        for stage in options.stages:
+            for name in ("train", "evaluate"):
+                line = [
+                    sys.executable,
+                    __file__,
+                    "--shortlist",
+                    str(options.shortlist),
+                    "--step",
+                    str(folder),
+                    stage,
+                    name,
+                ]
+                result |= {
+                    f"{stage} {name}: {key}": value for key, value in json.loads(subprocess.check_output(line)).items()
+                }
+    support.show(result, options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Time and peak memory at 1× and 10× the photos, and a `precompute` with nothing to do on a large dataset.
+
+Precompute uses a tiny backbone, so that the pipeline's own cost is what shows. Training reads ViT-L/14's full tokens.
+"""
+
+import support
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("--photos", type=int, default=1000, help="1× for precompute")
+    parser.add_argument("--training-photos", type=int, default=512, help="1× for training")
+    parser.add_argument("--idle-photos", type=int, default=100_000)
+    options, result = parser.parse_args(), {}
+    model = ["--backbone", support.model("clip-tiny"), "--views", "original"]
+    for count in (options.photos, 10 * options.photos, options.idle_photos):
+        with support.scratch() as folder:
+            line = [
+                "precompute",
+                "--dataset",
+                support.photos(folder, count, (64, 48)),
+                *model,
+                "--cache",
+                folder / "cache",
+            ]
+            line += ["--set", "compute.batch_size=64"]
+            result[f"precompute {count}, s"], result[f"precompute {count}, GB"] = support.command(*line)
+            result[f"nothing to do {count}, s"] = support.command(*line)[0]
+    for count in (options.training_photos, 10 * options.training_photos):
+        with support.scratch() as folder:
+            support.random_cache(folder / "cache", "food", [count, 64])
+            line = ["train", "--stage", "fusion", "--cache", folder / "cache", "--runs", folder / "runs"]
+            line += ["--set", "prompts.epochs=0", "--set", "fusion.epochs=1", "--set", "compute.resident_gb=0"]
+            result[f"train {count}, s"], result[f"train {count}, GB"] = support.command(*line)
+    support.show(result, options.json)
+
+
+if __name__ == "__main__":
+    main()

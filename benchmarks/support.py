@@ -1,0 +1,185 @@
+"""Inputs for the benchmarks: the real architectures with random weights, made-up photos, and caches of random tokens.
+
+Speed and memory do not depend on what the weights are, so nothing is downloaded.
+"""
+
+import argparse
+import io
+import json
+import logging
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+os.environ.setdefault("TQDM_DISABLE", "1")
+logging.getLogger("pipeline").setLevel(logging.ERROR)
+
+MODELS = Path(tempfile.gettempdir()) / f"pipeline-benchmark-models-{os.getuid()}"
+SIZES = {"food": (16, 118, 54), "mit-states": (115, 245, 1262), "cgqa": (413, 674, 5592)}
+"""Attributes, objects and training pairs."""
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--json", action="store_true", help="print one JSON value")
+    return arguments
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    import torch
+
+    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
+    result = result | {"hardware": f"{gpu}{len(os.sched_getaffinity(0))} {platform.machine()} cores"}
+    if as_json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name:34}{value:,.2f}" if isinstance(value, float) else f"{name:34}{value}")
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="pipeline-benchmark-") as folder:
+        yield Path(folder)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    import torch
+
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """Seconds and peak resident gigabytes of a `pipeline` command."""
+    import psutil
+
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as output:
+        line = [sys.executable, "-m", "pipeline", *map(str, arguments)]
+        process = psutil.Popen(line, stdout=output, stderr=output, cwd=Path(__file__).parent.parent)
+        while process.poll() is None:
+            # The kernel's own high-water mark: a child's rusage would include its parent's memory.
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *(int(row.split()[1]) for row in status.splitlines() if row.startswith("VmHWM"))])
+            time.sleep(0.005)
+        if process.returncode == 1:
+            output.seek(0)
+            raise RuntimeError(output.read())
+    return time.perf_counter() - started, peak * 1024 / 1e9
+
+
+def model(name: str) -> str:
+    """The path of clip-l14, clip-tiny, siglip-b16, sam-b or depth-small, made on first use."""
+    from pipeline.files import locked
+
+    path = MODELS / (f"{name}.pth" if name == "sam-b" else name)
+    MODELS.mkdir(exist_ok=True)
+    with locked(MODELS / f"{name}.lock"):
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=MODELS) as folder:
+                _save_model(name, Path(folder) / path.name)
+                (Path(folder) / path.name).rename(path)
+    return str(path)
+
+
+def _save_model(name: str, path: Path) -> None:
+    import torch
+
+    from tests import tiny
+
+    torch.manual_seed(0)
+    if name == "clip-l14":
+        import open_clip
+
+        tiny.save_clip(path, open_clip.get_model_config("ViT-L-14-quickgelu"))
+    elif name == "clip-tiny":
+        tiny.save_clip(path)
+    elif name == "siglip-b16":
+        tiny.save_siglip(path, text={}, vision={})
+    elif name == "sam-b":
+        from segment_anything import sam_model_registry
+
+        torch.save(sam_model_registry["vit_b"]().state_dict(), path)
+    else:
+        from transformers import DepthAnythingConfig, DepthAnythingForDepthEstimation
+
+        DepthAnythingForDepthEstimation(DepthAnythingConfig()).save_pretrained(path)
+        tiny.save_preprocessing(path)
+
+
+def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path:
+    """A label table of JPEGs that all differ, at Food-101's size by default."""
+    from PIL import Image
+
+    from pipeline.data.scenes import ATTRIBUTES, OBJECTS, draw
+
+    generator, drawn = np.random.default_rng(0), []
+    pairs = [(attribute, object_) for attribute in ATTRIBUTES for object_ in OBJECTS]
+    for pair in pairs:
+        pixels = np.asarray(draw(*pair, generator)[0].resize(size)) + generator.normal(0, 6, (*size[::-1], 3))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=85)
+        drawn.append(out.getvalue())
+    (folder / "images").mkdir(parents=True)
+    lines = ["image,attribute,object"]
+    for index in range(count):
+        (folder / "images" / f"{index}.jpg").write_bytes(drawn[index % len(drawn)] + str(index).encode())
+        lines.append(",".join([f"images/{index}.jpg", *pairs[index % len(pairs)]]))
+    (folder / "labels.csv").write_text("\n".join(lines))
+    return folder / "labels.csv"
+
+
+def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16) -> None:
+    """A ViT-L/14 cache of three views, with `counts` train, validation and test photos, and words of one or two tokens."""
+    from open_clip.tokenizer import SimpleTokenizer
+
+    from pipeline.catalog import Entry, fixed_settings, record
+    from pipeline.config import VIEWS, build
+    from pipeline.data.manifest import Manifest, Pair
+    from pipeline.frozen.backbones import find_backbone
+    from pipeline.store.cache import Cache
+    from pipeline.store.shard import write_shard
+
+    generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZES[size]
+    tokens = [t[:-4] for t in SimpleTokenizer().encoder if t.endswith("</w>") and t[:-4].isalpha() and t.isascii()]
+    words = [word if i % 5 else f"{word} {tokens[9000 + i]}" for i, word in enumerate(tokens[2000:3100])]
+    attributes, objects = words[:attribute_count], words[attribute_count : attribute_count + object_count]
+    covering = [Pair(attributes[i % attribute_count], object_) for i, object_ in enumerate(objects)]
+    drawn = zip(
+        generator.choice(attributes, 3 * seen_count).tolist(), generator.choice(objects, 3 * seen_count).tolist()
+    )
+    known = list(dict.fromkeys([*covering, *(Pair(*pair) for pair in drawn)]))[: max(object_count, seen_count * 4 // 3)]
+    listed = {"train": known[:seen_count], "real": known[seen_count:]}
+    mixed = [pair for both in zip(known[:seen_count], known[seen_count:]) for pair in both][: max(20, seen_count // 2)]
+    splits = [split for split, count in zip(("train", "val", "test"), counts) for _ in range(count)]
+    pairs = [known[i % seen_count] if split == "train" else mixed[i % len(mixed)] for i, split in enumerate(splits)]
+    keys = [f"{index:032x}" for index in range(len(splits))]
+
+    cache, shelves = Cache(root), {f"tokens-{view}": f"tokens-{view}-random" for view in VIEWS}
+    rows = generator.standard_normal((256, 1 + grid**2, 768), np.float32).astype(np.float16)
+
+    def write(shelf: str, start: int) -> None:
+        part = keys[start : start + len(rows)]
+        write_shard(cache.shelf(shelf).folder, part, {"tokens": rows[: len(part)], "pooled": rows[: len(part), 0]})
+
+    with cache.writing(), ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, *zip(*((s, start) for s in shelves.values() for start in range(0, len(keys), len(rows))))))
+        config = build({"dataset": "random", "backbone": model("clip-l14")})
+        manifest = Manifest("random", keys, pairs, splits, listed=listed)
+        backbone = find_backbone(config.backbone)
+        record(cache, Entry(fixed_settings(config), backbone, shelves, {}, manifest, dict.fromkeys(shelves, keys), []))
