@@ -131,7 +131,7 @@ class Fusion(Schedule):
 
 @dataclass
 class Debias(Schedule):
-    epochs: int = within(4, 0)
+    epochs: int = within(2, 0)
     heads: int = within(8, 1)
     expansion: int = within(1, 1)
     gate: float = within(0.1, 0.001, 0.999)
@@ -142,7 +142,7 @@ class Hdaoe(Schedule):
     epochs: int = within(30, 0)
     decay_every: int | None = within(10, 1)
     width: int = within(300, 1)
-    hidden: int = within(768, 1)
+    hidden: int = within(300, 1)
     dropout: float = within(0.1, 0, 0.99)
     tau: float = within(0.05, 1e-4)
     alpha: float = within(2.0, 0)
@@ -151,12 +151,13 @@ class Hdaoe(Schedule):
     pairing: str = one_of("object", "none", "attribute", "both")
     partner: bool = True
     mixing: bool = True
+    shortcut: bool = True
     vectors: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Tail(Schedule):
-    epochs: int = within(2, 0)
+    epochs: int = within(1, 0)
     batch_size: int = within(32, 1)
     lr: float = within(1e-3, 0)
     blocks: int | None = within(None, 1)

@@ -105,7 +105,7 @@ def digest_bytes(content: bytes) -> str:
 
 def digest_file(path: Path | str) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def digest_value(value: Any) -> str:

@@ -73,7 +73,9 @@ def test_eq_1_learned_prompts_are_open_clips_text_tower_on_moved_embeddings(make
     offsets = torch.zeros(1, 40, 24)
     offsets[0, 1:4] = prompts.prefixes[32:35]
     offsets[0, 4:6], offsets[0, 6] = prompts.words[1], prompts.words[3]
-    reference.token_embedding.register_forward_hook(lambda module, ids, output: output + offsets)
+    reference.token_embedding.register_forward_hook(
+        lambda module, ids, output: output + offsets * module.weight.std() / 0.02
+    )
     expected = reference.encode_text(open_clip.tokenize("a photo of stir fried pork", 40), normalize=True)
     close(prompts([(2, Pair("stir-fried", "pork"))]), expected)
 
@@ -147,12 +149,14 @@ def test_a_shortlist_finds_the_exact_scores_of_the_pairs_it_keeps(make, inputs):
     np.testing.assert_array_equal(choices, scorer.best([inputs], groups)[1])
 
 
-def test_hda_oe_eqs_1_to_5_and_7_to_13(make, inputs):
-    method = make("hdaoe", {"hdaoe": {"tau": 0.2, "alpha": 2, "beta": 0.5}})
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_hda_oe_eqs_1_to_5_and_7_to_13(make, inputs, shortcut):
+    method = make("hdaoe", {"hdaoe": {"tau": 0.2, "alpha": 2, "beta": 0.5, "shortcut": shortcut}})
     e, sdde, cat = method.embeddings, method.sdde, lambda *parts: torch.cat(parts, -1)
 
     def embed(x):
-        f_a, f_o = F.normalize(e.attribute_encoder(x)), F.normalize(e.object_encoder(x))
+        s_a, s_o = (shortcut * F.normalize(x) @ layer.weight.T for layer in method.prototypes)
+        f_a, f_o = F.normalize(e.attribute_encoder(x) + s_a), F.normalize(e.object_encoder(x) + s_o)
         f_c = F.normalize(e.composite_encoder(cat(f_o, f_a)))
         v_a, v_o, v_c = f_a + sdde.attribute_code(f_a), f_o + sdde.object_code(f_o), f_c + sdde.pair_code(cat(f_o, f_a))
         new_a, new_o = (v + v * (f_c / 0.2).softmax(1) for v in (v_a, v_o))

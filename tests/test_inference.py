@@ -120,6 +120,14 @@ def test_other_weights_are_refused_and_moved_ones_can_be_named(project, models):
             Recognizer.load(run, settings=settings).predict(project.photo())
 
 
+def test_a_reused_run_still_predicts_after_the_tokens_change_form(plain):
+    plain.precompute()
+    first = plain.train("best")
+    plain.precompute({"tokens.grid": 2})
+    assert plain.train("best") == first
+    assert best(Recognizer.load(first).predict(plain.photo())[0]) == ("red", "disc")
+
+
 def test_a_run_on_imported_depth_needs_a_map_for_a_new_photo(plain):
     ramp = np.tile(np.arange(48, dtype=np.uint8), (40, 1))
     settings = {"views": ["original", "depth"], "depth.folder": save_maps(plain, "depth", lambda: ramp)}

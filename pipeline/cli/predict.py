@@ -44,7 +44,9 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     rows: list[tuple[object, ...]] = []
     for p in predictions:
         if as_csv:
-            guesses = [(rank, g.attribute, g.object, round(g.probability, 6)) for rank, g in enumerate(p.top, 1)]
+            guesses: list[tuple[object, ...]] = [
+                (rank, g.attribute, g.object, round(g.probability, 6)) for rank, g in enumerate(p.top, 1)
+            ]
             rows += [(p.image, *guess, str(p.unsure).lower(), p.error or "") for guess in guesses or [("",) * 4]]
         else:
             cells = [(f"{g.probability:6.1%}", f"{g.attribute} {g.object}".strip()) for g in p.top] or [("", "")]

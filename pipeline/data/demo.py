@@ -12,7 +12,7 @@ SETTINGS: Settings = {
     "backbone": "siglip-b16",
     "prompts": {"epochs": 4, "validate_every": 4},
     "fusion": {"batch_size": 16},
-    "debias": {"batch_size": 16, "epochs": 2},
+    "debias": {"batch_size": 16},
     "hdaoe": {"batch_size": 8},
 }
 UNSEEN = {(0, 1): "val", (1, 0): "val", (2, 2): "val", (0, 3): "test", (1, 1): "test", (3, 2): "test"}

@@ -29,7 +29,7 @@ def _shape(name: str, u: np.ndarray, v: np.ndarray) -> np.ndarray:
 def draw(attribute: str, object_: str, generator: np.random.Generator) -> tuple[Image.Image, Image.Image]:
     """A photo, and its 16-bit depth map in which near is high."""
     uniform = generator.uniform
-    y, x = np.mgrid[-1 : 1 : SIZE * 1j, -1 : 1 : SIZE * 1j]  # type: ignore[misc]
+    y, x = np.mgrid[-1 : 1 : SIZE * 1j, -1 : 1 : SIZE * 1j]
 
     def axes(centre: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
         turned = ((x - centre[0]) + 1j * (y - centre[1])) * np.exp(1j * uniform(0, 2 * np.pi)) / size

@@ -36,10 +36,10 @@ def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = N
     if not unseen:
         return replace(manifest, problems=[*manifest.problems, Problem("no-split", _why_not(manifest))])
     role = dict.fromkeys(pairs, "real") | {pair: ("test", "val")[index % 2] for index, pair in enumerate(unseen)}
-    lends = dict.fromkeys(seen, ("test", "val"))
+    lends: dict[Pair, tuple[str, ...]] = dict.fromkeys(seen, ("test", "val"))
     if shape:
         lenders = generator.sample(seen, min(len(seen), 2 * count))
-        lends = dict.fromkeys(seen, ()) | {pair: (("test", "val")[i % 2],) for i, pair in enumerate(lenders)}  # type: ignore[assignment]
+        lends = dict.fromkeys(seen, ()) | {pair: (("test", "val")[i % 2],) for i, pair in enumerate(lenders)}
 
     photos: dict[Pair, set[str]] = {pair: set() for pair in seen}
     for image, pair in zip(manifest.images, manifest.pairs):
@@ -67,7 +67,7 @@ def _choose(pairs: Sequence[Pair], unseen: int, seen: int, generator: random.Ran
     for _ in range(max(1, min(ATTEMPTS, 200_000 // len(pairs)))):
         order = generator.sample(pairs, len(pairs))
         attributes, objects = Counter(pair.attribute for pair in pairs), Counter(pair.object for pair in pairs)
-        held, rest = [], []
+        held, rest = list[Pair](), list[Pair]()
         for pair in order:
             if len(held) < unseen and attributes[pair.attribute] > 1 and objects[pair.object] > 1:
                 attributes[pair.attribute] -= 1

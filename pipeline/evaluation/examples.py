@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 SHOTS = (1, 5)
-EPISODES = 200
+EPISODES = 80
 LIKENESS_SCALE = 10.0
 PRIOR = np.array([0.5, 2.0, -4.0])
 """Weights of the model's log-odds and of scaled likeness, and an intercept. A tiny validation set stays near these."""

@@ -41,7 +41,7 @@ def intervals(runs: list[Finalists], pairs: np.ndarray, biases: list[float]) -> 
         rows = np.concatenate([generator.choice(stratum, len(stratum)) for stratum in strata])
         draws += [measure(run[rows], pairs, bias=bias) for run, bias in zip(runs, biases)]
     return {
-        name: np.percentile(np.reshape([draw[name] for draw in draws], (RESAMPLES, -1)).mean(1), [2.5, 97.5]).tolist()  # type: ignore[arg-type]
+        name: np.percentile(np.reshape([draw[name] for draw in draws], (RESAMPLES, -1)).mean(1), [2.5, 97.5]).tolist()
         for name, value in draws[0].items()
         if value is not None
     }

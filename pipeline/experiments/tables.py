@@ -76,7 +76,7 @@ def run_table(
     with cache.reading():
         entry, config = find_entry(cache, settings)
         worlds = [world for world in table.worlds if world != "real" or entry.manifest.rows("real")]
-        measured = []
+        measured: list[dict[str, Any]] = []
         for row in rows:
             own = merge(settings, table.set, row.set)
             if lacking := [view for view in own.get("views", ()) if view not in config.views]:

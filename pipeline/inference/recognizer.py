@@ -102,7 +102,11 @@ class Recognizer:
             for pair, vectors in self._added.items():
                 added[pair] = np.unique(np.concatenate([added.get(pair, vectors), vectors]), axis=0)
             tensors = {str(index): torch.from_numpy(vectors) for index, vectors in enumerate(added.values())}
-            save_tensors(self._run.path / ADDITIONS, tensors, list(added))
+            save_tensors(
+                self._run.path / ADDITIONS,
+                tensors,
+                {"pairs": list(added), "weights": self._run.backbone.weights.digest},
+            )
 
     def predict(
         self,
@@ -126,8 +130,11 @@ class Recognizer:
         pictures, pairs = _expand(images), self._pairs
         if transductive:
             check_size(len(pictures), len(pairs))
-        logs, vectors, faults = self._look(pictures, masks, depth_maps)
-        examples = {pairs.index(pair): (v, bool(pair.attribute)) for pair, v in self._added.items() if len(v)}
+        logs, pooled, faults = self._look(pictures, masks, depth_maps)
+        vectors = self._whiten(pooled)
+        examples = {
+            pairs.index(pair): (self._whiten(v), bool(pair.attribute)) for pair, v in self._added.items() if len(v)
+        }
         logs = log_softmax(self._weights.apply(logs, vectors, examples), axis=1)
         rows = iter(np.exp(adapt(logs, vectors) if transductive else logs))
         predictions = []
@@ -136,7 +143,8 @@ class Recognizer:
                 predictions.append(Prediction(_label(pictures, index), [], True, str(faults[index])))
                 continue
             row = next(rows)
-            guesses = [Guess(*pairs[column], float(row[column])) for column in np.argsort(-row, kind="stable")[:top]]
+            columns = np.argsort(-row, kind="stable")[:top]
+            guesses = [Guess(pairs[c].attribute, pairs[c].object, float(row[c])) for c in columns]
             predictions.append(
                 Prediction(_label(pictures, index), guesses, bool(row.max() < self._calibration.threshold))
             )
@@ -150,7 +158,7 @@ class Recognizer:
     def _look(
         self, pictures: Sequence[Picture], masks: Path | str | None, depth_maps: Path | str | None
     ) -> tuple[np.ndarray, np.ndarray, dict[int, Unreadable]]:
-        """Log-probabilities [N, P] and vectors [N, D] of the readable pictures, and the faults of the rest."""
+        """Log-probabilities [N, P] and pooled vectors [N, D] of the readable pictures, and the faults of the rest."""
         pairs, seen = self._pairs, set(self._run.vocabulary.seen)
         self._scorer = self._scorer or Scorer(self._method, pairs)
         scores, vectors = [np.zeros((0, len(pairs)))], [np.zeros((0, self._run.backbone.width), np.float32)]
@@ -160,10 +168,13 @@ class Recognizer:
                 faults |= failed
                 if inputs:
                     scores.append(self._scorer.matrix([inputs]))
-                    vectors.append(self._run.space(inputs["pooled"].cpu()).numpy())
+                    vectors.append(inputs["pooled"].cpu().numpy())
                 bar.update(len(failed) + (len(scores[-1]) if inputs else 0))
         logs = self._calibration.log_probabilities(np.concatenate(scores), np.array([pair in seen for pair in pairs]))
         return logs, np.concatenate(vectors), faults
+
+    def _whiten(self, pooled: np.ndarray) -> np.ndarray:
+        return self._run.space(torch.from_numpy(pooled)).numpy()
 
     def _pair(self, dish: tuple[str, str] | str) -> Pair:
         """The pair, in the spelling of any word that is already known."""
@@ -181,8 +192,12 @@ class Recognizer:
     def _saved_additions(self) -> dict[Pair, np.ndarray]:
         if not (self._run.path / ADDITIONS).exists():
             return {}
-        tensors, pairs = load_tensors(self._run.path / ADDITIONS)
-        return {Pair(*pair): tensors[str(index)].numpy() for index, pair in enumerate(pairs)}
+        tensors, notes = load_tensors(self._run.path / ADDITIONS)
+        if notes["weights"] != self._run.backbone.weights.digest:
+            raise PipelineError(
+                f"{self._run.path / ADDITIONS} was made with another backbone. Remove it and add again."
+            )
+        return {Pair(*pair): tensors[str(index)].numpy() for index, pair in enumerate(notes["pairs"])}
 
 
 def _expand(images: Picture | Iterable[Picture]) -> list[Picture]:

@@ -1,6 +1,6 @@
 """`pipeline check`."""
 
-import os
+from contextlib import suppress
 from typing import Any
 
 from pipeline.catalog import fingerprints
@@ -27,8 +27,9 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
     except PipelineError as error:
         problems.append(Problem("missing-map", str(error)))
     prints.refresh(maps)
-    if cache.exists() and os.access(cache.root, os.W_OK):
-        prints.save()
+    if cache.exists():
+        with suppress(OSError):  # This only saves time later, and the cache may be read-only.
+            prints.save()
     report = {
         "images": len(manifest),
         "attributes": len(manifest.vocabulary.attributes),

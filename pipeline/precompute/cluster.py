@@ -22,7 +22,7 @@ from pipeline.precompute.worker import Job, Report, release_models, run_task
 
 log = logging.getLogger(__name__)
 
-DASK_SETTINGS = {
+DASK_SETTINGS: dict[str, Any] = {
     # dask has its workers hand freed memory straight back, which makes every large tensor a run of page faults.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.worker.daemon": False,

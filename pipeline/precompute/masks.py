@@ -56,7 +56,8 @@ class Masks(Stage):
         original, scored = (batch[stage] for stage in self.needs)
         count = len(settings.foreground)
         relevant = relevance(scored["tokens"][:, 1:], words[:count], words[count:])
-        return {"mask": pack_mask(select(*segmenter(original["pixels"]), relevant, settings.threshold))}
+        logits, quality = segmenter(original["pixels"])
+        return {"mask": pack_mask(select(logits, quality, relevant, settings.threshold))}
 
     def _words(self, hardware: Hardware) -> Tensor:
         texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]

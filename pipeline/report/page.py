@@ -26,7 +26,8 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
     manifest = focus.entry.manifest
     worlds = ["closed", "real"] if manifest.rows("real") else ["closed"]
     cache, labels = Cache(root), _labels(runs)
-    rows, curves = [], dict[str, list[Line]]({world: [] for world in worlds})
+    rows: list[dict[str, Any]] = []
+    curves: dict[str, list[Line]] = {world: [] for world in worlds}
     with cache.reading():
         for index, (run, label) in enumerate(zip(runs, labels)):
             row: dict[str, Any] = {"label": label, "run": run, "colour": COLOURS[index % len(COLOURS)], "metrics": {}}

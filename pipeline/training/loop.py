@@ -35,7 +35,8 @@ class Progress:
     step: int = 0
     """Steps finished in the next one."""
     best_epoch: int = 0
-    best_merit: float = -math.inf
+    best: Metrics = field(default_factory=dict)
+    """How that epoch validated."""
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -76,8 +77,8 @@ def fit(
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
         metrics = validate() if validate and due else {}
         progress.history.append({"epoch": progress.epoch, "loss": loss, "seconds": seconds, **metrics})
-        if not validate or (metrics and merit(metrics) >= progress.best_merit):
-            progress.best_epoch, progress.best_merit = progress.epoch, merit(metrics)
+        if not validate or (metrics and merit(metrics) >= merit(progress.best)):
+            progress.best_epoch, progress.best = progress.epoch, metrics
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
 
     if checkpoint.exists():
@@ -112,7 +113,7 @@ def fit(
             progress.epoch, progress.step = progress.epoch + 1, 0
             review(loss, time.monotonic() - started)
             bar.set_postfix_str(
-                f"loss {loss:.3f}, best validation {progress.best_merit:.1f} in epoch {progress.best_epoch}",
+                f"loss {loss:.3f}, best validation {merit(progress.best):.1f} in epoch {progress.best_epoch}",
                 refresh=False,
             )
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:

@@ -79,6 +79,10 @@ class Run:
     def save(self, tensors: Mapping[str, Tensor], entry: Entry) -> None:
         """The record is written last: a folder that has it is whole."""
         save_tensors(self.path / WEIGHTS, tensors)
+        self.describe(entry)
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+    def describe(self, entry: Entry) -> None:
         entry.save(self.path / DATASET)
         write_bytes(
             self.path / "config.yaml", yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True).encode()
@@ -91,7 +95,6 @@ class Run:
             "names": list(self.names.items()),
         }
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, **record}, indent=None)
-        (self.path / CHECKPOINT).unlink(missing_ok=True)
 
     @cached_property
     def entry(self) -> Entry:

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.catalog import find_entry
+from pipeline.catalog import find_entry, fixed_settings
 from pipeline.errors import PipelineError, choose
 from pipeline.evaluation.candidates import make_trial
 from pipeline.evaluation.metrics import Metrics, measure
@@ -26,7 +26,7 @@ from pipeline.store.cache import Cache
 from pipeline.training.features import Features, memory_budget, source_of
 from pipeline.training.finish import finish, training_moments
 from pipeline.training.loop import Progress, fit
-from pipeline.training.runs import CHECKPOINT, DATASET, RECORD, TEXTS, Run, note_last
+from pipeline.training.runs import CHECKPOINT, RECORD, TEXTS, Run, note_last
 from pipeline.training.scoring import PHOTOS_AT_ONCE, Scorer, contest
 
 log = logging.getLogger(__name__)
@@ -79,9 +79,10 @@ class Trainer:
                 (folder / CHECKPOINT).unlink(missing_ok=True)
             if (folder / RECORD).exists() and not force:
                 log.info("%s is already trained: %s", name, folder)
-                # The photos may have moved since, or their tokens been stored in another form.
-                self.entry.save(folder / DATASET)
+                # The photos or weights may have moved since, or their tokens been stored in another form.
                 run = Run.open(folder)
+                run = replace(run, settings=run.settings | fixed_settings(self.config), backbone=self.entry.backbone)
+                run.describe(self.entry)
             else:
                 log.info("Training %s into %s", name, folder)
                 run = self._train(name, identity, folder, method, features, parent)
@@ -150,7 +151,7 @@ class Trainer:
             backbone=self.entry.backbone,
             vocabulary=manifest.vocabulary,
             names=manifest.names,
-            val=validate(),
+            val=progress.best or validate(),
             history=progress.history,
             best_epoch=progress.best_epoch,
             seconds=time.monotonic() - started,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Pair
 from pipeline.errors import PipelineError
-from pipeline.methods.base import Context, Inputs, Method, Targets, cosine
+from pipeline.methods.base import Context, Inputs, Method, Targets, cosine, zeroed
 from pipeline.methods.hdaoe.adds import Connector, draw_partners
 from pipeline.methods.hdaoe.embeddings import Embeddings, Triple
 from pipeline.methods.hdaoe.sdde import SDDE
@@ -31,6 +32,9 @@ class HdaOe(Method):
                 "--set hdaoe.vectors=[glove.txt], a GloVe or word2vec text file."
             )
         self.embeddings = Embeddings(context.backbone.width, settings)
+        self.aligned = settings.shortcut and not settings.vectors
+        for encoder in (self.embeddings.attribute_encoder, self.embeddings.object_encoder) if self.aligned else ():
+            zeroed(cast(nn.Linear, encoder[-1]))
         self.sdde = SDDE(settings)
         self.connector = Connector(context.backbone.width)
         self.pairs_up = settings.pairing != "none" and (settings.partner or settings.mixing)
@@ -43,11 +47,15 @@ class HdaOe(Method):
         if not hasattr(self, "vectors"):
             self.register_buffer("vectors", vectors.to(self.context.hardware.device))
             width, device = self.settings.width, self.vectors.device
-            self.prototypes = nn.ModuleList(nn.Linear(vectors.shape[1], width, device=device) for _ in range(2))
+            self.prototypes = nn.ModuleList(nn.Linear(vectors.shape[1], width, False, device) for _ in range(2))
 
     def prepare(self) -> None:
         words = self.context.vocabulary
         self._size_words(self._look_up([*words.attributes, *words.objects]))
+        # Starting on the words' principal directions keeps the angles between them; a random start blurs those.
+        for layer, vectors in zip(self.prototypes, self.word_vectors()):
+            directions = torch.linalg.svd(vectors - vectors.mean(0)).Vh[: self.settings.width]
+            cast(nn.Linear, layer).weight.data[: len(directions)] = directions
 
     def _look_up(self, labels: Sequence[str]) -> Tensor:
         if not self.settings.vectors:
@@ -64,6 +72,12 @@ class HdaOe(Method):
         known = self.word_vectors()[side]
         vectors = torch.cat([known, self._look_up(new)]) if new else known
         return self.prototypes[side](F.normalize(vectors - known.mean(0), dim=-1))
+
+    def _embed(self, features: Tensor) -> Triple:
+        """Words from the text tower share a space with the image. Sending it through their layers keeps that."""
+        if not self.aligned:
+            return self.embeddings(features)
+        return self.embeddings(features, [layer(F.normalize(features, dim=-1)) for layer in self.prototypes])
 
     def _pair_prototypes(self, attributes: Tensor, objects: Tensor, places: Tensor) -> Tensor:
         parts = places.split(PAIRS_AT_ONCE)
@@ -102,7 +116,7 @@ class HdaOe(Method):
             ]
             return torch.stack(terms).sum()
 
-        f = self.embeddings(features)
+        f = self._embed(features)
         base = settings.alpha * total(f, Triple._fields)
         return base + settings.beta * total(self.sdde(f, self.embeddings), settings.losses) if settings.losses else base
 
@@ -115,7 +129,7 @@ class HdaOe(Method):
 
     def observe(self, inputs: Inputs, targets: Targets) -> Triple:
         """Cosines to every attribute and object, and the pair embedding. A space without Eq. 10's loss keeps f."""
-        f = self.embeddings(inputs["pooled"])
+        f = self._embed(inputs["pooled"])
         refined = zip(Triple._fields, self.sdde(f, self.embeddings), f)
         attribute, object_, pair = (new if space in self.settings.losses else old for space, new, old in refined)
         return Triple(cosine(attribute, targets.attributes), cosine(object_, targets.objects), pair)

@@ -14,6 +14,8 @@ from pipeline.methods.base import Context, TrainingWords
 
 ATTRIBUTE, OBJECT, PAIR = range(3)
 LONGEST_PREFIX = 16
+USUAL_SPREAD = 0.02
+"""The standard deviation that CLIP's token embeddings start from. SigLIP's are nine times that."""
 
 Prompt = tuple[int, Pair]
 """A branch and its words. The attribute and object branches leave the other word empty."""
@@ -75,7 +77,7 @@ class Prompts(nn.Module):
         return self.context.language.embed([f"{self.context.config.prompts.prefix} {pair}" for _, pair in prompts])
 
     def _encode(self, chunks: Sequence[Packed]) -> Tensor:
-        offsets = torch.cat([torch.zeros_like(self.words[:1]), self.prefixes, self.words])
+        offsets = self.unit * torch.cat([torch.zeros_like(self.words[:1]), self.prefixes, self.words])
         with self.context.hardware.mixed():
             return text.encode(self.context.language.tower, chunks, offsets)
 
@@ -91,6 +93,11 @@ class Prompts(nn.Module):
 
         sequences = [starts[branch] + word(ATTRIBUTE, pair[0]) + word(OBJECT, pair[1]) for branch, pair in prompts]
         return text.pack(self.context.language.tower, sequences)
+
+    @cached_property
+    def unit(self) -> float:
+        """What offsets are multiplied by, so that one learning rate suits towers whose embeddings differ in size."""
+        return float(self.context.language.tower.token_embedding.weight.std()) / USUAL_SPREAD
 
     @cached_property
     def _training_chunks(self) -> list[Packed]:
