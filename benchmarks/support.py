@@ -144,7 +144,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
 
 
 def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16) -> None:
-    """A ViT-L/14 cache of three views, with `counts` train, validation and test photos, and words of one or two tokens."""
+    """A ViT-L/14 cache of three views, with `counts` train, val and test photos, and words of one or two tokens."""
     from open_clip.tokenizer import SimpleTokenizer
 
     from pipeline.catalog import Entry, fixed_settings, record

@@ -89,7 +89,7 @@ def test_the_default_is_vit_l_14_with_openais_activation(monkeypatch, models):
         backbone = find_backbone(name)
         assert (1 + backbone.grid**2, backbone.width, backbone.architecture["quick_gelu"]) == (257, 768, True)
     assert all("vit_large_patch14_clip_224.openai" in repository for repository in asked)
-    with pytest.raises(PipelineError, match="Cannot load the model clip-l14|Cannot load the model ViT-L-14"):
+    with pytest.raises(PipelineError, match="Cannot load the model ViT-L-14"):
         load_image_encoder(backbone)
 
 

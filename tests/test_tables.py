@@ -40,6 +40,7 @@ VARIANTS = {
     "quotes": "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
     "backslashes": CLEAN.replace("/", "\\"),
     "spelling": CLEAN.replace(",stir fry,", ",Stir fry ,", 2).replace(",stir fry,", ",stir-fry,", 1),
+    "invisible": CLEAN.replace(",pork\n", ",pork\u200b\n", 1).replace(",tofu\n", ",tofu\x00\n", 1),
     "reversed": "\n".join(["image,attribute,object", *ROWS[::-1]]),
     "repeated header": "\n".join(["image,attribute,object", *ROWS[:5], "image,attribute,object", *ROWS[5:]]),
 }

@@ -41,7 +41,8 @@ class BadRows(PipelineError):
 
 
 def tidy(label: str) -> str:
-    """A label as it is shown: lower case, with single spaces."""
+    """A label as it is shown: lower case, with single spaces and no invisible characters."""
+    label = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\ufeff]", "", label)
     return " ".join(unicodedata.normalize("NFKC", label).replace("_", " ").lower().split())
 
 
