@@ -41,14 +41,26 @@ class Images(ImageEncoder):
 
         Each patch goes through that head alone. Attention over a single token returns that token's value.
         """
-        hidden, attention = self.norm(hidden), self.head.attention
-        values = F.linear(hidden, attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2])
-        patches = attention.out_proj(values).to(hidden.dtype)
-        patches = patches + self.head.mlp(self.head.layernorm(patches))
-        return torch.cat([self.head(hidden)[:, None], patches], dim=1)
+        pooled, values = self._attend(hidden)
+        return self._finish(torch.cat([pooled, values], dim=1))
 
     def pool(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+        return self._finish(self._attend(hidden)[0])[:, 0]
+
+    def _attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """What the head's probe gathers [B, 1, D], and each patch's value [B, T, D].
+
+        Calling the head would do, but `nn.MultiheadAttention` copies frozen weights once for every token.
+        """
+        hidden, attention = self.norm(hidden), self.head.attention
+        inputs = (self.head.probe.expand(len(hidden), -1, -1).contiguous(), hidden, hidden)
+        projected = list(map(F.linear, inputs, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3)))
+        heads = (part.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for part in projected)
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2), projected[2]
+
+    def _finish(self, gathered: Tensor) -> Tensor:
+        tokens = self.head.attention.out_proj(gathered).to(self.norm.weight.dtype)
+        return tokens + self.head.mlp(self.head.layernorm(tokens))
 
 
 class Text(TextTower):
