@@ -58,7 +58,8 @@ class OneDnnLinear(TorchFunctionMode):
     """Send large fp32 linear layers to oneDNN. torch's default, MKL, leaves a third of an AMD processor idle."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3 and args[0].numel() >= 2**17 and not torch.compiler.is_compiling():
+        large = func is F.linear and len(args) == 3 and args[0].numel() >= 2**17
+        if large and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()):
             return _Linear.apply(*args)
         return func(*args, **(kwargs or {}))
 

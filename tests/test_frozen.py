@@ -216,6 +216,13 @@ def test_the_onednn_path_gives_torchs_values_and_gradients():
     close(fast, [run(lambda: layer(rows))] * 2)
 
 
+def test_a_bfloat16_model_runs_inside_a_float32_head():
+    half, layer, rows = Hardware(torch.device("cpu"), half=True), torch.nn.Linear(256, 96), torch.randn(640, 256)
+    expected = layer(rows)
+    with half.heads(), half.mixed():
+        close(half.shrink(layer)(rows).float(), expected, tolerance=0.03)
+
+
 def test_bfloat16_tokens_stay_close_to_fp32(models, picture):
     backbone, half = find_backbone(str(models / "siglip")), Hardware(torch.device("cpu"), half=True)
     with half.inference():
