@@ -223,6 +223,13 @@ def test_a_bfloat16_model_runs_inside_a_float32_head():
         close(half.shrink(layer)(rows).float(), expected, tolerance=0.03)
 
 
+def test_sams_norms_survive_large_values_in_fp16(models):
+    segmenter = Segmenter(find_weights(str(models / "sam.pth"), ""), 64, 2)
+    norm, maps = segmenter.encoder.neck[1], 300 * torch.randn(1, 256, 2, 2)
+    expected = norm(maps)
+    close(norm.half()(maps.half()).float(), expected, tolerance=0.01)
+
+
 def test_bfloat16_tokens_stay_close_to_fp32(models, picture):
     backbone, half = find_backbone(str(models / "siglip")), Hardware(torch.device("cpu"), half=True)
     with half.inference():

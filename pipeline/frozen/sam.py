@@ -56,6 +56,18 @@ def load_sam(weights: Weights) -> Any:
     return sam
 
 
+class ChannelNorm(nn.Module):
+    """The package's LayerNorm2d, which squares its input and so overflows in fp16, with torch's fp32 sums."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
+
+    def forward(self, maps: Tensor) -> Tensor:
+        channels_last = maps.movedim(1, -1)
+        return F.layer_norm(channels_last, self.weight.shape, self.weight, self.bias, self.eps).movedim(-1, 1)
+
+
 class Segmenter(nn.Module):
     """Three candidate regions for each point of a grid."""
 
@@ -69,6 +81,8 @@ class Segmenter(nn.Module):
         sam, side = load_sam(weights), resolution // 16
         self.standardize = Standardize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         self.encoder, self.decoder = sam.image_encoder, sam.mask_decoder
+        for layers, index in ((self.encoder.neck, 1), (self.encoder.neck, 3), (self.decoder.output_upscaling, 1)):
+            layers[index] = ChannelNorm(layers[index])
         table = F.interpolate(self.encoder.pos_embed.permute(0, 3, 1, 2), side, mode="bicubic", antialias=True)
         self.encoder.pos_embed = nn.Parameter(table.permute(0, 2, 3, 1).contiguous())
 

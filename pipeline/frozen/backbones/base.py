@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.frozen.description import Backbone
@@ -41,7 +42,9 @@ class ImageEncoder(nn.Module, ABC):
 
     def forward(self, pixels: Tensor, tails: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """Tokens of pixels [B, S, S, 3] in 0..255, and for each k in `tails` the state before the last k blocks."""
-        hidden, kept = self.embed(self.standardize(pixels)), {}
+        # Embedding is cheap, and rounding there causes half of bfloat16's error in the tokens.
+        with torch.autocast(pixels.device.type, enabled=False):
+            hidden, kept = self.embed(self.standardize(pixels)), {}
         for index, block in enumerate(self.blocks):
             if (left := len(self.blocks) - index) in tails:
                 kept[left] = hidden
