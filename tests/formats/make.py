@@ -1,0 +1,64 @@
+"""Store a small cache and its runs in today's format: `python -m tests.formats.make`, once for each new version."""
+
+import json
+import shutil
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pipeline import api
+from pipeline.store.shard import FORMAT_VERSION as CACHE_VERSION
+from pipeline.training.runs import FORMAT_VERSION as RUN_VERSION
+from tests import tiny
+
+ARCHIVE = Path(__file__).parent / f"cache-{CACHE_VERSION}-run-{RUN_VERSION}.tar.xz"
+STAGES = ("debias", "hdaoe", "tail", "best")
+PHOTO = "images/red/disc/0.png"
+
+
+def inputs(folder):
+    """The settings of `precompute`, wherever the project now lies."""
+    maps = {"masks.folder": str(folder / "maps"), "depth.folder": str(folder / "maps")}
+    plain = {"precision": "float32", "compute.device": "cpu", "tokens.tail": [1]}
+    return {"dataset": str(folder / "labels.csv"), "backbone": str(folder / "model"), **maps, **plain}
+
+
+def outcome(folder, run):
+    """What a run gives: its metrics from the cache, and one photo's probabilities."""
+    here = {"backbone": str(folder / "model"), "compute.device": "cpu"}
+    recognizer = api.Recognizer.load(run, settings=here)
+    (prediction,) = recognizer.predict(folder / PHOTO, top=99, masks=folder / "maps", depth_maps=folder / "maps")
+    metrics = api.evaluate(run, world="real", cache=folder / "cache", settings=here)
+    return metrics | {f"{guess.attribute} {guess.object}": guess.probability for guess in prediction.top}
+
+
+def main(folder=Path("/tmp/project")):
+    assert not ARCHIVE.exists(), "A released format never changes."
+    (folder / "maps").mkdir(parents=True)
+    torch.manual_seed(0)
+    tiny.save_siglip(folder / "model")
+    lines = ["image,attribute,object,split"]
+    for pair in product(tiny.COLOURS, tiny.SHAPES):
+        for number, split in enumerate([tiny.UNSEEN[pair]] * 2 if pair in tiny.UNSEEN else ["train", "val", "test"]):
+            tiny.draw(folder / (image := f"images/{pair[0]}/{pair[1]}/{number}.png"), *pair, number, size=(12, 10))
+            (path := folder / "maps" / Path(image).relative_to("images")).parent.mkdir(parents=True, exist_ok=True)
+            np.save(path.with_suffix(".npy"), np.tri(4, dtype=np.float32))
+            lines.append(",".join([image, *pair, split]))
+    (folder / "labels.csv").write_text("\n".join(lines))
+    api.precompute(cache=folder / "cache", settings=inputs(folder))
+    settings = {key: value for key, value in tiny.settings(folder).items() if key in ("prompts", "fusion", *STAGES)}
+    settings |= {"compute.device": "cpu"}
+    runs = [api.train(stage, cache=folder / "cache", runs=folder / "runs", settings=settings) for stage in STAGES]
+    recognizer = api.Recognizer.load(runs[-1])
+    recognizer.add("brown fox", photos=folder / "images/green/ring")
+    recognizer.save()
+    expected = {str(run.relative_to(folder)): outcome(folder, run) for run in runs}
+    (folder / "expected.json").write_text(json.dumps(expected))
+    shutil.make_archive(str(ARCHIVE).removesuffix(".tar.xz"), "xztar", folder)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
