@@ -32,9 +32,10 @@ def fitted(project, stage, checkpoint, schedule, validate=None, settings=None):
 
 
 def test_at_the_papers_learning_rate_every_gate_moves_and_every_view_counts(project, tmp_path):
-    method, before, features, _ = fitted(project, "joint", tmp_path / "c", Schedule(epochs=5, batch_size=8))
+    # Whole batches, so that a gate's steps do not cancel by chance.
+    method, before, features, _ = fitted(project, "joint", tmp_path / "c", Schedule(epochs=5, batch_size=32))
     assert [name for name, value in method.named_parameters() if torch.equal(value, before[name])] == []
-    assert (method.debias.gates - 0.1).abs().min() > 1e-4
+    assert (method.debias.gates - 0.1).abs().min() > 3e-4
     scorer, inputs = Scorer(method, method.context.vocabulary.pairs), next(features.in_order(8))
     for view in ("original", "foreground", "depth"):
         assert np.abs(scorer.matrix([inputs]) - scorer.matrix([inputs | {view: inputs[view].roll(3, 0)}])).max() > 1e-6

@@ -29,7 +29,8 @@ def outcome(folder, run):
     """What a run gives: its metrics from the cache, and one photo's probabilities."""
     here = {"backbone": str(folder / "model"), "compute.device": "cpu"}
     recognizer = api.Recognizer.load(run, settings=here)
-    (prediction,) = recognizer.predict(folder / PHOTO, top=99, masks=folder / "maps", depth_maps=folder / "maps")
+    maps = folder / "maps" if run.name.startswith("debias") else None
+    (prediction,) = recognizer.predict(folder / PHOTO, top=99, masks=maps, depth_maps=maps)
     metrics = api.evaluate(run, world="real", cache=folder / "cache", settings=here)
     return metrics | {f"{guess.attribute} {guess.object}": guess.probability for guess in prediction.top}
 
