@@ -43,8 +43,11 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
     else:
+        width = max(map(len, result)) + 2
         for name, value in result.items():
-            print(f"{name:34}{value:,.2f}" if isinstance(value, float) else f"{name:34}{value}")
+            print(
+                name.ljust(width) + (f"{value:,.{2 if value > 1 else 4}f}" if isinstance(value, float) else str(value))
+            )
 
 
 @contextmanager

@@ -235,3 +235,13 @@ def test_training_killed_with_kill_9_resumes_to_the_same_weights(plain, cli):
     assert [entry["loss"] for entry in resumed.history] == [entry["loss"] for entry in whole.history]
     for name, tensor in whole.tensors("method").items():
         np.testing.assert_array_equal(resumed.tensors("method")[name], tensor)
+
+
+def test_status_tells_two_forms_of_one_dataset_apart(plain, cli):
+    plain.precompute()
+    plain.precompute({"tokens": {"grid": 2, "dtype": "int8"}})
+    held = cli("cache", "status", "--json")
+    small, full = (dataset["bytes"] for dataset in held["datasets"])
+    assert (small < full, small + full) == (True, held["bytes"])
+    newest, older = cli("cache", "status").splitlines()[1:3]
+    assert ("2×2, int8" in newest, "all, float16" in older) == (True, True)

@@ -21,11 +21,17 @@ def status(cache: Path, as_json: bool) -> None:
     from pipeline.precompute.housekeeping import status
     from pipeline.store.cache import Cache
 
+    def form(grid: int | None, dtype: str, tail: list[int]) -> str:
+        return f"{f'{grid}×{grid}' if grid else 'all'}, {dtype}{f', tail {tail}' if tail else ''}"
+
     held = status(Cache(cache))
-    datasets = [(d["dataset"], d["photos"], d["backbone"], ",".join(d["views"])) for d in held["datasets"]]
+    datasets = [
+        (d["dataset"], d["photos"], d["backbone"], ",".join(d["views"]), form(**d["tokens"]), size_text(d["bytes"]))
+        for d in held["datasets"]
+    ]
     shelves = [(s["shelf"], s["rows"], s["shards"], s["damaged"], size_text(s["bytes"])) for s in held["shelves"]]
     tables = [
-        common.columns([("dataset, newest first", "photos", "backbone", "views"), *datasets]),
+        common.columns([("dataset, newest first", "photos", "backbone", "views", "tokens", "its shelves"), *datasets]),
         common.columns(
             [("shelf", "rows", "shards", "damaged", "size"), *shelves, ("total", "", "", "", size_text(held["bytes"]))]
         ),

@@ -28,9 +28,11 @@ def status(cache: Cache) -> dict[str, Any]:
             }
             for shelf in cache.shelves()
         ]
+        sizes = {shelf["shelf"]: shelf["bytes"] for shelf in shelves}
         datasets = [
-            {key: header["settings"][key] for key in ("dataset", "backbone", "views")}
+            {key: header["settings"][key] for key in ("dataset", "backbone", "views", "tokens")}
             | {"photos": header["photos"], "shelves": sorted(header["shelves"].values())}
+            | {"bytes": sum(sizes.get(name, 0) for name in header["shelves"].values())}
             for header in headers(cache).values()
         ]
     return {"bytes": sum(shelf["bytes"] for shelf in shelves), "shelves": shelves, "datasets": datasets}
