@@ -1,8 +1,9 @@
-"""The real dvc.yaml, with small models."""
+"""The real DVC pipelines, with small models."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pipeline.config import merge, read_settings
 from tests.conftest import REPOSITORY
 from tests.test_survival import running, shards, wait_for
 
-pytest.importorskip("dvc")
+Repo = pytest.importorskip("dvc.repo").Repo
 
 
 def run(*line):
@@ -58,3 +59,24 @@ def test_repro_survives_a_kill_and_alpha_reruns_only_training_from_fusion_on(fre
     assert "auc" in run("dvc", "metrics", "show")
     run("dvc", "plots", "show")
     assert "seen against unseen" in Path("dvc_plots/index.html").read_text()
+
+
+@pytest.mark.parametrize("paper", ["salientfusion", "hdaoe"])
+def test_a_papers_pipeline_fills_every_row_of_every_table(paper, fresh, cli, monkeypatch):
+    """dvc expands the commands; they run in this process, which saves starting torch for each."""
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(fresh.folder / "data/dvc"))
+    for folder in ("configs", f"stages/{paper}"):
+        shutil.copytree(REPOSITORY / folder, folder)
+    for name, changes in {
+        "configs/params.yaml": merge(fresh.settings, {"dataset": "labels.csv"}),
+        "configs/experiments.yaml": {"tokens.grid": 2, "hdaoe.epochs": 1},
+        f"stages/{paper}/tables.yaml": {"seeds": [0]},
+    }.items():
+        Path(name).write_text(json.dumps(merge(read_settings([Path(name)]), changes)))
+    with Repo.init(no_scm=True) as repo:
+        for stage in repo.index.stages:
+            for command in [stage.cmd] if isinstance(stage.cmd, str) else stage.cmd:
+                cli(*shlex.split(command)[1:])
+            assert all(out.exists for out in stage.outs)
+    for table in read_settings([Path(f"stages/{paper}/tables.yaml")])["tables"]:
+        assert all(row["worlds"] for row in json.loads(Path(f"results/{paper}/{table}.json").read_text())["rows"])

@@ -11,6 +11,7 @@ from pipeline.cli import common
 @click.argument("table")
 @click.option("--out", type=common.FOLDER, required=True, help="The folder for TABLE.md, TABLE.json and any plot.")
 @common.dataset_options
+@common.model_options
 @common.settings_options
 @common.cache_option
 @common.runs_option
