@@ -159,7 +159,7 @@ class Hdaoe(Schedule):
 class Tail(Schedule):
     epochs: int = within(1, 0)
     batch_size: int = within(32, 1)
-    lr: float = within(1e-3, 0)
+    lr: float = within(3e-4, 0)
     blocks: int | None = within(None, 1)
     rank: int = within(8, 1)
 
