@@ -3,11 +3,12 @@
 import base64
 import io
 import math
+import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from PIL import Image
 
 from pipeline.data.images import Unreadable, load_image
@@ -37,6 +38,8 @@ def gallery(judge: Judge, trial: Trial) -> dict[str, list[Card]]:
     sample = replace(trial, rows=trial.rows[drawn], truth=trial.truth[drawn])
     probabilities = np.exp(judge.log_probabilities(sample))
     chosen: dict[str, dict[int, Card]] = {"Right": {}, "Wrong": {}}
+    images = judge.run.entry.manifest.images
+    folder = os.path.commonpath([os.path.dirname(image) for image in images])
     for row, truth, scores in zip(sample.rows, sample.truth, probabilities):
         cards = chosen["Right" if scores.argmax() == truth else "Wrong"]
         if len(cards) < EACH and truth not in cards:
@@ -45,7 +48,7 @@ def gallery(judge: Judge, trial: Trial) -> dict[str, list[Card]]:
             except Unreadable as error:
                 views, fault = {}, str(error)
             guesses = [(trial.pairs[column], float(scores[column])) for column in np.argsort(-scores)[:3]]
-            file = "/".join(Path(judge.run.entry.manifest.images[row]).parts[-2:])
+            file = os.path.relpath(images[row], folder)
             cards[truth] = Card(file, trial.pairs[truth], not trial.seen[truth], guesses, views, fault)
     return {title: list(cards.values()) for title, cards in chosen.items()}
 
@@ -65,10 +68,15 @@ def _views(judge: Judge, row: int) -> dict[str, str]:
     if isinstance(method := judge.method, SalientFusion) and method.fusion:
         with torch.no_grad(), method.context.hardware.heads():
             weights = method.fusion.summary(next(judge.features(np.array([row])).in_order(1)))[1][0, 1:]
-        grid = (weights / weights.max()).view(math.isqrt(len(weights)), -1).float().cpu().numpy()
-        light = np.asarray(Image.fromarray(grid).resize((frame.size, frame.size), Image.Resampling.BICUBIC)).clip(0, 1)
-        views["attention"] = (views["original"] * (0.12 + 0.88 * light[..., None])).astype(np.uint8)
+        views["attention"] = _heat(views["original"], weights.float().cpu().numpy())
     return {name: _address(view) for name, view in views.items()}
+
+
+def _heat(pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The photo in grey, under colours that run from its least attended patch to its most."""
+    grid = ((weights - weights.min()) / max(np.ptp(weights), 1e-9)).reshape(math.isqrt(len(weights)), -1)
+    heat = np.asarray(Image.fromarray(grid).resize(pixels.shape[:2], Image.Resampling.BICUBIC)).clip(0, 1)
+    return (0.4 * pixels.mean(-1, keepdims=True) + 0.6 * 255 * colormaps["inferno"](heat)[..., :3]).astype(np.uint8)
 
 
 def _address(pixels: np.ndarray) -> str:
