@@ -4,6 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline import api
 from pipeline.cli import common
@@ -11,9 +13,12 @@ from pipeline.evaluation.candidates import make_trial
 from pipeline.methods.stages import STAGES
 from pipeline.store.cache import Cache
 from pipeline.training.evaluate import Judge, Protocol
+from pipeline.training.loop import plan_epoch
 from pipeline.training.runs import Run
+from pipeline.training.train import Trainer
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
+every_stage_with_steps = pytest.mark.parametrize("stage", [name for name, stage in STAGES.items() if stage.schedule])
 
 
 def test_the_command_line_lists_every_stage():
@@ -66,7 +71,37 @@ def test_the_same_seed_gives_the_same_weights(project, stage, tmp_path):
         np.testing.assert_allclose(second[name], tensor, atol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("stage", [name for name, stage in STAGES.items() if stage.schedule])
+@every_stage_with_steps
 def test_training_lowers_the_loss(project, stage):
     losses = [entry["loss"] for entry in Run.open(project.train(stage)).history[1:]]
     assert losses[-1] < losses[0]
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.names.add(operation.overloadpacket.__name__)
+        if operation is torch.ops.aten.index.Tensor and any(
+            i is not None and i.dtype == torch.bool for i in arguments[1]
+        ):
+            self.names.add("nonzero")
+        return operation(*arguments, **(options or {}))
+
+
+@every_stage_with_steps
+def test_a_step_moves_no_value_to_or_from_the_host(project, stage):
+    """Such a step could not be captured as a CUDA graph."""
+    trainer = Trainer(Cache(project.cache), project.runs, project.settings)
+    method = STAGES[stage].build(trainer.context).to(trainer.hardware.device)
+    method.prepare()
+    rows = plan_epoch(method, trainer.labels, 4, 0, 0)[0]
+    inputs = next(trainer.features(method, trainer.rows).batches([rows]))
+    labels = trainer.hardware.put(torch.from_numpy(trainer.labels[rows]))
+    for operations in (Operations(), Operations()):  # The first step may fill caches.
+        with operations, trainer.hardware.heads():
+            method.loss(inputs, labels).backward()
+    assert "_log_softmax" in operations.names
+    assert not operations.names & {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "_unique2"}
