@@ -45,29 +45,27 @@ def main() -> None:
     parser.add_argument("--photos", type=int, nargs=3, default=[640, 256, 2048], metavar=("TRAIN", "VAL", "TEST"))
     parser.add_argument("--grid", type=int, default=16)
     parser.add_argument("--shortlist", type=int, default=0, help="0 is exact")
+    parser.add_argument("--shallow", action="store_true", help="one text block, so that a CPU encodes all the pairs")
+    parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--step", nargs=3, help="used by this script, to run one step in a process of its own")
     options = parser.parse_args()
     if options.step:
         print(json.dumps(step(Path(options.step[0]), *options.step[1:], options.shortlist)))
         return
-    result = {"size": options.size, "photos": options.photos, "shortlist": options.shortlist}
+    result = {
+        "size": options.size,
+        "photos": options.photos,
+        "shortlist": options.shortlist,
+        "shallow": options.shallow,
+    }
     with support.scratch() as folder:
-        support.random_cache(folder / "cache", options.size, options.photos, options.grid)
+        clip = "clip-shallow" if options.shallow else "clip-l14"
+        support.random_cache(folder / "cache", options.size, options.photos, options.grid, clip)
         for stage in options.stages:
-            for name in ("train", "evaluate"):
-                line = [
-                    sys.executable,
-                    __file__,
-                    "--shortlist",
-                    str(options.shortlist),
-                    "--step",
-                    str(folder),
-                    stage,
-                    name,
-                ]
-                result |= {
-                    f"{stage} {name}: {key}": value for key, value in json.loads(subprocess.check_output(line)).items()
-                }
+            for name in ("train",) if options.train_only else ("train", "evaluate"):
+                line = [sys.executable, __file__, f"--shortlist={options.shortlist}", "--step", folder, stage, name]
+                figures = json.loads(subprocess.check_output(line))
+                result |= {f"{stage} {name}: {key}": value for key, value in figures.items()}
     support.show(result, options.json)
 
 

@@ -87,7 +87,7 @@ def command(*arguments: object) -> tuple[float, float]:
 
 
 def model(name: str) -> str:
-    """The path of clip-l14, clip-tiny, siglip-b16, sam-b or depth-small, made on first use."""
+    """The path of clip-l14, clip-shallow, clip-tiny, siglip-b16, sam-b or depth-small, made on first use."""
     from pipeline.files import locked
 
     path = MODELS / (f"{name}.pth" if name == "sam-b" else name)
@@ -106,10 +106,13 @@ def _save_model(name: str, path: Path) -> None:
     from tests import tiny
 
     torch.manual_seed(0)
-    if name == "clip-l14":
+    if name in ("clip-l14", "clip-shallow"):
         import open_clip
 
-        tiny.save_clip(path, open_clip.get_model_config("ViT-L-14-quickgelu"))
+        config = open_clip.get_model_config("ViT-L-14-quickgelu")
+        if name == "clip-shallow":
+            config["text_cfg"]["layers"] = 1
+        tiny.save_clip(path, config)
     elif name == "clip-tiny":
         tiny.save_clip(path)
     elif name == "siglip-b16":
@@ -146,7 +149,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
     return folder / "labels.csv"
 
 
-def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16) -> None:
+def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, clip: str = "clip-l14") -> None:
     """A ViT-L/14 cache of three views, with `counts` train, val and test photos, and words of one or two tokens."""
     from open_clip.tokenizer import SimpleTokenizer
 
@@ -181,7 +184,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16) -
 
     with cache.writing(), ThreadPoolExecutor(4) as pool:
         list(pool.map(write, *zip(*((s, start) for s in shelves.values() for start in range(0, len(keys), len(rows))))))
-        config = build({"dataset": "random", "backbone": model("clip-l14")})
+        config = build({"dataset": "random", "backbone": model(clip)})
         manifest = Manifest("random", keys, pairs, splits, listed=listed)
         backbone = find_backbone(config.backbone)
         record(cache, Entry(fixed_settings(config), backbone, shelves, {}, manifest, dict.fromkeys(shelves, keys), []))
