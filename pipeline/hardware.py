@@ -3,10 +3,10 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from pipeline.errors import PipelineError
 
 M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
 
 
 def cores() -> int:
@@ -64,19 +65,19 @@ class OneDnnLinear(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Call `function`, and call it again in the backward pass instead of keeping its intermediate results."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
+def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
+    """`function` of each chunk, holding one chunk's intermediate results: of several, each is redone in backward."""
+    if len(chunks) == 1 or not torch.is_grad_enabled():
+        return [function(chunk) for chunk in chunks]
     # Autocast is restored for the second call, but a function mode is not, and both calls must save alike.
     rerouted = any(isinstance(mode, OneDnnLinear) for mode in torch.overrides._get_current_function_mode_stack())
-    return checkpoint(
-        function,
-        *inputs,
+    recomputed = partial(
+        checkpoint,
         use_reentrant=False,
         preserve_rng_state=False,
         context_fn=lambda: (nullcontext(), OneDnnLinear() if rerouted else nullcontext()),
     )
+    return [recomputed(function, chunk) for chunk in chunks]
 
 
 @dataclass(frozen=True)

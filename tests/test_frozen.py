@@ -23,7 +23,7 @@ from pipeline.frozen.frame import Frame
 from pipeline.frozen.sam import Segmenter, load_sam
 from pipeline.frozen.views import depth_view, foreground_view, pack_mask, unpack_mask
 from pipeline.frozen.weights import find_weights
-from pipeline.hardware import Hardware, OneDnnLinear, recomputed
+from pipeline.hardware import Hardware, OneDnnLinear, one_at_a_time
 from tests import tiny
 
 CPU = Hardware.find("cpu", "float32")
@@ -212,7 +212,7 @@ def test_the_onednn_path_gives_torchs_values_and_gradients():
 
     with OneDnnLinear():
         assert "_Linear" in type(layer(rows).grad_fn).__name__
-        fast = [run(lambda: layer(rows)), run(lambda: recomputed(layer, rows))]
+        fast = [run(lambda: layer(rows)), run(lambda: one_at_a_time(layer, [rows, rows])[0])]
     close(fast, [run(lambda: layer(rows))] * 2)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.errors import PipelineError
 from pipeline.frozen.backbones.base import Packed, TextTower, Token
-from pipeline.hardware import recomputed
+from pipeline.hardware import one_at_a_time
 
 CHUNK_TOKENS = 12_288
 
@@ -30,10 +30,7 @@ def pack(tower: TextTower, prompts: Sequence[Sequence[Token]]) -> list[Packed]:
 
 
 def encode(tower: TextTower, chunks: Sequence[Packed], offsets: Tensor | None = None) -> Tensor:
-    """Unit features [prompts, D] in fp32. `offsets` [slots, width] are added to the tokens that name them.
-
-    With gradients, every chunk but the last is recomputed in the backward pass, which bounds memory.
-    """
+    """Unit features [prompts, D] in fp32. `offsets` [slots, width] are added to the tokens that name them."""
 
     def run(packed: Packed) -> Tensor:
         embeddings = tower.token_embedding(packed.ids)
@@ -41,7 +38,7 @@ def encode(tower: TextTower, chunks: Sequence[Packed], offsets: Tensor | None = 
             embeddings = embeddings + offsets.index_select(0, packed.slots.flatten()).view_as(embeddings)
         return F.normalize(tower(embeddings, packed).float(), dim=-1)
 
-    return torch.cat([*(recomputed(run, packed) for packed in chunks[:-1]), run(chunks[-1])])
+    return torch.cat(one_at_a_time(run, chunks))
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.data.manifest import Pair, Vocabulary
-from pipeline.hardware import recomputed
+from pipeline.hardware import one_at_a_time
 from pipeline.methods.base import Context, Inputs, Method, Targets, cosine
 from pipeline.methods.salientfusion.debias import DebiasAT
 from pipeline.methods.salientfusion.decomposer import Decomposer
@@ -74,8 +74,8 @@ class SalientFusion(Method):
         if not (self.debias and memory):
             return self.scale * cosine(feature, texts)
         refine = partial(self._refined_cosine, branch, feature, memory)
-        *early, last = texts.split(max(1, REFINED_AT_ONCE[texts.device.type] // len(feature)), dim=-2)
-        return self.scale * torch.cat([*(recomputed(refine, chunk) for chunk in early), refine(last)], dim=1)
+        chunks = texts.split(max(1, REFINED_AT_ONCE[texts.device.type] // len(feature)), dim=-2)
+        return self.scale * torch.cat(one_at_a_time(refine, chunks), dim=1)
 
     def _refined_cosine(self, branch: int, feature: Tensor, memory: tuple[Tensor, Tensor], texts: Tensor) -> Tensor:
         assert self.debias
