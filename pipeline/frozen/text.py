@@ -25,7 +25,9 @@ def pack(tower: TextTower, prompts: Sequence[Sequence[Token]]) -> list[Packed]:
         raise PipelineError(f"A prompt is {length} tokens long; the text tower reads {tower.longest}. Shorten it.")
     budget = CHUNK_TOKENS if tower.token_embedding.weight.is_cuda else CHUNK_TOKENS // 2
     sample = prompts[:512]
-    size = max(1, budget * len(sample) // tower.pack(sample).ids.numel())
+    fitting = budget * len(sample) // tower.pack(sample).ids.numel()
+    # Several chunks are recomputed whatever their size, so they may as well be small.
+    size = fitting if len(prompts) <= fitting else max(1, fitting // 2)
     return [tower.pack(prompts[start : start + size]) for start in range(0, len(prompts), size)]
 
 
