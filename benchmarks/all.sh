@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every speed and memory figure in docs/performance.md that this machine can give.
+# The speed and memory figures of docs/performance.md. On a CPU, run the slow open_world.py by hand.
 set -euo pipefail
 cd "$(dirname "$0")"
 run() { printf '\n$ python %s\n' "$*"; python "$@"; }
