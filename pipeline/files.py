@@ -7,8 +7,8 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,13 +23,10 @@ UNFINISHED = ".pipeline-*.tmp"
 
 
 @contextmanager
-def draft(folder: Path) -> Iterator[IO[bytes]]:
-    """A temporary file in `folder`. It disappears on exit unless `publish` gave it a name."""
-    path = folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+def writing_to(folder: Path) -> Iterator[None]:
+    """Explain a full disk."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with path.open("w+b") as file:
-            yield file
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise PipelineError(
@@ -37,6 +34,17 @@ def draft(folder: Path) -> Iterator[IO[bytes]]:
                 "Free some space and run the same command again."
             ) from error
         raise
+
+
+@contextmanager
+def draft(folder: Path) -> Iterator[IO[bytes]]:
+    """A temporary file in `folder`. It disappears on exit unless `publish` gave it a name."""
+    path = folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+    try:
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with path.open("w+b") as file:
+                yield file
     finally:
         with suppress(OSError):
             path.unlink()
@@ -49,20 +57,34 @@ def publish(file: IO[bytes], path: Path) -> None:
     os.replace(file.name, path)
 
 
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Replace files together. None is renamed until all are on the disk, so a failed write changes nothing."""
+    with ExitStack() as stack:
+        drafts = {path: stack.enter_context(draft(path.parent)) for path in contents}
+        for path, file in drafts.items():
+            file.write(contents[path])
+            file.flush()
+            os.fsync(file.fileno())
+        for path, file in drafts.items():
+            os.replace(file.name, path)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
-    with draft(path.parent) as file:
-        file.write(content)
-        publish(file, path)
+    write_files({path: content})
+
+
+def json_bytes(value: Any, indent: int | None = 2) -> bytes:
+    return (json.dumps(value, indent=indent) + "\n").encode()
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
+    write_bytes(path, json_bytes(value, indent))
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise PipelineError(f"{path} is not valid JSON: {error}.") from error
 
 

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from pipeline import outputs
 from pipeline.cli import common
 
 SHOWN_FOR_RECEIPT = 10
@@ -18,6 +19,7 @@ SHOWN_FOR_RECEIPT = 10
 @common.json_option
 def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
+    outputs.claim(receipt, outputs.is_receipt)
     from pipeline.catalog import precompute_config
     from pipeline.files import write_json
     from pipeline.precompute.check import check

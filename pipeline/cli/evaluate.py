@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from pipeline import outputs
 from pipeline.cli import common
 
 
@@ -35,6 +36,8 @@ def evaluate(
     **protocol: Any,
 ) -> None:
     """Measure a run: S, U, HM and AUC."""
+    outputs.claim(out, outputs.is_metrics)
+    outputs.claim(curve, outputs.is_curve)
     folder = common.find_run(stage, run, runs)
     from pipeline.files import write_json
     from pipeline.store.cache import Cache

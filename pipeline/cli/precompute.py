@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from pipeline import outputs
 from pipeline.cli import common
 
 
@@ -20,6 +21,7 @@ from pipeline.cli import common
 @common.json_option
 def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """Compute masks, depth maps and tokens into the cache."""
+    outputs.claim(receipt, outputs.is_receipt)
     from pipeline.precompute.run import precompute
 
     result = precompute(common.gather(**flags), cache, only, receipt)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from pipeline import outputs
 from pipeline.cli import common
 
 
@@ -17,6 +18,7 @@ def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path
 
     By default: the last run of every stage, on the dataset that was trained last.
     """
+    outputs.claim(out, outputs.is_report)
     from pipeline.report.page import write_report
     from pipeline.training.runs import Run, last_run, last_runs
 

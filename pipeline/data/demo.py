@@ -34,7 +34,8 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
                 if not all(path.exists() for path in paths):
                     for path, picture in zip(paths, draw(attribute, object_, np.random.default_rng([a, o, number]))):
                         picture.save(content := io.BytesIO(), "PNG")
-                        write_bytes(path, content.getvalue())
+                        if not path.exists():
+                            write_bytes(path, content.getvalue())
                 images.append(str(paths[0]))
                 pairs.append(Pair(attribute, object_))
                 splits.append(split)

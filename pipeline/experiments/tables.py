@@ -16,6 +16,7 @@ from pipeline.errors import PipelineError, choose, first_line
 from pipeline.evaluation.metrics import intervals, measure
 from pipeline.experiments.render import markdown, plot
 from pipeline.files import write_bytes, write_json
+from pipeline.outputs import claim, json_with
 from pipeline.store.cache import Cache
 from pipeline.training.evaluate import Judge, Protocol
 from pipeline.training.train import train
@@ -71,6 +72,11 @@ def run_table(
     """Runs are shared by content, so rows that have stages in common train them once, across tables too."""
     experiments, cache = read_experiments(file), Cache(root)
     table = choose("table", name, experiments.tables)
+    claim(
+        out / f"{name}.json",
+        json_with("title", "dataset", "backbone", "rows"),
+        [out / f"{name}.md", out / f"{name}.svg"],
+    )
     sweep = table.sweep
     rows = [Row(f"{value:g}", sweep.stage, {sweep.setting: value}) for value in sweep.values] if sweep else table.rows
     with cache.reading():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.files import UNFINISHED, locked, read_json, try_lock, write_json
+from pipeline.outputs import claim, json_with
 from pipeline.store.shard import FORMAT_VERSION
 from pipeline.store.shelf import Shelf
 
@@ -16,7 +17,8 @@ class Cache:
     def __init__(self, root: Path | str) -> None:
         self.root = Path(root).absolute()
         self._format = self.root / "format.json"
-        if self.exists() and (version := read_json(self._format).get("format_version")) != FORMAT_VERSION:
+        claim(self._format, json_with("format_version"), [self.root / "fingerprints.json"])
+        if self.exists() and (version := read_json(self._format)["format_version"]) != FORMAT_VERSION:
             raise PipelineError(
                 f"The cache {self.root} has format version {version}; this release reads version {FORMAT_VERSION}. "
                 "Upgrade pipeline, or name another folder with --cache."

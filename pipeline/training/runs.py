@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
@@ -18,7 +17,7 @@ from pipeline.data.datasets import anchor
 from pipeline.data.manifest import Pair, Vocabulary
 from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import Metrics
-from pipeline.files import locked, read_json, write_bytes, write_json
+from pipeline.files import UNFINISHED, locked, read_json, write_bytes, write_files, write_json
 from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
 from pipeline.methods.base import Context, Method
@@ -26,6 +25,7 @@ from pipeline.methods.language import Language
 from pipeline.methods.names import Named
 from pipeline.methods.space import Space
 from pipeline.methods.stages import STAGES
+from pipeline.outputs import is_ours, json_with
 from pipeline.training.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
@@ -142,14 +142,16 @@ class Run:
         if folder.resolve() == self.path.resolve():
             return
         check_destination(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / RECORD).unlink(missing_ok=True)
-        for name in names:
-            shutil.copyfile(self.path / name, folder / name)
+        write_files({folder / name: (self.path / name).read_bytes() for name in names})
 
 
 def check_destination(folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()) and not (folder / WEIGHTS).exists():
+    is_record = json_with("format_version", "stage", "vocabulary")
+    if (
+        folder.exists()
+        and not is_ours(folder / RECORD, is_record)
+        and set(folder.iterdir()) - set(folder.glob(UNFINISHED))
+    ):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
 
 

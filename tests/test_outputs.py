@@ -1,0 +1,73 @@
+"""A command replaces only what it wrote, and replaces it whole or not at all."""
+
+import json
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+WRITERS = {
+    "metrics": (["evaluate", "--run", "RUN", "--out", "out/x"], "out/x"),
+    "curve": (["evaluate", "--run", "RUN", "--curve", "out/x"], "out/x"),
+    "report": (["report", "--run", "RUN", "--out", "out/x"], "out/x"),
+    "receipt": (["check", "--receipt", "out/x"], "out/x"),
+    "run": (["train", "--stage", "zero-shot", "--out", "out"], "out/model.safetensors"),
+    "table": (["experiment", "tables.yaml", "t", "--out", "out"], "out/t.md"),
+}
+
+
+@contextmanager
+def files_of_at_most(size):
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_users_file_is_kept_and_our_own_is_replaced(project, cli, writer):
+    line, target = WRITERS[writer]
+    line = [project.train("zero-shot") if word == "RUN" else word for word in line] + ["--cache", project.cache]
+    table = {"title": "T", "worlds": ["closed"], "rows": [{"label": "z", "stage": "zero-shot"}]}
+    Path("tables.yaml").write_text(json.dumps({"seeds": [0], "tables": {"t": table}}))
+    Path("out").mkdir()
+    Path(target).write_text('{"auc": "mine"}')
+    assert "out" in cli(*line, status=1)
+    assert contents("out") == {Path(target): b'{"auc": "mine"}'}
+    Path(target).unlink()
+    cli(*line)
+    cli(*line)
+    assert Path(target).stat().st_size > 20
+
+
+def test_the_backbones_own_folder_is_no_place_for_a_run(project, models, cli):
+    before = contents(shutil.copytree(models / "siglip", "model"))
+    assert "other files" in cli("train", "--stage", "zero-shot", "--out", "model", "--cache", project.cache, status=1)
+    assert contents("model") == before
+
+
+def test_a_copy_that_fails_leaves_the_earlier_one_whole(project, cli):
+    line = ["--out", "out", "--cache", project.cache, "--runs", project.runs, "--config", project.config]
+    project.train("debias")
+    cli("train", "--stage", "zero-shot", *line)
+    before = contents("out")
+    with files_of_at_most(40_000):
+        assert "disk is full" in cli("train", "--stage", "debias", *line, status=1)
+    assert contents("out") == before
+
+
+@pytest.mark.parametrize("name", ["format.json", "fingerprints.json"])
+def test_a_folder_of_the_users_is_not_taken_for_a_cache(plain, cli, name):
+    Path(name).write_text('["mine"]')
+    assert "did not write it" in cli("precompute", "--dataset", plain.table, "--cache", ".", status=1)
+    assert Path(name).read_text() == '["mine"]'
