@@ -25,5 +25,5 @@ install: $(VENV)/installed
 # torch and torchvision are resolved in one go, since a mismatched pair does not import.
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable '.[dvc,dev]'
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dvc,serve,dev]'
 	touch $@

@@ -5,21 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import support
-
-from pipeline.evaluation.candidates import Trial, make_trial
-from pipeline.evaluation.curve import Finalists
 from pipeline.evaluation.examples import ExampleWeights
+from pipeline.training.evaluate import Evaluator, Protocol
+from pipeline.training.finish import pooled_vectors
+from pipeline.training.runs import Run
+
+from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
+from pipeline.evaluation.curve import Finalists
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.transduction import adapt
 from pipeline.store.cache import Cache
-from pipeline.training.evaluate import Judge, Protocol
-from pipeline.training.finish import pooled_vectors
-from pipeline.training.runs import Run
 
 DRAWS, RESERVED = 10, 5
 
 
-def with_examples(run: Run, trial: Trial, logs: np.ndarray, vectors: np.ndarray) -> dict[str, float]:
+def with_examples(run: Run, trial: EvaluationSet, logs: np.ndarray, vectors: np.ndarray) -> dict[str, float]:
     """Every unseen pair gets examples at once. Five of its photos are set aside whatever the number used."""
     weights, generator = ExampleWeights(**run.fit(names=False)["examples"]), np.random.default_rng(0)
     figures: dict[str, list[float]] = {}
@@ -42,7 +42,7 @@ def with_examples(run: Run, trial: Trial, logs: np.ndarray, vectors: np.ndarray)
     return {name: float(np.mean(values)) for name, values in figures.items()}
 
 
-def skewed(trial: Trial, logs: np.ndarray, vectors: np.ndarray) -> dict[str, float]:
+def skewed(trial: EvaluationSet, logs: np.ndarray, vectors: np.ndarray) -> dict[str, float]:
     """Top-1 accuracy, plain and transductive, on batches drawn with unequal shares of the pairs."""
     generator, result = np.random.default_rng(0), {}
     rows = [np.flatnonzero(trial.truth == pair) for pair in np.unique(trial.truth)]
@@ -64,11 +64,11 @@ def skewed(trial: Trial, logs: np.ndarray, vectors: np.ndarray) -> dict[str, flo
     return result
 
 
-def shortlists(judge: Judge, photos: int) -> dict[str, float]:
+def shortlists(judge: Evaluator, photos: int) -> dict[str, float]:
     """How often a shortlist changes either finalist of an open-world photo."""
     from pipeline.training.scoring import PHOTOS_AT_ONCE, contest
 
-    trial = make_trial(judge.run.entry.manifest, "open", "test")
+    trial = evaluation_set(judge.run.entry.manifest, "open", "test")
     drawn = np.random.default_rng(0).permutation(len(trial.rows))[:photos]
     trial = replace(trial, rows=trial.rows[drawn], truth=trial.truth[drawn])
     found = {
@@ -93,7 +93,7 @@ def main() -> None:
     options = parser.parse_args()
     run, cache = Run.open(options.run), Cache(options.cache)
     with cache.reading():
-        judge, trial = Judge(run, cache, Protocol("real")), make_trial(run.entry.manifest, "real", "test")
+        judge, trial = Evaluator(run, cache, Protocol("real")), evaluation_set(run.entry.manifest, "real", "test")
         if options.shortlists:
             result = shortlists(judge, options.shortlists)
         else:

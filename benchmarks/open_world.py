@@ -10,10 +10,11 @@ import support
 import torch
 
 from pipeline import api
-from pipeline.evaluation.candidates import make_trial
+from pipeline.evaluation.candidates import evaluation_set
+from pipeline.recognition.evaluator import Evaluator, Protocol
+from pipeline.recognition.last import last_run
+from pipeline.recognition.run import Run
 from pipeline.store.cache import Cache
-from pipeline.training.evaluate import Judge, Protocol
-from pipeline.training.runs import Run, last_run
 
 
 def step(folder: Path, stage: str, name: str, shortlist: int | None) -> dict[str, float]:
@@ -27,13 +28,15 @@ def step(folder: Path, stage: str, name: str, shortlist: int | None) -> dict[str
             )
         }
     else:
-        judge = Judge(
-            Run.open(last_run(folder / "runs", stage)), Cache(folder / "cache"), Protocol("open", shortlist=shortlist)
+        evaluator = Evaluator(
+            Run.open(last_run(folder / "runs", stage)),
+            Cache(folder / "cache"),
+            Protocol(world="open", shortlist=shortlist),
         )
-        trial = make_trial(judge.run.entry.manifest, "open", "test")
-        encoding = support.seconds(lambda: judge.scorer(trial))
-        rate = len(trial.rows) / support.seconds(lambda: judge.metrics("test"))
-        result = {"pairs": len(trial.pairs), "seconds to encode the pairs": encoding, "images per second": rate}
+        photos = evaluation_set(evaluator.manifest, "open", "test")
+        encoding = support.seconds(lambda: evaluator.scorer(photos))
+        rate = len(photos.rows) / support.seconds(lambda: evaluator.finalists("test"))
+        result = {"pairs": len(photos.labels), "seconds to encode the pairs": encoding, "images per second": rate}
     result["peak host GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return result | ({"peak GPU GB": torch.cuda.max_memory_reserved() / 1e9} if torch.cuda.is_available() else {})
 

@@ -8,12 +8,12 @@ import support
 import torch
 
 from pipeline.config import build
+from pipeline.features.graph import Batch, File, Photo, Reader, prepare, upstream
+from pipeline.features.models import Models, default_batch_size
+from pipeline.features.plan import make_plan
 from pipeline.frozen.backbones import find_backbone
 from pipeline.hardware import Hardware
-from pipeline.precompute.graph import Batch, File, Models, Photo, Source, prepare, upstream
-from pipeline.precompute.plan import make_plan
 from pipeline.precompute.run import precompute
-from pipeline.precompute.worker import default_batch_size
 from pipeline.store.cache import Cache
 
 STAGES = ("tokens-original", "masks", "depth", "all")
@@ -23,10 +23,10 @@ def bare(settings: dict[str, Any], names: list[str], photo: Path) -> dict[str, f
     """The rate of the stages' models alone, and how far the fast tokens are from plain fp32 ones."""
     config, hardware = build(settings), Hardware.find()
     stages = [
-        s for name, s in make_plan(config, find_backbone(config.backbone)).stages.items() if name in names or not names
+        s for name, s in make_plan(config, find_backbone(config.backbone), "auto").items() if name in names or not names
     ]
-    sources = [stage for stage in upstream(stages).values() if isinstance(stage, Source)]
-    prepared, size = prepare(Photo(File(str(photo))), sources), default_batch_size(hardware)
+    sources = [stage for stage in upstream(stages).values() if isinstance(stage, Reader)]
+    prepared, size = prepare(Photo(File(str(photo))), sources), default_batch_size(hardware, [])
     assert isinstance(prepared, dict)
     models = Models(hardware, compiled=config.compute.compile == "always")
     ready = Batch(models, stages, [prepared] * size)
@@ -70,12 +70,12 @@ def main() -> None:
             names = [] if stage == "all" else [stage]
             whole = support.seconds(lambda names=names: precompute(settings, folder / "cache", names))
             written = sorted(
-                (p.stat().st_mtime, len(keys)) for p, keys in Cache(folder / "cache").shelves()[-1].contents.items()
+                (p.stat().st_mtime, len(keys)) for p, keys in Cache(folder / "cache").shard_sets()[-1].contents.items()
             )
             # The first shards wait for the models to load, and then arrive in a bunch.
             (start, _), *rest = written[len(written) // 4 :]
             figures = {
-                "whole command": options.photos / whole,
+                "with loading": options.photos / whole,
                 "steady": sum(n for _, n in rest) / (rest[-1][0] - start),
             }
             shutil.rmtree(folder / "cache")

@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+ROOT = Path(__file__).absolute().parent.parent
+sys.path.insert(0, str(ROOT))
 os.environ.setdefault("TQDM_DISABLE", "1")
 logging.getLogger("pipeline").setLevel(logging.ERROR)
 
@@ -46,7 +47,8 @@ def show(result: dict[str, Any], as_json: bool) -> None:
         width = max(map(len, result)) + 2
         for name, value in result.items():
             print(
-                name.ljust(width) + (f"{value:,.{2 if value > 1 else 4}f}" if isinstance(value, float) else str(value))
+                name.ljust(width)
+                + (f"{value:,.{2 if abs(value) > 1 else 4}f}" if isinstance(value, float) else str(value))
             )
 
 
@@ -67,23 +69,29 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def command(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak resident gigabytes of a `pipeline` command."""
+def command(
+    *arguments: object, status: int = 0, python: Sequence[object] = ("-m", "pipeline"), source: Path = ROOT
+) -> tuple[float, float]:
+    """Seconds and peak resident gigabytes of a `pipeline` command, as the checkout `source` has it."""
     import psutil
 
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as output:
-        line = [sys.executable, "-m", "pipeline", *map(str, arguments)]
-        process = psutil.Popen(line, stdout=output, stderr=output, cwd=Path(__file__).parent.parent)
+        line = [sys.executable, *map(str, python), *map(str, arguments)]
+        process = psutil.Popen(line, stdout=output, stderr=output, cwd=source)
         while process.poll() is None:
-            # The kernel's own high-water mark: a child's rusage would include its parent's memory.
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *(int(row.split()[1]) for row in status.splitlines() if row.startswith("VmHWM"))])
-            time.sleep(0.005)
-        if process.returncode == 1:
+            peak = max(peak, memory(process.pid, "VmHWM"))
+            time.sleep(0.02)
+        if process.returncode != status:
             output.seek(0)
-            raise RuntimeError(output.read())
-    return time.perf_counter() - started, peak * 1024 / 1e9
+            raise RuntimeError(f"{line} ended with status {process.returncode}:\n{output.read()[-3000:]}")
+    return time.perf_counter() - started, peak / 1e9
+
+
+def memory(pid: int, kind: str = "VmRSS") -> int:
+    """Bytes, as the kernel counts them. A child's rusage would include its parent's memory."""
+    rows = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(1024 * int(row.split()[1]) for row in rows if row.startswith(kind))
 
 
 def model(name: str) -> str:
@@ -153,9 +161,10 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
     """A ViT-L/14 cache of three views, with `counts` train, val and test photos, and words of one or two tokens."""
     from open_clip.tokenizer import SimpleTokenizer
 
-    from pipeline.catalog import Entry, fixed_settings, record
     from pipeline.config import VIEWS, build
-    from pipeline.data.manifest import Manifest, Pair
+    from pipeline.data.manifest import Label, Manifest
+    from pipeline.features.catalog import record
+    from pipeline.features.entry import Entry, Header
     from pipeline.frozen.backbones import find_backbone
     from pipeline.store.cache import Cache
     from pipeline.store.shard import write_shard
@@ -164,11 +173,13 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
     tokens = [t[:-4] for t in SimpleTokenizer().encoder if t.endswith("</w>") and t[:-4].isalpha() and t.isascii()]
     words = [word if i % 5 else f"{word} {tokens[9000 + i]}" for i, word in enumerate(tokens[2000:3100])]
     attributes, objects = words[:attribute_count], words[attribute_count : attribute_count + object_count]
-    covering = [Pair(attributes[i % attribute_count], object_) for i, object_ in enumerate(objects)]
+    covering = [Label(attributes[i % attribute_count], object_) for i, object_ in enumerate(objects)]
     drawn = zip(
         generator.choice(attributes, 3 * seen_count).tolist(), generator.choice(objects, 3 * seen_count).tolist()
     )
-    known = list(dict.fromkeys([*covering, *(Pair(*pair) for pair in drawn)]))[: max(object_count, seen_count * 4 // 3)]
+    known = list(dict.fromkeys([*covering, *(Label(*pair) for pair in drawn)]))[
+        : max(object_count, seen_count * 4 // 3)
+    ]
     listed = {"train": known[:seen_count], "real": known[seen_count:]}
     mixed = [pair for both in zip(known[:seen_count], known[seen_count:]) for pair in both][: max(20, seen_count // 2)]
     splits = [split for split, count in zip(("train", "val", "test"), counts) for _ in range(count)]
@@ -180,11 +191,12 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
 
     def write(shelf: str, start: int) -> None:
         part = keys[start : start + len(rows)]
-        write_shard(cache.shelf(shelf).folder, part, {"tokens": rows[: len(part)], "pooled": rows[: len(part), 0]})
+        write_shard(cache.shard_set(shelf).folder, part, {"tokens": rows[: len(part)], "pooled": rows[: len(part), 0]})
 
     with cache.writing(), ThreadPoolExecutor(4) as pool:
         list(pool.map(write, *zip(*((s, start) for s in shelves.values() for start in range(0, len(keys), len(rows))))))
         config = build({"dataset": "random", "backbone": model(clip)})
         manifest = Manifest("random", keys, pairs, splits, listed=listed)
         backbone = find_backbone(config.backbone)
-        record(cache, Entry(fixed_settings(config), backbone, shelves, {}, manifest, dict.fromkeys(shelves, keys), []))
+        header = Header(written=0, settings=config, photos=len(keys), shelves=shelves, precision="float16")
+        record(cache, Entry(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), []))

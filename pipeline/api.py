@@ -1,34 +1,37 @@
 """The public API: the commands as plain functions, and `Recognizer`.
 
-`settings` are nested or dotted, as in `{"fusion.alpha": 0.4}`.
+`settings` are nested or dotted, as in `{"fusion.alpha": 0.4}`. Each function imports what it needs when it is
+called, so a program that only predicts loads neither the trainer nor dask.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.config import merge
 from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import score
-from pipeline.inference import search as searching
-from pipeline.inference.recognizer import Guess, Prediction, Recognizer
-from pipeline.inference.search import Match
-from pipeline.precompute import run as precomputing
-from pipeline.precompute.run import Precomputed
-from pipeline.store.cache import Cache
-from pipeline.training import train as training
-from pipeline.training.evaluate import Judge, Protocol
-from pipeline.training.runs import Run
+from pipeline.methods.registry import check_settings
+from pipeline.recognition.menu import Dish
+from pipeline.recognition.recognizer import Guess, Prediction, Recognizer
+from pipeline.recognition.run import Run
+from pipeline.results import Doubt, Export, Match, Precomputed, Review
 
 __all__ = [
+    "Dish",
+    "Doubt",
+    "Export",
     "Guess",
     "Match",
     "PipelineError",
     "Precomputed",
     "Prediction",
     "Recognizer",
+    "Review",
     "evaluate",
+    "export",
     "precompute",
+    "review",
     "score",
     "search",
     "train",
@@ -36,7 +39,8 @@ __all__ = [
 
 
 def _settings(settings: Mapping[str, Any] | None, **given: Any) -> dict[str, Any]:
-    return merge({key: value for key, value in given.items() if value is not None}, settings or {})
+    check_settings(merged := merge({key: value for key, value in given.items() if value is not None}, settings or {}))
+    return merged
 
 
 def precompute(
@@ -48,7 +52,9 @@ def precompute(
     settings: Mapping[str, Any] | None = None,
 ) -> Precomputed:
     """Compute what the cache lacks for a dataset: a name, a label table or a folder."""
-    return precomputing.precompute(_settings(settings, dataset=dataset, backbone=backbone, views=views), Path(cache))
+    from pipeline.precompute.run import precompute
+
+    return precompute(_settings(settings, dataset=dataset, backbone=backbone, views=views), Path(cache))
 
 
 def train(
@@ -61,7 +67,9 @@ def train(
     settings: Mapping[str, Any] | None = None,
 ) -> Path:
     """Train a stage, and any earlier ones that are missing. Returns the run's folder."""
-    return training.train(stage, _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
+    from pipeline.training.train import train
+
+    return train(stage, _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
 
 
 def evaluate(
@@ -69,6 +77,7 @@ def evaluate(
     *,
     world: str = "closed",
     split: str = "test",
+    on: Path | str | None = None,
     names: bool = False,
     transductive: bool = False,
     feasibility: bool = False,
@@ -77,10 +86,17 @@ def evaluate(
     cache: Path | str = "cache",
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`seen`, `unseen`, `hm`, `auc`, `attr` and `obj`, in percent. The options are those of `pipeline evaluate`."""
-    protocol, store = Protocol(world, names, transductive, feasibility, shortlist), Cache(cache)
-    with store.reading():
-        return Judge(Run.open(run), store, protocol, settings or {}).metrics(split, detailed)
+    """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as `pipeline evaluate` gives them."""
+    from pipeline.recognition.collection import evaluate_on
+    from pipeline.recognition.evaluator import Evaluator, Protocol
+    from pipeline.store.cache import Cache
+
+    options = {"names": names, "transductive": transductive, "feasibility": feasibility, "shortlist": shortlist}
+    protocol = Protocol.parse({"world": world, **options}, "Bad option")
+    if on:
+        return evaluate_on(Run.open(run), on, split, protocol, _settings(settings), detailed)
+    with (store := Cache(cache)).reading():
+        return Evaluator(Run.open(run), store, protocol, settings).metrics(split, detailed)
 
 
 def search(
@@ -92,4 +108,30 @@ def search(
     settings: Mapping[str, Any] | None = None,
 ) -> list[Match]:
     """The cached photos that match a text best, by a run if the text is one of its pairs."""
-    return searching.search(text, Path(cache), Run.open(run) if run else None, settings or {}, top)
+    from pipeline.recognition.search import search
+
+    return search(text, Path(cache), Run.open(run) if run else None, _settings(settings), top)
+
+
+def review(
+    dataset: Path | str | None = None, *, cache: Path | str = "cache", settings: Mapping[str, Any] | None = None
+) -> Review:
+    """The near-duplicate photos and doubtful labels of a cached dataset."""
+    from pipeline.report.review import review
+
+    return review(Path(cache), _settings(settings, dataset=dataset))
+
+
+def export(
+    run: Path | str,
+    out: Path | str,
+    *,
+    int8: bool = False,
+    photos: Iterable[Path | str] | None = None,
+    cache: Path | str = "cache",
+    settings: Mapping[str, Any] | None = None,
+) -> Export:
+    """Write `model.onnx` and `model.json`, after checking them against the run on `photos` or on its dataset's."""
+    from pipeline.export.write import export
+
+    return export(Run.open(run), Path(out), int8, photos, Path(cache), _settings(settings))

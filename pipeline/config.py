@@ -1,290 +1,182 @@
-"""Every setting and its default. docs/configuration.md says what each one does."""
+"""The settings that all methods share, and their defaults. docs/configuration.md says what each one does.
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
-from pathlib import Path
-from typing import Any, cast
+A method declares its own `Section`s, and reads them with `Config.section`.
+"""
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pipeline.errors import PipelineError, first_line
-from pipeline.files import read_text
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from pipeline.errors import PipelineError, some
 
 VIEWS = ("original", "foreground", "depth")
 
 Settings = dict[str, Any]
-"""Some of the settings, nested like `Config`."""
+"""Some of the settings as a user gave them, nested like `Config` and not yet checked."""
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0, le=1e9)]
+Words = Annotated[list[Annotated[str, Field(max_length=1000)]], Field(min_length=1, max_length=1000)]
+S = TypeVar("S", bound="Section")
 
 
-def within(default: Any, low: float, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
+class Section(BaseModel):
+    """A group of settings. An unknown key, or a value out of range, is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    key: ClassVar[str]
+    """Where a method's section stands in the settings."""
+
+    @classmethod
+    def parse(cls: type[S], values: object, where: str = "Bad setting", within: str = "") -> S:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = (
+                f"{'.'.join(map(str, [within, *fault['loc']])).strip('.')[:200]}: {_explain(cls, fault)}"
+                for fault in error.errors()
+            )
+            raise PipelineError(f"{where} {some(faults, 3)}.") from error
 
 
-def one_of(default: Any, *others: Any) -> Any:
-    return field(default=default, metadata={"choices": (default, *others)})
+def _explain(section: type[Section], fault: Any) -> str:
+    if fault["type"] != "extra_forbidden":
+        return fault["msg"].removeprefix("Value error, ")
+    for step in fault["loc"][:-1]:
+        inner = section.model_fields[step].annotation if step in section.model_fields else None
+        if not (isinstance(inner, type) and issubclass(inner, Section)):
+            return "there is no such key"
+        section = inner
+    return f"there is no such key. Valid keys there: {', '.join(section.model_fields)}"
 
 
-def listed(text: str, separator: str = ", ") -> Any:
-    return field(default_factory=lambda: text.split(separator))
-
-
-@dataclass
-class Data:
+class Data(Section):
     root: str | None = None
     compositions: str | None = None
+    classes: str | None = None
     download: bool = False
-    seed: int = within(0, 0)
+    split: Literal["auto", "none"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
 
-@dataclass
-class Masks:
+class Masks(Section):
     folder: str | None = None
     model: str = "facebook/sam-vit-base"
     scorer: str = "siglip-b16"
-    resolution: int = within(224, 64, 1024)
-    points: int = within(4, 1, 16)
-    threshold: float = within(0.83, 0, 1)
-    foreground: list[str] = listed(
+    resolution: int = Field(224, ge=64, le=1024, multiple_of=16)
+    points: int = Field(4, ge=1, le=16)
+    threshold: Share = 0.83
+    foreground: Words = (
         "food, a meal, a dish, meat, dessert, vegetables, bread, cake, salad, soup, noodles, rice, seafood, "
         "fried food, sauce, fruit, pastry"
-    )
-    background: list[str] = listed(
+    ).split(", ")
+    background: Words = (
         "a plate, an empty plate, a table, cutlery, a fork, a bowl, a napkin, a tablecloth, a glass, a wall, a hand, "
         "a person, a tray, a wooden table, paper, background, a white plate, a cup, a pan"
-    )
+    ).split(", ")
 
 
-@dataclass
-class Depth:
+class Depth(Section):
     folder: str | None = None
     model: str = "depth-anything/Depth-Anything-V2-Small-hf"
-    resolution: int | None = within(None, 28, 2048)
-    near: str = one_of("auto", "high", "low")
+    resolution: int | None = Field(None, ge=28, le=2048)
+    near: Literal["auto", "high", "low"] = "auto"
 
 
-@dataclass
-class Tokens:
-    grid: int | None = within(None, 1)
-    dtype: str = one_of("float16", "int8")
-    tail: list[int] = field(default_factory=list)
+class Tokens(Section):
+    grid: Count | None = None
+    dtype: Literal["float16", "int8"] = "float16"
+    tail: list[int] = Field([], max_length=100)
 
 
-@dataclass
-class Compute:
+class Compute(Section):
     """Settings that change speed and memory, never what is computed."""
 
-    device: str = one_of("auto", "cpu", "cuda")
-    compile: str = one_of("auto", "always", "never")
-    workers: int | None = within(None, 1, 1024)
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    compile: Literal["auto", "always", "never"] = "auto"
+    workers: int | None = Field(None, ge=1, le=1024)
     scheduler: str | None = None
-    batch_size: int | None = within(None, 1)
-    shard_size: int | None = within(None, 1)
-    resident_gb: float | None = within(None, 0)
-    chunk: int | None = within(None, 1)
+    batch_size: Count | None = None
+    shard_size: Count | None = None
+    resident_gb: Weight | None = None
+    chunk: Count | None = None
 
 
-@dataclass
-class Schedule:
-    epochs: int = within(10, 0)
-    batch_size: int = within(64, 1)
-    lr: float = within(5e-5, 0)
-    weight_decay: float = within(1e-5, 0)
-    decay_every: int | None = within(None, 1)
-    decay: float = within(0.1, 0, 1)
-    validate_every: int = within(1, 1)
+class Menu(Section):
+    keep: float = Field(0.9, gt=0, le=1)
+    folds: int = Field(5, ge=2, le=20)
 
 
-@dataclass
-class Branches:
-    """One weight for each of SalientFusion's branches."""
+class Schedule(Section):
+    """What the gradient loop reads. A method's section extends it."""
 
-    attribute: float = within(1.0, 0)
-    object: float = within(1.0, 0)
-    pair: float = within(1.0, 0)
-
-
-@dataclass
-class Score:
-    pair: float = within(1.0, 0)
-    product: float = within(1.0, 0)
+    epochs: int = Field(10, ge=0, le=10**6)
+    batch_size: Count = 64
+    lr: Weight = 5e-5
+    weight_decay: Weight = 1e-5
+    decay_every: Count | None = None
+    decay: Share = 0.1
+    validate_every: Count = 1
+    patience: Count | None = None
 
 
-@dataclass
-class Prompts(Schedule):
-    epochs: int = within(12, 0)
-    batch_size: int = within(2048, 1)
-    lr: float = within(1e-3, 0)
-    validate_every: int = within(3, 1)
-    prefix: str = "a photo of"
-    seed: int | None = within(None, 0)
+class Config(Section):
+    """Keys that are not listed here belong to methods, and `methods.registry.check_settings` checks them."""
 
+    model_config = ConfigDict(extra="allow")
 
-@dataclass
-class Fusion(Schedule):
-    alpha: float = within(0.7, 0, 1)
-    residual: bool = True
-    heads: int = within(8, 1)
-
-
-@dataclass
-class Debias(Schedule):
-    epochs: int = within(2, 0)
-    heads: int = within(8, 1)
-    expansion: int = within(1, 1)
-    gate: float = within(0.1, 0.001, 0.999)
-
-
-@dataclass
-class Hdaoe(Schedule):
-    epochs: int = within(30, 0)
-    decay_every: int | None = within(10, 1)
-    width: int = within(300, 1)
-    hidden: int = within(300, 1)
-    dropout: float = within(0.1, 0, 0.99)
-    tau: float = within(0.05, 1e-4)
-    alpha: float = within(2.0, 0)
-    beta: float = within(1.0, 0)
-    losses: list[str] = listed("attribute, object, pair")
-    pairing: str = one_of("object", "none", "attribute", "both")
-    partner: bool = True
-    mixing: bool = True
-    shortcut: bool = True
-    vectors: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Tail(Schedule):
-    epochs: int = within(1, 0)
-    batch_size: int = within(32, 1)
-    lr: float = within(3e-4, 0)
-    blocks: int | None = within(None, 1)
-    rank: int = within(8, 1)
-
-
-@dataclass
-class ClosedForm:
-    covariance_ridge: float = within(3.0, 1e-6)
-    text_ridge: float = within(2.0, 1e-6)
-
-
-@dataclass
-class Best:
-    templates: list[str] = listed(
-        "a photo of {}; a photo of {}, a type of food; a restaurant dish of {}; a blurry close-up photo of a {} dish; "
-        "a recipe with {}",
-        separator="; ",
-    )
-    object_templates: list[str] = listed("a photo of {}, a photo of a dish with {}")
-    object_weight: float = within(0.3, 0)
-
-
-@dataclass
-class Config:
     dataset: str | None = None
-    data: Data = field(default_factory=Data)
+    data: Data = Data()
     backbone: str = "clip-l14"
-    views: list[str] = field(default_factory=lambda: list(VIEWS))
-    precision: str = one_of("auto", "float32")
-    masks: Masks = field(default_factory=Masks)
-    depth: Depth = field(default_factory=Depth)
-    tokens: Tokens = field(default_factory=Tokens)
-    compute: Compute = field(default_factory=Compute)
+    views: list[str] = list(VIEWS)
+    precision: Literal["auto", "float32", "int8"] = "auto"
+    masks: Masks = Masks()
+    depth: Depth = Depth()
+    tokens: Tokens = Tokens()
+    compute: Compute = Compute()
+    seed: Seed = 0
+    menu: Menu = Menu()
 
-    seed: int = within(0, 0, 2**32 - 1)
-    loss: Branches = field(default_factory=Branches)
-    score: Score = field(default_factory=Score)
-    prompts: Prompts = field(default_factory=Prompts)
-    fusion: Fusion = field(default_factory=Fusion)
-    debias: Debias = field(default_factory=Debias)
-    joint: Schedule = field(default_factory=Schedule)
-    hdaoe: Hdaoe = field(default_factory=Hdaoe)
-    closed_form: ClosedForm = field(default_factory=ClosedForm)
-    tail: Tail = field(default_factory=Tail)
-    best: Best = field(default_factory=Best)
+    @field_validator("views")
+    @classmethod
+    def _in_order(cls, views: list[str]) -> list[str]:
+        given = {view.strip().lower() for view in views}
+        if not given <= set(VIEWS) or "original" not in given:
+            raise ValueError(f"views must be original, with or without foreground and depth, not {some(views)}")
+        return [view for view in VIEWS if view in given]
+
+    def section(self, kind: type[S]) -> S:
+        return kind.parse((self.model_extra or {}).get(kind.key, {}), within=kind.key)
+
+    def having(self, *layers: Mapping[str, Any]) -> "Config":
+        return build(self.model_dump(), *layers)
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
-    """Nested settings, later layers winning. Values are kept as they are: `${...}` in a path is just text."""
+    """Nested settings from nested or dotted ones, later layers winning."""
     merged: Settings = {}
     for layer in layers:
         for dotted, value in layer.items():
+            if str(dotted).count(".") > 10:
+                raise PipelineError(f"Bad setting {str(dotted)[:80]}: there is no such key.")
             key, _, rest = str(dotted).partition(".")
             value = {rest: value} if rest else value
             if isinstance(value, Mapping):
                 value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
-            merged[key] = value
+            merged[key] = _plain(value)
     return merged
 
 
-def read_settings(files: Sequence[Path] = (), assignments: Sequence[str] = ()) -> Settings:
-    """What YAML files and then `key=value` assignments set."""
-    layers = []
-    try:
-        for path in files:
-            source = str(path)
-            layers.append(OmegaConf.create(read_text(path)))
-        for assignment in assignments:
-            source = f"--set {assignment}"
-            if "=" not in assignment:
-                raise PipelineError(f"{source}: write it as key=value, for example fusion.alpha=0.4.")
-            layers.append(OmegaConf.from_dotlist([assignment]))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise PipelineError(f"{source} does not hold 'key: value' settings: {' '.join(str(error).split())}") from error
-    if not all(isinstance(layer, DictConfig) for layer in layers):
-        raise PipelineError("A settings file holds a list. It must hold 'key: value' lines.")
-    return merge(*(cast(Settings, OmegaConf.to_container(layer)) for layer in layers))
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def build(*layers: Mapping[str, Any]) -> Config:
-    """The defaults with `layers` over them. Unknown keys and values out of range are errors."""
-    try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), _literal(merge(*layers)))
-        config = cast(Config, OmegaConf.to_object(merged))
-    except (OmegaConfBaseException, TypeError) as error:
-        key, owner = getattr(error, "full_key", None), getattr(error, "object_type", None)
-        valid = f" Valid keys there: {', '.join(f.name for f in fields(owner))}." if is_dataclass(owner) else ""
-        raise PipelineError(f"Bad setting{f' {key}' if key else ''}: {first_line(error)}.{valid}") from error
-    config.views = [view.strip().lower() for view in config.views]
-    if problems := list(_problems(config)):
-        raise PipelineError("Bad setting: " + "; ".join(problems) + ".")
-    config.views = [view for view in VIEWS if view in config.views]
-    return config
-
-
-def _literal(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_literal(item) for item in value]
-    return str(value).replace("${", "\\${") if isinstance(value, str | Path) else value
-
-
-def _problems(config: Config) -> Iterator[str]:
-    yield from _field_problems(config, "")
-    if not set(config.views) <= set(VIEWS) or "original" not in config.views:
-        yield f"views must be original, with or without foreground and depth, not {','.join(config.views)}"
-    if not set(config.hdaoe.losses) <= {"attribute", "object", "pair"}:
-        yield "hdaoe.losses may hold attribute, object and pair"
-    for templates in (config.best.templates, config.best.object_templates):
-        if not templates or not all("{}" in template for template in templates):
-            yield "best.templates and best.object_templates need at least one template each, all holding {}"
-    if config.masks.resolution % 16:
-        yield "masks.resolution must be a multiple of 16"
-    if not (config.masks.foreground and config.masks.background):
-        yield "masks.foreground and masks.background each need a word"
-
-
-def _field_problems(section: Any, prefix: str) -> Iterator[str]:
-    for entry in fields(section):
-        key, value = prefix + entry.name, getattr(section, entry.name)
-        if is_dataclass(value):
-            yield from _field_problems(value, f"{key}.")
-        elif "choices" in entry.metadata and value not in entry.metadata["choices"]:
-            yield f"{key} must be one of {', '.join(entry.metadata['choices'])}, not {value!r}"
-        elif "range" in entry.metadata and value is not None:
-            low, high = entry.metadata["range"]
-            if not (math.isfinite(value) and low <= value <= high):
-                yield f"{key} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, not {value}"
+    """The defaults with `layers` over them."""
+    return Config.parse(merge(*layers))

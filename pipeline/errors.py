@@ -10,6 +10,10 @@ class PipelineError(Exception):
     """Something the user can fix. The message says what is wrong, where, and how to go on."""
 
 
+class Damaged(PipelineError):
+    """A stored file is not as it was written."""
+
+
 def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
     """Look `name` up in a registry, or list the names that it holds."""
     if name not in options:

@@ -104,6 +104,13 @@ def try_lock(file: IO[Any], shared: bool = False) -> bool:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        # Reading without a lock is safe, since every row is checked. Writing is safe only for one command at a time.
+        if not shared and not os.environ.get("PIPELINE_NO_LOCKS"):
+            raise PipelineError(
+                f"Cannot lock {file.name} ({error.strerror}): its file system has no flock. Put --cache and --runs "
+                "on another disk, or set PIPELINE_NO_LOCKS=1 and run one command at a time."
+            ) from error
     return True
 
 
@@ -115,6 +122,11 @@ def locked(path: Path, shared: bool = False) -> Iterator[None]:
             log.info("Waiting for another command that is using %s", path.parent)
             fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
+
+
+def user_cache() -> Path:
+    """Where things are kept that belong to no project, and that can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipeline"
 
 
 def size_text(size: float) -> str:

@@ -1,21 +1,23 @@
 """Where models run, and in which precision."""
 
 import ctypes
+import logging
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.errors import PipelineError
+
+log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -27,57 +29,30 @@ def cores() -> int:
 
 @cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns each to the system, and page faults cost a sixth of a
-    forward pass on a CPU."""
+    """Have glibc reuse large blocks.
+
+    By default it returns each one to the system, and the page faults then cost a sixth of a forward pass on a CPU.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, value in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _onednn(rows, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), needs, flat = context.saved_tensors, context.needs_input_grad, gradient.flatten(0, -2)
-        return (
-            _onednn(gradient, weight.T) if needs[0] else None,
-            flat.T @ rows.flatten(0, -2) if needs[1] else None,
-            flat.sum(0) if needs[2] else None,
-        )
-
-
-class OneDnnLinear(TorchFunctionMode):
-    """Send large fp32 linear layers to oneDNN. torch's default, MKL, leaves a third of an AMD processor idle."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        large = func is F.linear and len(args) == 3 and args[0].numel() >= 2**17
-        if large and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()):
-            return _Linear.apply(*args)
-        return func(*args, **(kwargs or {}))
-
-
 def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
-    """`function` of each chunk, holding one chunk's intermediate results: of several, each is redone in backward."""
+    """Call `function` on each chunk. If there are several, the backward pass recomputes them to save memory."""
     if len(chunks) == 1 or not torch.is_grad_enabled():
         return [function(chunk) for chunk in chunks]
-    # Autocast is restored for the second call, but a function mode is not, and both calls must save alike.
-    rerouted = any(isinstance(mode, OneDnnLinear) for mode in torch.overrides._get_current_function_mode_stack())
-    recomputed = partial(
-        checkpoint,
-        use_reentrant=False,
-        preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), OneDnnLinear() if rerouted else nullcontext()),
-    )
-    return [recomputed(function, chunk) for chunk in chunks]
+    return [checkpoint(function, chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+
+
+def why_no_gpu() -> str | None:
+    """Why torch cannot use an NVIDIA GPU that this machine has. None if there is none, or it was hidden on purpose."""
+    if not any(Path("/dev").glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if not torch.version.cuda:
+        return "this build of torch has no CUDA support"
+    return f"its driver may be too old for CUDA {torch.version.cuda}, which this build of torch needs"
 
 
 @dataclass(frozen=True)
@@ -91,20 +66,29 @@ class Hardware:
     def find(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        if device == "cuda" and not torch.cuda.is_available():
-            raise PipelineError("compute.device is cuda, but torch sees no GPU. Leave it at auto to use the CPU.")
+        if device != "cpu" and not getattr(torch, device).is_available():
+            why = why_no_gpu() or "torch sees no such GPU"
+            raise PipelineError(f"compute.device is {device}, but {why}. Leave it at auto to use the CPU.")
         keep_freed_memory()
-        capable = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
-        return cls(torch.device(device), half=capable and precision == "auto")
+        capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
+        return cls(torch.device(device), half=capable and precision != "float32")
+
+    def announce(self, asked: str, precision: str) -> None:
+        """Log what a command runs on. `asked` is the setting `compute.device`."""
+        place = torch.cuda.get_device_name() if self.gpu else f"{torch.get_num_threads()} CPU threads"
+        log.info("Computing on %s, in %s", "mps (untested)" if self.device.type == "mps" else place, precision)
+        if asked == "auto" and not self.gpu and (why := why_no_gpu()):
+            log.warning("This machine has an NVIDIA GPU that cannot be used: %s", why)
 
     @property
     def gpu(self) -> bool:
+        """Whether this is a CUDA device. Apple's GPUs take the plain paths that a CPU takes."""
         return self.device.type == "cuda"
 
     @property
-    def frozen_dtype(self) -> torch.dtype:
-        """What a frozen image model takes as input."""
-        return torch.float16 if self.gpu and self.half else torch.float32
+    def frozen_precision(self) -> str:
+        """The arithmetic of the frozen image models, as the cache records it."""
+        return "float32" if not self.half else "float16" if self.gpu else "bfloat16"
 
     @property
     def mixed_dtype(self) -> torch.dtype:
@@ -114,7 +98,8 @@ class Hardware:
 
     def freeze(self, model: M) -> M:
         """Prepare a pretrained image model to run under `inference`."""
-        model = model.eval().requires_grad_(False).to(self.device, self.frozen_dtype)
+        model = model.eval().requires_grad_(False)
+        model = model.to(self.device, torch.float16 if self.gpu and self.half else torch.float32)
         return model if self.gpu else self.shrink(model)
 
     def shrink(self, model: M) -> M:
@@ -124,33 +109,23 @@ class Hardware:
                 layer.to(self.mixed_dtype)
         return model
 
-    @contextmanager
-    def mixed(self) -> Iterator[None]:
-        """Matrix products at this hardware's best speed; sums and norms stay in fp32."""
-        if self.mixed_dtype != torch.float32:
-            # A CUDA graph would replay autocast's cached copies of weights that have since been updated.
-            with torch.autocast(self.device.type, self.mixed_dtype, cache_enabled=False):
-                yield
-        elif self.gpu or not torch.backends.mkl.is_available():
-            yield
-        else:
-            with OneDnnLinear():
-                yield
+    def mixed(self) -> AbstractContextManager[object]:
+        """Run matrix products at this hardware's best speed. Sums and norms stay in fp32."""
+        if self.mixed_dtype == torch.float32:
+            return nullcontext()
+        # A CUDA graph would replay autocast's cached copies of weights that have since been updated.
+        return torch.autocast(self.device.type, self.mixed_dtype, cache_enabled=False)
 
-    def heads(self) -> AbstractContextManager[None]:
+    def heads(self) -> AbstractContextManager[object]:
         """Run the trained parts. On a CPU they are too light for 16 bits to be worth the rounding."""
-        return (self if self.gpu else replace(self, half=False)).mixed()
+        return self.mixed() if self.gpu else nullcontext()
 
     @contextmanager
     def inference(self) -> Iterator[None]:
         """Run models that went through `freeze`."""
-        with torch.no_grad():
-            if self.gpu:
-                yield
-            else:
-                with self.mixed():
-                    yield
+        with torch.no_grad(), nullcontext() if self.gpu else self.mixed():
+            yield
 
     def put(self, tensor: Tensor) -> Tensor:
-        """Copy a host tensor to the device without waiting for the device."""
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.gpu else tensor
+        """Copy a host tensor to the device. On CUDA this does not wait for the device."""
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.gpu else tensor.to(self.device)

@@ -21,7 +21,8 @@ def json_with(*keys: str) -> Recognise:
 
 def is_metrics(content: bytes) -> bool:
     metrics = json.loads(content)
-    notes = {"hm_fixed", "intervals", "ece", "names", "transductive", "feasibility"}
+    notes = {"top1", "top5", "hm_fixed", "intervals", "ece", "dishes", "coverage", "turned_away", "photos"}
+    notes |= {"unmatched", "skipped", "cross_validated", "names", "transductive", "feasibility"}
     return set(metrics.keys()) - notes == {"seen", "unseen", "hm", "auc", "attr", "obj"}
 
 

@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
+from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis
 
 from pipeline import api
@@ -19,13 +21,33 @@ SHARED = REPOSITORY.parent / "shared" / "data"
 # The models are tiny, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-hypothesis.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+hypothesis.register_profile(
+    "seeded", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 hypothesis.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def user_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+
+
+@pytest.fixture
+def page():
+    """A page in a real browser."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        yield browser.new_page()
+        browser.close()
 
 
 @pytest.fixture
@@ -90,6 +112,15 @@ def project(tmp_path_factory, models):
     project = Project(folder, tiny.settings(models))
     project.precompute()
     return project
+
+
+@pytest.fixture(scope="session")
+def canteen(tmp_path_factory, models):
+    """A precomputed menu of plain dishes in `photos/`, with no split. Tests may add runs, and change nothing else."""
+    folder = tmp_path_factory.mktemp("canteen")
+    canteen = Project(folder, merge(tiny.settings(models), {"views": ["original"], "backbone": str(models / "siglip")}))
+    canteen.precompute(dataset=tiny.save_menu(folder / "photos"))
+    return canteen
 
 
 @pytest.fixture

@@ -22,6 +22,12 @@ COLOURS = {"red": (220, 40, 40), "green": (40, 190, 60), "deep-blue": (40, 60, 2
 BACKGROUNDS = {"disc": (230, 230, 230), "bar": (30, 30, 30), "ring": (220, 200, 40), "cross": (150, 40, 200)}
 SHAPES = tuple(BACKGROUNDS)
 UNSEEN = {("red", "bar"): "val", ("green", "ring"): "test", ("deep-blue", "disc"): "test", ("red", "cross"): "real"}
+MENU = {
+    "Pho Bò": ("red", "disc"),
+    "红烧肉": ("green", "bar"),
+    "Fish & <Chips>": ("deep-blue", "ring"),
+    "soup": ("red", "cross"),
+}
 
 
 def save_preprocessing(folder):
@@ -63,6 +69,20 @@ def save_siglip(folder, text=SMALL, vision=SMALL_IMAGES):
     save_preprocessing(folder)
 
 
+def save_siglip2(folder):
+    """SigLIP with a tokenizer that keeps a space as part of the next token, as Gemma's does."""
+    from tokenizers import Tokenizer, models, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    save_siglip(folder)
+    for path in (*folder.glob("*token*"), folder / "spiece.model"):
+        path.unlink()
+    vocabulary = ["<pad>", "<eos>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz", "▁p", "▁s"]
+    pieces = Tokenizer(models.BPE(dict(zip(vocabulary, range(99))), [("▁", "p"), ("▁", "s")], unk_token="<unk>"))
+    pieces.normalizer = normalizers.Replace(" ", "▁")
+    PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
+
+
 def save_vit(folder):
     from transformers import ViTConfig, ViTForImageClassification
 
@@ -96,6 +116,7 @@ def save_models(folder):
     for name, save in {"clip": save_clip, "siglip": save_siglip, "vit": save_vit, "depth": save_depth}.items():
         save(folder / name)
     save_sam(folder / "sam.pth")
+    save_siglip2(folder / "siglip2")
 
 
 def draw(path, attribute="red", object_="disc", seed=0, size=(48, 40)):
@@ -121,6 +142,13 @@ def save_dataset(folder):
             lines.append(",".join([image, *pair, split, f"{pair[1]} royale {pair[0]}"]))
     (folder / "labels.csv").write_text("\n".join(lines) + "\n")
     return folder / "labels.csv"
+
+
+def save_menu(folder, photos=8, start=0):
+    for name, look in MENU.items():
+        for number in range(start, start + photos):
+            draw(folder / name / f"{number}.png", *look, seed=number)
+    return folder
 
 
 def settings(models):

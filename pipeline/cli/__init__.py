@@ -5,7 +5,22 @@ from typing import Any
 
 import click
 
-from pipeline.cli import cache, check, evaluate, experiment, precompute, predict, report, score, search, train
+from pipeline.cli import (
+    cache,
+    check,
+    evaluate,
+    experiment,
+    export,
+    menu,
+    precompute,
+    predict,
+    report,
+    review,
+    score,
+    search,
+    serve,
+    train,
+)
 from pipeline.cli.common import printable
 from pipeline.errors import PipelineError
 
@@ -26,12 +41,17 @@ class Commands(click.Group):
             raise
         except (PipelineError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
+        except ModuleNotFoundError as error:
+            extra = "'.[serve]'" if context.invoked_subcommand == "serve" else "."
+            raise click.ClickException(
+                f"{error.name} is not installed. In a clone, run: pip install {extra}"
+            ) from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="pipeline")
 def main() -> None:
-    """Recognise attribute-object compositions never seen in training."""
+    """Recognise attribute-object compositions never seen in training, and the dishes of a menu."""
 
 
 for command in (
@@ -41,6 +61,10 @@ for command in (
     evaluate.evaluate,
     score.score,
     predict.predict,
+    menu.menu,
+    review.review,
+    export.export,
+    serve.serve,
     search.search,
     report.report,
     experiment.experiment,

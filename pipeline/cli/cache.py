@@ -31,9 +31,13 @@ def status(cache: Path, as_json: bool) -> None:
     ]
     shelves = [(s["shelf"], s["rows"], s["shards"], s["damaged"], size_text(s["bytes"])) for s in held["shelves"]]
     tables = [
-        common.columns([("dataset, newest first", "photos", "backbone", "views", "tokens", "its shelves"), *datasets]),
+        common.columns([("dataset, newest first", "photos", "backbone", "views", "tokens", "its shards"), *datasets]),
         common.columns(
-            [("shelf", "rows", "shards", "damaged", "size"), *shelves, ("total", "", "", "", size_text(held["bytes"]))]
+            [
+                ("shard set", "rows", "shards", "damaged", "size"),
+                *shelves,
+                ("total", "", "", "", size_text(held["bytes"])),
+            ]
         ),
     ]
     common.emit(held, as_json, "\n\n".join(tables))
@@ -49,7 +53,7 @@ def verify(cache: Path, as_json: bool) -> None:
 
     found = verify(Cache(cache))
     faults = [f"damaged: {path}" for path in found["damaged"]]
-    faults += [f"missing: {count} rows of {shelf}" for shelf, count in found["missing"].items()]
+    faults += [f"missing: {count} rows of {name}" for name, count in found["missing"].items()]
     verdict = (
         "Run `pipeline precompute` to rebuild just these." if faults else f"All {found['shards']} shards are intact."
     )

@@ -20,17 +20,23 @@ SHOWN_FOR_RECEIPT = 10
 def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
     outputs.claim(receipt, outputs.is_receipt)
-    from pipeline.catalog import precompute_config
+    settings = common.gather(**flags)
+    from pipeline.features.catalog import precompute_config
     from pipeline.files import write_json
     from pipeline.precompute.check import check
     from pipeline.store.cache import Cache
 
     store = Cache(cache)
-    report, digest = check(store, precompute_config(store, common.gather(**flags)), quick)
-    pairs = ", ".join(f"{count} {split}" for split, count in report["pairs"].items())
+    report, digest = check(store, precompute_config(store, settings), quick)
+    pairs, splits = (", ".join(f"{n} {split}" for split, n in report[key].items()) for key in ("pairs", "splits"))
     problems = report["problems"]
     lines = [
-        f"{report['images']} photos, {report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}.",
+        f"{report['images']} photos of {report['classes']} classes: {splits}.",
+        *(
+            [f"{report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}."]
+            if report["attributes"]
+            else []
+        ),
         *(f"note, {note['kind']}: {note['message']}" for note in report["notes"]),
         *(f"{problem['kind']}: {problem['message']}" for problem in problems[: SHOWN_FOR_RECEIPT if receipt else None]),
         f"Problems: {len(problems) or 'none'}.",

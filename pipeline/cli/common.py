@@ -8,14 +8,13 @@ from typing import Any
 
 import click
 
+from pipeline.methods.registry import STAGES, check_settings
+
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
-STAGES = (
-    *("zero-shot", "prompts", "fusion", "debias", "joint"),
-    *("hdaoe", "coop", "csp", "troika", "closed-form", "tail", "best"),
-)
+STAGE = click.Choice(list(STAGES))
 METRICS = {
     "seen": "S",
     "unseen": "U",
@@ -23,6 +22,8 @@ METRICS = {
     "auc": "AUC",
     "attr": "attr",
     "obj": "obj",
+    "top1": "top-1",
+    "top5": "top-5",
     "hm_fixed": "HM at the validation bias",
     "ece": "calibration error",
 }
@@ -40,16 +41,19 @@ def several(*decorators: Decorator) -> Decorator:
 
 
 cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="The cache folder.")
+unused_cache_option = click.option("--cache", hidden=True, expose_value=False)
+"""Lets a script give the same flags to every command."""
 runs_option = click.option("--runs", type=FOLDER, default="runs", show_default=True, help="The folder of runs.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 dataset_options = several(
     click.option("--dataset", help="demo, food101, vireo172, mit-states, ut-zappos, cgqa, a label table or a folder."),
     click.option("--root", type=FOLDER, help="Where the dataset's files are."),
-    click.option("--compositions", type=EXISTING_FILE, help="Your own dish table for food101 or vireo172."),
+    click.option("--compositions", type=EXISTING_FILE, help="A table that gives dishes their compositions."),
+    click.option("--classes", type=EXISTING_FILE, help="A table that names numeric labels."),
     click.option("--download", flag_value=True, default=None, help="Fetch Food-101 if it is not there."),
 )
 model_options = several(
-    click.option("--backbone", help="clip-l14, siglip-b16, vit-b16, a folder, or open_clip's ARCHITECTURE:TAG|FILE."),
+    click.option("--backbone", help="clip-l14, siglip-b16, a hub model, a folder, and so on. A+B uses both."),
     click.option("--views", help="Some of original,foreground,depth."),
 )
 map_options = several(
@@ -61,7 +65,7 @@ settings_options = several(
     click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting, over any file."),
 )
 run_options = several(
-    click.option("--stage", type=click.Choice(STAGES), help="Use the last run of this stage.  [default: the last run]"),
+    click.option("--stage", type=STAGE, help="Use the last run of this stage.  [default: the last run]"),
     click.option("--run", type=EXISTING_FOLDER, help="Use this run folder."),
     runs_option,
 )
@@ -69,6 +73,7 @@ run_options = several(
 FLAGS = {
     "root": "data.root",
     "compositions": "data.compositions",
+    "classes": "data.classes",
     "download": "data.download",
     "masks": "masks.folder",
     "depth_maps": "depth.folder",
@@ -79,18 +84,20 @@ FLAGS = {
 
 def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags: Any) -> dict[str, Any]:
     """Settings from files, then flags, then `--set`."""
-    from pipeline.config import merge, read_settings
+    from pipeline.config import merge
+    from pipeline.settings_file import read_settings
 
     if flags.get("views") is not None:
         flags["views"] = flags["views"].replace(",", " ").split()
     given = {FLAGS.get(flag, flag): value for flag, value in flags.items() if value is not None}
-    return merge(read_settings(config), given, read_settings(assignments=assignments))
+    check_settings(settings := merge(read_settings(config), given, read_settings(assignments=assignments)))
+    return settings
 
 
 def find_run(stage: str | None, run: Path | None, runs: Path) -> Path:
     if stage and run:
         raise click.UsageError("Give --stage or --run, not both.")
-    from pipeline.training.runs import last_run
+    from pipeline.recognition.last import last_run
 
     return run or last_run(runs, stage)
 
@@ -112,6 +119,8 @@ def columns(rows: Iterable[Sequence[object]]) -> str:
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
     shown = {key: title for key, title in METRICS.items() if key in metrics}
+    if metrics["unseen"] is None and "top1" in metrics:  # With no unseen class, the field's metrics only repeat top-1.
+        shown = {key: shown[key] for key in ("top1", "top5")}
     rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])

@@ -6,16 +6,20 @@ import click
 from pipeline import outputs
 from pipeline.cli import common
 
+WEAKEST = 10
+DETAILS = ("dishes", "coverage", "turned_away")
+
 
 @click.command()
 @common.run_options
 @click.option("--world", type=click.Choice(["closed", "real", "open"]), default="closed", show_default=True)
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", show_default=True)
+@click.option("--on", type=click.Path(exists=True, path_type=Path), help="Measure on this folder or table instead.")
 @click.option("--names", is_flag=True, help="Also use the dishes' names.")
 @click.option("--transductive", is_flag=True, help="Adapt to the split's photos, without their labels.")
 @click.option("--feasibility", is_flag=True, help="Drop implausible pairs from the open world.")
 @click.option("--shortlist", type=click.IntRange(0), help="Pairs that DebiasAT refines for each photo; 0 for all.")
-@click.option("--detailed", is_flag=True, help="Add 95% intervals and the HM at the validation bias.")
+@click.option("--detailed", is_flag=True, help="Add 95% intervals, each dish's accuracy, and more.")
 @click.option("--out", type=common.NEW_FILE, help="Write the metrics to this JSON file.")
 @click.option("--curve", type=common.NEW_FILE, help="Write the seen-unseen curve to this JSON file.")
 @common.settings_options
@@ -26,6 +30,7 @@ def evaluate(
     run: Path | None,
     runs: Path,
     split: str,
+    on: Path | None,
     detailed: bool,
     out: Path | None,
     curve: Path | None,
@@ -33,25 +38,47 @@ def evaluate(
     assignments: tuple[str, ...],
     cache: Path,
     as_json: bool,
-    **protocol: Any,
+    **options: Any,
 ) -> None:
-    """Measure a run: S, U, HM and AUC."""
+    """Measure a run: S, U, HM and AUC, and how often `predict` is right."""
     outputs.claim(out, outputs.is_metrics)
     outputs.claim(curve, outputs.is_curve)
-    folder = common.find_run(stage, run, runs)
+    if on and curve:
+        raise click.UsageError("Give --on or --curve, not both.")
+    folder, settings = common.find_run(stage, run, runs), common.gather(config, assignments)
     from pipeline.files import write_json
+    from pipeline.recognition.collection import evaluate_on
+    from pipeline.recognition.evaluator import Evaluator, Protocol, curve_points
+    from pipeline.recognition.run import Run
     from pipeline.store.cache import Cache
-    from pipeline.training.evaluate import Judge, Protocol, curve_points
-    from pipeline.training.runs import Run
 
-    store = Cache(cache)
-    with store.reading():
-        judge = Judge(Run.open(folder), store, Protocol(**protocol), common.gather(config, assignments))
-        metrics = judge.metrics(split, detailed)
+    opened, protocol = Run.open(folder), Protocol.parse(options, "Bad option")
+    if on:
+        whole, where = evaluate_on(opened, on, split, protocol, settings, detailed=True), f"on {on}"
+    else:
+        with (store := Cache(cache)).reading():
+            evaluator = Evaluator(opened, store, protocol, settings)
+            whole = evaluator.metrics(split, detailed, dishes=True)
+            where = "cross-validated" if evaluator.cross_validated(split) else f"{protocol.world} world, {split} split"
+            if curve:
+                write_json(curve, curve_points(evaluator.finalists(split)[1]))
+    metrics = {key: value for key, value in whole.items() if detailed or key not in DETAILS}
     if out:
         write_json(out, metrics)
-    if curve:
-        write_json(curve, curve_points(judge.finalists(split)[1]))
-    extras = [f"with {flag}" if flag != "transductive" else flag for flag, value in metrics.items() if value is True]
-    title = ", ".join([judge.run.stage, f"{protocol['world']} world", f"{split} split", *extras])
-    common.emit(metrics, as_json, f"{title}\n{common.metrics_text(metrics)}")
+    marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
+    lines = [", ".join([opened.record.stage, where, *marks]), common.metrics_text(metrics), *_details(whole, detailed)]
+    common.emit(metrics, as_json, "\n".join(lines))
+
+
+def _details(report: dict[str, Any], every: bool) -> list[str]:
+    dishes = sorted(report["dishes"], key=lambda dish: dish["top1"])
+    shown = dishes if every else dishes[:WEAKEST]
+    title = "dish" if len(shown) == len(dishes) else f"weakest dishes (--detailed has all {len(dishes)})"
+    by_dish = [(title, "photos", "top-1"), *((dish["name"], dish["photos"], f"{dish['top1']:.1f}") for dish in shown)]
+    surest = [
+        (f"{row['answered']:.0f}%", f"{row['top1']:.1f}", f"{row['probability']:.2f}") for row in report["coverage"]
+    ]
+    kinds = {"on_menu": "photos of the menu's dishes", "others": "other photos"}
+    away = [f"{share:.1f}% of {kinds[kind]}" for kind, share in report["turned_away"].items() if share is not None]
+    tables = [by_dish, [("answering the surest", "top-1", "from a probability of"), *surest]] if dishes else []
+    return [*(f"\n{common.columns(table)}" for table in tables), f"\nCalled off the menu: {', '.join(away)}."]

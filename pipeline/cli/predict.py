@@ -1,16 +1,23 @@
+import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pipeline.cli import common
+
+if TYPE_CHECKING:
+    from pipeline.recognition.recognizer import Prediction
+
+CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "error", "name", "off_menu")
 
 
 @click.command()
 @click.argument("photos", metavar="PHOTO...", nargs=-1, required=True)
 @common.run_options
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="Guesses for each photo.")
+@click.option("--only", type=common.EXISTING_FILE, help="A file of today's dishes, one a line.")
 @click.option("--add", metavar="ATTRIBUTE,OBJECT", multiple=True, help="Add a pair. Without a comma, a name.")
 @click.option("--add-name", metavar="TEXT", multiple=True, help="Add a dish by its name or a description.")
 @click.option("--add-photos", metavar="DISH PATH", nargs=2, multiple=True, help="Add a dish with example photos.")
@@ -20,43 +27,68 @@ from pipeline.cli import common
 @common.map_options
 @common.settings_options
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@click.option("--cache", hidden=True, expose_value=False)
+@common.unused_cache_option
 @common.json_option
 def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **given: Any) -> None:
     """Recognise photos, or all the photos in folders. Exits with 1 if none could be read."""
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
     folder: Path = common.find_run(given["stage"], given["run"], given["runs"])
-    from pipeline.data import csv_file
-    from pipeline.inference.recognizer import Recognizer
-
     settings = common.gather(given["config"], given["assignments"])
+    from pipeline.data import csv_file
+    from pipeline.files import read_text
+    from pipeline.recognition.recognizer import Recognizer
+
+    only = [line for line in read_text(given["only"]).splitlines() if line.strip()] if given["only"] else None
     recognizer = Recognizer.load(folder, names=given["names"], settings=settings)
-    maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
     for dish in (*map(_dish, given["add"]), *given["add_name"]):
         recognizer.add(dish)
     for label, path in given["add_photos"]:
-        recognizer.add(_dish(label), path, **maps)
+        recognizer.add(_dish(label), path)
     if given["save"]:
         recognizer.save()
-    predictions = recognizer.predict(photos, top=top, transductive=given["transductive"], **maps)
-
-    rows: list[tuple[object, ...]] = []
-    for p in predictions:
-        if as_csv:
-            guesses: list[tuple[object, ...]] = [
-                (rank, g.attribute, g.object, round(g.probability, 6)) for rank, g in enumerate(p.top, 1)
-            ]
-            rows += [(p.image, *guess, str(p.unsure).lower(), p.error or "") for guess in guesses or [("",) * 4]]
+    maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
+    predictions, any_read = (
+        recognizer.stream(photos, top=top, transductive=given["transductive"], only=only, **maps),
+        False,
+    )
+    for place, prediction in enumerate(predictions):
+        any_read |= not prediction.error
+        if as_json:
+            fields = {key: value for key, value in asdict(prediction).items() if value is not None}
+            click.echo(("[" if place == 0 else ", ") + json.dumps(fields), nl=False)
+        elif as_csv:
+            click.echo(common.printable(csv_file.as_csv([CSV_HEADER] * (place == 0) + _cells(prediction))), nl=False)
         else:
-            cells = [(f"{g.probability:6.1%}", f"{g.attribute} {g.object}".strip()) for g in p.top] or [("", "")]
-            rows.append((p.image, *cells[0], f"error: {p.error}" if p.error else "unsure" if p.unsure else ""))
-            rows += [("", *cell, "") for cell in cells[1:]]
-    header = ("image", "rank", "attribute", "object", "probability", "unsure", "error")
-    text = csv_file.as_csv([header, *rows]).removesuffix("\n") if as_csv else common.columns(rows)
-    common.emit([{k: v for k, v in asdict(p).items() if v is not None} for p in predictions], as_json, text)
-    if all(prediction.error for prediction in predictions):
+            click.echo(common.printable(_lines(prediction)))
+    if as_json:
+        click.echo("]")
+    if not any_read:
         raise SystemExit(1)
+
+
+def _cells(found: "Prediction") -> list[tuple[Any, ...]]:
+    unsure, off_menu = str(found.unsure).lower(), str(found.off_menu).lower()
+    return [
+        (
+            found.image,
+            rank,
+            guess.attribute,
+            guess.object,
+            round(guess.probability, 6),
+            unsure,
+            "",
+            guess.name,
+            off_menu,
+        )
+        for rank, guess in enumerate(found.top, 1)
+    ] or [(found.image, "", "", "", "", unsure, found.error, "", off_menu)]
+
+
+def _lines(found: "Prediction") -> str:
+    note = f"error: {found.error}" if found.error else "not on the menu" if found.off_menu else "unsure" * found.unsure
+    first, *others = [(f"{guess.probability:6.1%}", guess.name) for guess in found.top] or [("", "")]
+    return common.columns([(found.image, *first, note), *(("", *cells, "") for cells in others)])
 
 
 def _dish(label: str) -> Any:

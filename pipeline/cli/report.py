@@ -7,7 +7,7 @@ from pipeline.cli import common
 
 
 @click.command()
-@click.option("--stage", type=click.Choice(common.STAGES), multiple=True, help="The last run of this stage.")
+@click.option("--stage", type=common.STAGE, multiple=True, help="The last run of this stage.")
 @click.option("--run", type=common.EXISTING_FOLDER, multiple=True, help="This run folder.")
 @click.option("--out", type=common.NEW_FILE, default="report.html", show_default=True)
 @common.cache_option
@@ -19,12 +19,13 @@ def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path
     By default: the last run of every stage, on the dataset that was trained last.
     """
     outputs.claim(out, outputs.is_report)
+    from pipeline.recognition.last import last_run, last_runs
+    from pipeline.recognition.run import Run
     from pipeline.report.page import write_report
-    from pipeline.training.runs import Run, last_run, last_runs
 
     chosen = [Run.open(path) for path in (*(last_run(runs, name) for name in stage), *run)]
     if not chosen:
-        dataset = Run.open(last_run(runs)).settings["dataset"]
-        chosen = [each for each in map(Run.open, last_runs(runs).values()) if each.settings["dataset"] == dataset]
+        dataset = Run.open(last_run(runs)).record.settings.dataset
+        chosen = [each for each in map(Run.open, last_runs(runs).values()) if each.record.settings.dataset == dataset]
     write_report(chosen, cache, out)
     common.emit({"report": str(out)}, as_json, f"The report is {out}.")

@@ -21,11 +21,16 @@ def search(
     """Find the cached photos that match TEXT best."""
     if flags["dataset"] and (stage or run):
         raise click.UsageError("A run searches its own dataset. Give --dataset, or --stage or --run.")
-    from pipeline.inference.search import search
-    from pipeline.training.runs import Run, last_runs
+    from pipeline.data.manifest import check_query
+
+    check_query(text, top)
+    settings = common.gather(**flags)
+    from pipeline.recognition.last import last_runs
+    from pipeline.recognition.run import Run
+    from pipeline.recognition.search import search
 
     use_run = stage or run or (not flags["dataset"] and last_runs(runs))
     opened = Run.open(common.find_run(stage, run, runs)) if use_run else None
-    matches = search(text, cache, opened, common.gather(**flags), top)
-    rows = [(f"{match.score:.3f}", match.image, f"{match.attribute} {match.object}") for match in matches]
+    matches = search(text, cache, opened, settings, top)
+    rows = [(f"{match.score:.3f}", match.image, f"{match.attribute} {match.object}".strip()) for match in matches]
     common.emit([asdict(match) for match in matches], as_json, common.columns([("score", "photo", "labelled"), *rows]))

@@ -7,7 +7,7 @@ from pipeline.cli import common
 
 
 @click.command()
-@click.option("--stage", type=click.Choice(common.STAGES), required=True)
+@click.option("--stage", type=common.STAGE, required=True)
 @common.dataset_options
 @common.model_options
 @click.option("--seed", type=int)
@@ -19,13 +19,17 @@ from pipeline.cli import common
 @common.json_option
 def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as_json: bool, **flags: Any) -> None:
     """Train a stage from the cache, after any earlier ones that are missing."""
-    from pipeline.training.runs import check_destination
+    settings = common.gather(**flags)
+    from pipeline.recognition.run import check_destination
     from pipeline.training.train import train
 
     if out:
         check_destination(out)
-    run = train(stage, common.gather(**flags), cache, runs, force)
+    run = train(stage, settings, cache, runs, force)
     if out:
-        run.export(out)
-    text = f"The run is {run.path}. On validation:\n{common.metrics_text(run.val)}"
-    common.emit({"run": str(run.path), "val": run.val}, as_json, text)
+        run.copy_to(out)
+    record = run.record
+    how = "Cross-validated" if record.calibrated.cross_validated else "On validation"
+    chosen = ["It chose these weights:", common.columns((f"  {w:.2f}", name) for name, w in record.chosen.items())]
+    lines = [*(chosen if record.chosen else []), f"The run is {run.path}. {how}:", common.metrics_text(record.val)]
+    common.emit({"run": str(run.path), "val": record.val, "chosen": record.chosen}, as_json, "\n".join(lines))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings
-from pipeline.data.manifest import Manifest, Pair, Problem
+from pipeline.data.manifest import Label, Manifest, Problem
 from pipeline.errors import PipelineError
 from pipeline.files import read_text
 
@@ -15,43 +15,44 @@ SETTINGS: Settings = {
         "foreground": ["an object", "a product", "an animal", "a person", "food", "a plant", "a building", "a vehicle"],
         "background": ["background", "a white background", "a wall", "the floor", "the ground", "the sky", "a table"],
     },
-    "best": {
-        "templates": ["a photo of {}", "a close-up photo of {}", "a good photo of the {}", "a picture of a {}"],
-        "object_templates": ["a photo of {}"],
-    },
 }
 LAYOUT = "images/, compositional-split-natural/{train,val,test}_pairs.txt and metadata_compositional-split-natural.t7"
 
 
-def split_folder(root: Path) -> Path | None:
-    return next(
-        (root / name for name in ("compositional-split-natural", "compositional-split") if (root / name).is_dir()), None
-    )
+def split_name(root: Path) -> str | None:
+    names = ("compositional-split-natural", "compositional-split")
+    return next((name for name in names if (root / name).is_dir() or (root / f"metadata_{name}.t7").is_file()), None)
 
 
 def read(config: Config, root: Path, cache: Path) -> Manifest:
     return read_folder(str(config.dataset), root)
 
 
-def read_pairs(path: Path) -> list[Pair]:
+def read_pairs(path: Path) -> list[Label]:
     pairs = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if len(words := line.split()) not in (0, 2):
             raise PipelineError(f"{path} line {number} should be 'attribute object', not {line[:80]!r}.")
         if words:
-            pairs.append(Pair(*words))
+            pairs.append(Label(*words))
     return pairs
 
 
 def read_folder(name: str, root: Path) -> Manifest:
     """Labels keep their spelling here: a benchmark's classes are not ours to merge."""
-    if not (folder := split_folder(root)):
+    if not (folder := split_name(root)):
         raise PipelineError(f"{name} is not in {root}. Give --root the folder that holds {LAYOUT}.")
-    lists = {split: folder / f"{split}_pairs.txt" for split in ("train", "val", "test")}
-    metadata = root / f"metadata_{folder.name}.t7"
-    if absent := [str(path) for path in (*lists.values(), metadata) if not path.is_file()]:
-        raise PipelineError(f"{name} lacks {', '.join(absent)}. The layout is {LAYOUT}.")
-    listed = {split: read_pairs(path) for split, path in lists.items()}
+    lists = {split: root / folder / f"{split}_pairs.txt" for split in ("train", "val", "test")}
+    if not (metadata := root / f"metadata_{folder}.t7").is_file():
+        raise PipelineError(f"{name} lacks {metadata}. The layout is {LAYOUT}.")
+    entries = [(Label(str(e["attr"]), str(e["obj"])), str(e["set"]), e["image"]) for e in _read_metadata(metadata)]
+    # A list that is missing follows from the rows.
+    listed = {
+        split: read_pairs(path)
+        if path.is_file()
+        else sorted({p for p, s, _ in entries if s == split and "NA" not in p})
+        for split, path in lists.items()
+    }
     known = {pair for pairs in listed.values() for pair in pairs}
 
     @cache
@@ -63,8 +64,7 @@ def read_folder(name: str, root: Path) -> Manifest:
 
     images, pairs, splits, lines, problems = [], [], [], [], []
     unlisted = 0
-    for line, entry in enumerate(_read_metadata(metadata), 1):
-        pair, split = Pair(str(entry["attr"]), str(entry["obj"])), str(entry["set"])
+    for line, (pair, split, image) in enumerate(entries, 1):
         if "NA" in (*pair, split):
             continue
         if split not in listed:
@@ -72,7 +72,7 @@ def read_folder(name: str, root: Path) -> Manifest:
         elif pair not in known:
             unlisted += 1
         else:
-            parent, file = os.path.split(str(entry["image"]).replace("\\", "/"))
+            parent, file = os.path.split(str(image).replace("\\", "/"))
             images.append(os.path.normpath(os.path.join(find_folder(parent), file)))
             pairs.append(pair)
             splits.append(split)

@@ -21,7 +21,12 @@ def find_problems(manifest: Manifest, prints: Fingerprints) -> list[Problem]:
             problems.append(Problem(kind, f"{manifest.where(row)}: {fault}."))
         else:
             readable.append(row)
-    return [*problems, *_repeats(manifest, prints, readable), *_coverage(manifest, readable)]
+    return [
+        *problems,
+        *_repeats(manifest, prints, readable),
+        *_divided_groups(manifest),
+        *_coverage(manifest, readable),
+    ]
 
 
 def decode_all(manifest: Manifest, prints: Fingerprints) -> None:
@@ -45,7 +50,7 @@ def _repeats(manifest: Manifest, prints: Fingerprints, rows: list[int]) -> Itera
         if (other := first.setdefault(prints[manifest.images[row]].digest, row)) == row:
             continue
         both = f"{manifest.where(other)} and {manifest.where(row)} are the same image"
-        labels, splits = (manifest.pairs[other], manifest.pairs[row]), (manifest.splits[other], manifest.splits[row])
+        labels, splits = (manifest.labels[other], manifest.labels[row]), (manifest.splits[other], manifest.splits[row])
         if labels[0] != labels[1]:
             yield Problem("conflict", f"{both}, labelled both '{labels[0]}' and '{labels[1]}'.")
         if splits[0] != splits[1]:
@@ -54,21 +59,34 @@ def _repeats(manifest: Manifest, prints: Fingerprints, rows: list[int]) -> Itera
             yield Problem("duplicate", f"{both}; it counts twice.", note=True)
 
 
+def _divided_groups(manifest: Manifest) -> Iterator[Problem]:
+    splits: dict[str, set[str]] = {}
+    for group, split in zip(manifest.groups or (), manifest.splits):
+        splits.setdefault(group, set()).add(split)
+    if divided := [group for group, found in splits.items() if group and len(found) > 1]:
+        yield Problem("leak", f"{len(divided)} groups have photos in more than one split: {some(divided, 20)}.")
+
+
 def _coverage(manifest: Manifest, readable: list[int]) -> Iterator[Problem]:
-    pictured = {(manifest.splits[row], manifest.pairs[row]) for row in readable}
+    pictured = {(manifest.splits[row], manifest.labels[row]) for row in readable}
     seen = set(manifest.vocabulary.seen)
     if not seen:
         yield Problem("no-training", f"{manifest.name} has no train rows.")
+    # Only a dataset that holds compositions out of training is measured by HM and AUC, and needs what those need.
+    compositional = any(label.composed and label not in seen for label in manifest.vocabulary.labels)
     for split in SPLITS:
-        pairs = manifest.pairs_in(split)
+        pairs = manifest.labels_in(split)
         if empty := [pair for pair in pairs if (split, pair) not in pictured]:
             yield Problem("empty-pair", f"{len(empty)} {split} pairs have no readable image: {some(empty, 20)}.")
         for side, kind in enumerate(("attribute", "object")):
-            if new := sorted({pair[side] for pair in pairs} - {pair[side] for pair in seen}):
+            if new := sorted({pair[side] for pair in pairs if pair.composed} - {pair[side] for pair in seen}):
                 normal = " That is normal for the real-world test." if split == "real" else ""
                 message = f"{len(new)} {kind}s in {split} never occur in training: {some(new, 20)}.{normal}"
                 yield Problem(f"untrained-{kind}", message, note=split == "real")
-        if split in ("val", "test") and not any(problem.kind == "no-split" for problem in manifest.problems):
+        if unseen := [manifest.spelling(label) for label in pairs if not label.composed and label not in seen]:
+            message = f"These dishes of {split} have no training photo, so go by their names: {some(unseen, 20)}."
+            yield Problem("untrained-dish", message, note=True)
+        if split in ("val", "test") and compositional:
             for kind, wanted in (("seen", True), ("unseen", False)):
                 if not any((pair in seen) == wanted for pair in pairs):
                     yield Problem(f"no-{kind}", f"The {split} split has no {kind} pair, so it has no HM or AUC.")

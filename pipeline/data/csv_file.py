@@ -16,22 +16,34 @@ Columns = Mapping[str, Sequence[str]]
 """For each column, the headings that mean it, best first."""
 
 
-def read_rows(path: Path, required: Columns, optional: Columns) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+class NoHeader(PipelineError):
+    """No line of the table has the required headings."""
+
+
+def read_rows(
+    path: Path, required: Columns, optional: Columns, wording: str = ""
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The columns that a table has, and its rows as (line number, trimmed cells) over all the columns asked for.
 
     The header is the first line that has the required headings under some separator, so titles above it do no harm.
+    No heading serves two required columns. `wording` describes the required ones in an error.
     """
     lines = read_text(path).split("\n")
     for number, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in ",\t;|":
             headings = [_heading(cell) for cell in line.split(separator)]
-            if all(set(names) & set(headings) for names in required.values()):
+            matches = [set(names) & set(headings) for names in required.values()]
+            if all(matches) and len(set().union(*matches)) >= len(required):
                 headings = [_heading(cell) for cell in next(csv.reader([line], delimiter=separator))]
-                places = {column: _place(path, headings, names) for column, names in {**required, **optional}.items()}
+                places: dict[str, int | None] = {}
+                for column, names in required.items():
+                    taken = [headings[place] for place in places.values() if place is not None]
+                    places[column] = _place(path, headings, [name for name in names if name not in taken])
+                places |= {column: _place(path, headings, names) for column, names in optional.items()}
                 present = [column for column, place in places.items() if place is not None]
                 return present, _rows(path, lines, number + 1, separator, headings, list(places.values()))
-    raise PipelineError(
-        f"{path} has no header with the columns {', '.join(required)} in its first {HEADER_WITHIN} lines. "
+    raise NoHeader(
+        f"{path} has no header with the columns {wording or ', '.join(required)} in its first {HEADER_WITHIN} lines. "
         f"It starts with: {lines[0][:80]!r}"
     )
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
 from pipeline.data import benchmark, folders
-from pipeline.data.manifest import BadRows, Manifest
-from pipeline.data.table import read_table
+from pipeline.data.manifest import BadRows, Manifest, check_size
+from pipeline.data.own import read_own
 from pipeline.errors import PipelineError
 
 NAMED = {
@@ -20,7 +20,7 @@ NAMED = {
     "ut-zappos": "benchmark",
     "cgqa": "benchmark",
 }
-PATHS = (("data", "root"), ("data", "compositions"), ("masks", "folder"), ("depth", "folder"))
+PATHS = (("data", "root"), ("data", "compositions"), ("data", "classes"), ("masks", "folder"), ("depth", "folder"))
 MODELS = (("masks", "model"), ("masks", "scorer"), ("depth", "model"))
 
 
@@ -31,13 +31,26 @@ def anchor(settings: Mapping[str, Any]) -> Settings:
     if dataset := anchored.get("dataset"):
         anchored["dataset"] = str(dataset).lower() if str(dataset).lower() in NAMED else _absolute(dataset)
     if backbone := anchored.get("backbone"):
-        anchored["backbone"] = _model(backbone)
+        anchored["backbone"] = "+".join(map(_model, backbone_names(str(backbone))))
     for section, key in PATHS + MODELS:
         if value := anchored.get(section, {}).get(key):
             anchored[section][key] = _absolute(value) if (section, key) in PATHS else _model(value)
-    if vectors := anchored.get("hdaoe", {}).get("vectors"):
-        anchored["hdaoe"]["vectors"] = [_absolute(path) for path in vectors]
     return anchored
+
+
+def backbone_names(backbone: str) -> list[str]:
+    """The backbones of `A+B`. A path that exists is one backbone, whatever is in its name."""
+    if os.path.exists(os.path.expanduser(backbone)):
+        return [backbone]
+    return list(dict.fromkeys(name.strip() for name in backbone.split("+")))
+
+
+def label_files(config: Config) -> list[str]:
+    """The tables whose edits change a dataset's labels."""
+    paths = [config.dataset, config.data.compositions, config.data.classes]
+    if config.dataset and os.path.isabs(config.dataset) and os.path.isdir(config.dataset):
+        paths += map(str, folders.tables_in(Path(config.dataset)))
+    return [path for path in paths if path and os.path.isabs(path) and os.path.isfile(path)]
 
 
 def suggested(dataset: str | None, root: str | None = None) -> Settings:
@@ -57,15 +70,13 @@ def read_dataset(config: Config, cache: Path, strict: bool = True) -> Manifest:
     if config.dataset in NAMED:
         module = import_module(f"pipeline.data.{NAMED[config.dataset]}")
         manifest = module.read(config, _root(config.dataset, config.data.root), cache)
-    elif path.is_file():
-        manifest = read_table(path, Path(config.data.root) if config.data.root else None, config.data.seed)
-    elif not path.is_dir():
+    elif not (path.is_dir() or path.is_file()):
         raise PipelineError(f"The dataset {path} is not a file or a folder, nor one of: {', '.join(NAMED)}.")
-    elif benchmark.split_folder(path):
+    elif path.is_dir() and benchmark.split_name(path):
         manifest = benchmark.read_folder(path.name, path)
     else:
-        manifest = folders.read_folder(path, config.data.seed)
-    manifest.vocabulary.check_size()
+        manifest = read_own(path, config.data)
+    check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
         raise BadRows(bad)
     return manifest
@@ -76,7 +87,7 @@ def _root(dataset: str, root: str | None) -> Path:
 
 
 def _absolute(path: str | Path) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return os.path.abspath(os.path.expanduser(str(path)))
 
 
 def _model(name: str | Path) -> str:

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 from pipeline.config import Config, Settings
-from pipeline.data.manifest import Manifest, Pair
+from pipeline.data.manifest import Label, Manifest
 from pipeline.files import write_bytes
 
 DEPTH_MAPS = "depth"
@@ -37,6 +37,6 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
                         if not path.exists():
                             write_bytes(path, content.getvalue())
                 images.append(str(paths[0]))
-                pairs.append(Pair(attribute, object_))
+                pairs.append(Label(attribute, object_))
                 splits.append(split)
     return Manifest("demo", images, pairs, splits)

@@ -1,21 +1,23 @@
 """Datasets that label photos by dish, with a table that makes each dish a (cooking method, ingredient) pair."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.data.csv_file import read_rows
-from pipeline.data.manifest import BadRows, Manifest, Pair, Problem, spelling_key, unify_pairs
+from pipeline.data.labels import classes_of
+from pipeline.data.manifest import BadRows, Label, Manifest, Problem, spelling_key
 from pipeline.data.splitting import Shape, with_split
-from pipeline.data.table import LABELS, join_names
+from pipeline.data.table import WORDS
 from pipeline.errors import PipelineError, some
 
 
-def read_compositions(path: Path, dishes: Sequence[str]) -> dict[str, Pair]:
+def read_compositions(path: Path, dishes: Sequence[str]) -> dict[str, Label]:
     """The pair of each of `dishes` that the table labels. A dish with both cells empty is left out."""
     known = {spelling_key(dish) for dish in dishes}
     labels: dict[str, tuple[str, str]] = {}
     problems, strangers = [], []
-    for line, (dish, attribute, object_) in read_rows(path, {"dish": ("dish", "name"), **LABELS}, {})[1]:
+    for line, (dish, attribute, object_) in read_rows(path, {"dish": ("dish", "name", "label"), **WORDS}, {})[1]:
         key = spelling_key(dish.removeprefix("'"))
         if not (attribute or object_):
             continue
@@ -29,18 +31,19 @@ def read_compositions(path: Path, dishes: Sequence[str]) -> dict[str, Pair]:
             problems.append(f"{path} row {line} gives {dish!r} a second composition.")
     if problems or strangers:
         raise BadRows([Problem("bad-row", message) for message in problems + strangers])
-    pairs = dict(zip(labels, unify_pairs(list(labels.values()))))
+    unified = classes_of(Counter((*pair, "") for pair in labels.values())).labels
+    pairs = {dish: unified[*pair, ""] for dish, pair in labels.items()}
     return {dish: pairs[spelling_key(dish)] for dish in dishes if spelling_key(dish) in pairs}
 
 
 def compose(
-    name: str, photos: Mapping[str, Sequence[str]], pairs: Mapping[str, Pair], base: Path, shape: Shape, seed: int
+    name: str, photos: Mapping[str, Sequence[str]], pairs: Mapping[str, Label], base: Path, shape: Shape, seed: int
 ) -> Manifest:
     """A split manifest from each dish's photos and pair, with notes on dishes that were merged or left out."""
     kept = [dish for dish in photos if dish in pairs and photos[dish]]
     if not kept:
         raise PipelineError(f"No dish of {name} has both a composition and a photo under {base}.")
-    sharing: dict[Pair, list[str]] = {}
+    sharing: dict[Label, list[str]] = {}
     for dish in kept:
         sharing.setdefault(pairs[dish], []).append(dish)
     problems = [
@@ -54,6 +57,9 @@ def compose(
         problems.append(Problem("empty-pair", f"These dishes have no photo under {base}: {some(empty, 20)}."))
     images = [image for dish in kept for image in photos[dish]]
     labels = [pairs[dish] for dish in kept for _ in photos[dish]]
-    names = join_names([pairs[dish] for dish in kept], kept)
-    manifest = Manifest(name, images, labels, ["train"] * len(images), names=names, problems=problems)
+    names = {pair: " or ".join(sorted(set(map(spelling_key, dishes)))[:3]) for pair, dishes in sorted(sharing.items())}
+    spellings = {pair: " / ".join(dishes) for pair, dishes in sharing.items()}
+    manifest = Manifest(
+        name, images, labels, ["train"] * len(images), names=names, spellings=spellings, problems=problems
+    )
     return with_split(manifest, str(base), seed, shape)

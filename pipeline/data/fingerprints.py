@@ -53,7 +53,7 @@ class Fingerprints(dict[str, Fingerprint]):
         super().__init__()
         self._memory, self._changed = memory, False
         if memory:
-            with suppress(FileNotFoundError, PipelineError):
+            with suppress(FileNotFoundError, PipelineError, TypeError, AttributeError):
                 self.update((path, Fingerprint(*entry)) for path, entry in read_json(memory).items())
 
     def refresh(self, paths: Iterable[str]) -> None:
@@ -61,7 +61,7 @@ class Fingerprints(dict[str, Fingerprint]):
         for path in dict.fromkeys(paths):
             if not (stamp := _stamp(path)):
                 self[path] = Fingerprint("", "", "no such file")
-            elif path not in self or self[path].stamp != stamp:
+            elif path not in self or self[path].stamp != stamp or self[path].fault:  # A newer release may read it.
                 stale.append(path)
         blocks = [stale[start : start + BLOCK] for start in range(0, len(stale), BLOCK)]
         with ThreadPoolExecutor(4) as pool:

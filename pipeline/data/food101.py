@@ -1,6 +1,5 @@
 """Food-101 (Bossard, Guillaumin and Van Gool, ECCV 2014), with model-labelled compositions."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Config, Settings
@@ -34,7 +33,7 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
     listed, present = sum(len(read_text(path).split()) for path in lists), sum(map(len, photos.values()))
     if present < listed:
         message = f"{folder} holds {present:,} of the {listed:,} photos that meta/ lists; those present are used."
-        return replace(manifest, problems=[*manifest.problems, Problem("partial", message)])
+        return manifest.noting(Problem("partial", message))
     return manifest
 
 

@@ -1,26 +1,36 @@
-"""A dataset as rows of (image, pair, split)."""
+"""A dataset as rows of (image, label, split)."""
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError
 
 SPLITS = ("train", "val", "test", "real")
 MAX_PAIRS = 1_000_000
+MAX_CLASSES = 50_000
 MAX_LABEL = 200
+MAX_QUERY = 1000
 
 
-class Pair(NamedTuple):
+class Label(NamedTuple):
+    """A class. A plain dish, which has no composition, has an empty `attribute` and its name as the `object`."""
+
     attribute: str
     object: str
+    dish: str = ""
+    """The dish's name, only where several dishes share one composition."""
 
     def __str__(self) -> str:
-        return f"{self.attribute} {self.object}".strip()
+        return " ".join(filter(None, self))
+
+    @property
+    def composed(self) -> bool:
+        return bool(self.attribute)
 
 
 class Problem(NamedTuple):
@@ -40,10 +50,15 @@ class BadRows(PipelineError):
         self.problems = list(problems)
 
 
-def tidy(label: str) -> str:
-    """A label as it is shown: lower case, with single spaces and no invisible characters."""
-    label = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\ufeff]", "", label)
-    return " ".join(unicodedata.normalize("NFKC", label).replace("_", " ").lower().split())
+def as_spelt(text: str) -> str:
+    """A name as it is shown: as the user wrote it, less invisible characters and stray spaces."""
+    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\ufeff]", "", text)
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def tidy(word: str) -> str:
+    """An attribute or an object as a `Label` holds it: in lower case, with spaces for underscores."""
+    return " ".join(unicodedata.normalize("NFKC", as_spelt(word)).replace("_", " ").lower().split())
 
 
 def spelling_key(label: str) -> str:
@@ -51,63 +66,80 @@ def spelling_key(label: str) -> str:
     return " ".join(re.sub(r"[-‐–.]", " ", tidy(label)).split())
 
 
-def unify_pairs(pairs: Sequence[tuple[str, str]]) -> list[Pair]:
-    """The pairs with each label in its commonest spelling, whatever the order of the rows."""
-    counts, spellings = Counter(pairs), []
-    for side in range(2):
-        tidied = {label: tidy(label) for label in {pair[side] for pair in counts}}
-        uses = Counter[str]()
-        for pair, count in counts.items():
-            uses[tidied[pair[side]]] += count
-        chosen = {spelling_key(label): label for _, label in sorted(zip(uses.values(), uses))}
-        spellings.append({label: chosen[spelling_key(label)] for label in tidied})
-    unified = {pair: Pair(spellings[0][pair[0]], spellings[1][pair[1]]) for pair in counts}
-    return [unified[pair] for pair in pairs]
+def check_query(text: str, top: int) -> None:
+    if len(text) > MAX_QUERY:
+        raise PipelineError(f"The text has {len(text):,} characters, which is past the limit of {MAX_QUERY:,}.")
+    if not spelling_key(text) or top < 1:
+        raise PipelineError("Give some words to search for, and ask for at least one photo.")
+
+
+def check_size(attributes: int, objects: int, plain: int = 0) -> None:
+    if attributes * objects > MAX_PAIRS or plain > MAX_CLASSES:
+        size = f"{plain:,} plain dishes is past the limit of {MAX_CLASSES:,}"
+        if attributes * objects > MAX_PAIRS:
+            size = f"{attributes:,} attributes × {objects:,} objects is past the limit of {MAX_PAIRS:,} pairs"
+        raise PipelineError(f"{size}. Check that those columns hold labels, not file names or ids.")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The words of a dataset, the pairs it trains on, and every pair it knows. All are sorted."""
+    """The words of a dataset, the classes that it trains on, and every class that it knows. All are sorted."""
 
     attributes: list[str]
     objects: list[str]
-    seen: list[Pair]
-    pairs: list[Pair]
+    seen: list[Label]
+    labels: list[Label]
 
     @classmethod
-    def of(cls, seen: Iterable[Pair], others: Iterable[Pair]) -> "Vocabulary":
+    def of(cls, seen: Iterable[Label], others: Iterable[Label] = ()) -> "Vocabulary":
         seen = sorted(set(seen))
-        pairs = sorted({*seen, *others})
-        return cls(sorted({pair.attribute for pair in pairs}), sorted({pair.object for pair in pairs}), seen, pairs)
+        labels = sorted({*seen, *others})
+        attributes, objects = (sorted({label[side] for label in labels}) for side in (0, 1))
+        return cls(attributes, objects, seen, labels)
 
-    def number(self, pairs: Iterable[Pair]) -> list[tuple[int, int]]:
-        """Each pair's place in `attributes` and in `objects`."""
+    def widened(self, labels: Sequence[Label]) -> "Vocabulary":
+        """For `labels`: these attributes and objects in their places, followed by any new ones."""
+        attributes = dict.fromkeys([*self.attributes, *(label.attribute for label in labels)])
+        objects = dict.fromkeys([*self.objects, *(label.object for label in labels)])
+        return Vocabulary(list(attributes), list(objects), self.seen, list(labels))
+
+    def number(self, labels: Iterable[Label]) -> list[tuple[int, int]]:
+        """Each label's place in `attributes` and in `objects`."""
         attributes, objects = ({word: i for i, word in enumerate(words)} for words in (self.attributes, self.objects))
-        return [(attributes[pair.attribute], objects[pair.object]) for pair in pairs]
+        return [(attributes[label.attribute], objects[label.object]) for label in labels]
 
-    def check_size(self) -> None:
-        if len(self.attributes) * len(self.objects) > MAX_PAIRS:
-            raise PipelineError(
-                f"{len(self.attributes):,} attributes × {len(self.objects):,} objects is past the limit of "
-                f"{MAX_PAIRS:,} pairs. Check that those columns hold labels, not file names or ids."
-            )
+    @property
+    def pair_words(self) -> tuple[list[str], list[str]]:
+        """The attributes and the objects that occur in compositions."""
+        composed = Vocabulary.of(label for label in self.labels if label.composed)
+        return composed.attributes, composed.objects
+
+    def open_world(self) -> list[Label]:
+        """Every known class, and every other attribute × object."""
+        known = {label[:2] for label in self.labels}
+        return sorted([*self.labels, *(Label(*pair) for pair in product(*self.pair_words) if pair not in known)])
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Row i is the photo at the absolute path `images[i]`, showing `pairs[i]`, in `splits[i]`."""
+    """Row i is the photo at the absolute path `images[i]`, showing `labels[i]`, in `splits[i]`."""
 
     name: str
     images: list[str]
-    pairs: list[Pair]
+    labels: list[Label]
     splits: list[str]
     table: str | None = None
     lines: list[int] | None = None
     """Where each row stands in `table`."""
-    listed: dict[str, list[Pair]] = field(default_factory=dict)
+    listed: dict[str, list[Label]] = field(default_factory=dict)
     """Pairs that a benchmark lists for a split, whether or not they have an image."""
-    names: dict[Pair, str] = field(default_factory=dict)
+    names: dict[Label, str] = field(default_factory=dict)
+    """What compositions are also called. That is extra knowledge, which only `--names` uses."""
     problems: list[Problem] = field(default_factory=list)
+    spellings: dict[Label, str] = field(default_factory=dict)
+    """How the user wrote each class."""
+    groups: list[str] | None = None
+    """Rows with the same non-empty group stay on one side of any split that is drawn."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -115,28 +147,35 @@ class Manifest:
     def where(self, row: int) -> str:
         return f"{self.table} row {self.lines[row]} ({self.images[row]})" if self.lines else self.images[row]
 
+    def spelling(self, label: Label) -> str:
+        return self.spellings.get(label) or self.names.get(label) or str(label)
+
     def rows(self, *splits: str) -> list[int]:
         return [row for row, split in enumerate(self.splits) if split in splits]
 
-    def pairs_in(self, *splits: str) -> list[Pair]:
-        return sorted({pair for split in splits for pair in self._pairs_by_split[split]})
+    def labels_in(self, *splits: str) -> list[Label]:
+        return sorted({label for split in splits for label in self._labels_by_split[split]})
 
     @cached_property
-    def _pairs_by_split(self) -> dict[str, set[Pair]]:
+    def _labels_by_split(self) -> dict[str, set[Label]]:
         found = {split: set(self.listed.get(split, ())) for split in SPLITS}
-        for split, pair in set(zip(self.splits, self.pairs)):
-            found[split].add(pair)
+        for split, label in set(zip(self.splits, self.labels)):
+            found[split].add(label)
         return found
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.of(self.pairs_in("train"), self.pairs_in(*SPLITS))
+        return Vocabulary.of(self.labels_in("train"), self.labels_in(*SPLITS))
 
     def keep(self, rows: Sequence[int]) -> "Manifest":
         return replace(
             self,
             images=[self.images[row] for row in rows],
-            pairs=[self.pairs[row] for row in rows],
+            labels=[self.labels[row] for row in rows],
             splits=[self.splits[row] for row in rows],
             lines=self.lines and [self.lines[row] for row in rows],
+            groups=self.groups and [self.groups[row] for row in rows],
         )
+
+    def noting(self, *problems: Problem) -> "Manifest":
+        return replace(self, problems=[*self.problems, *problems])

@@ -2,16 +2,34 @@
 
 import os
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import repeat
 
 import xxhash
 
-from pipeline.data.manifest import Manifest, Pair, Problem
+from pipeline.data.manifest import Label, Manifest, Problem
 
 ATTEMPTS = 200
 HELD_OUT = 0.15
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    "real": "real",
+}
+FILLERS = ("set", "split", "data", "dataset", "images", "image", "imgs", "photos", "labels", "info", "seg")
+
+
+@lru_cache(1024)
+def split_named(name: str) -> str | None:
+    """The split that a cell, folder or table is named after: `Train`, `validation`, `test_set`, `1-training`."""
+    filler = f"(?:{'|'.join(FILLERS)})*"
+    match = re.fullmatch(f"{filler}({'|'.join(SPLIT_WORDS)}){filler}", re.sub(r"[\W\d_]", "", name.lower()))
+    return SPLIT_WORDS[match[1]] if match else None
 
 
 @dataclass(frozen=True)
@@ -28,46 +46,53 @@ def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = N
 
     With a `shape`, the pairs left over form the real-world test. Without one they are all seen.
     """
-    pairs = manifest.vocabulary.pairs
+    pairs = manifest.vocabulary.labels
     count = max(1, round(len(pairs) * (shape.held / shape.pairs if shape else HELD_OUT)))
     seen_count = round(len(pairs) * shape.seen / shape.pairs) if shape else len(pairs)
     generator = random.Random(seed)
     unseen, seen = _choose(pairs, 2 * count, seen_count, generator)
     if not unseen:
-        return replace(manifest, problems=[*manifest.problems, Problem("no-split", _why_not(manifest))])
+        return manifest.noting(Problem("no-split", _why_not(manifest), note=True))
     role = dict.fromkeys(pairs, "real") | {pair: ("test", "val")[index % 2] for index, pair in enumerate(unseen)}
-    lends: dict[Pair, tuple[str, ...]] = dict.fromkeys(seen, ("test", "val"))
+    lends: dict[Label, tuple[str, ...]] = dict.fromkeys(seen, ("test", "val"))
     if shape:
         lenders = generator.sample(seen, min(len(seen), 2 * count))
         lends = dict.fromkeys(seen, ()) | {pair: (("test", "val")[i % 2],) for i, pair in enumerate(lenders)}
 
-    photos: dict[Pair, set[str]] = {pair: set() for pair in seen}
-    for image, pair in zip(manifest.images, manifest.pairs):
-        if pair in photos:
-            photos[pair].add(image)
+    photos: dict[Label, set[str]] = {pair: set() for pair in seen}
+    # A group of photos moves as one. A group with a photo of a held-out pair goes where that pair goes.
+    units = [f"group {g}" if g else image for image, g in zip(manifest.images, manifest.groups or repeat(""))]
     placed: dict[str, str] = {}
+    for unit, pair in zip(units, manifest.labels):
+        if pair in photos:
+            photos[pair].add(unit)
+        elif manifest.groups:
+            placed[unit] = min(role[pair], placed.get(unit, role[pair]))
     for index, (pair, images) in enumerate(photos.items()):
-        order = sorted(images, key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(base)), seed))
+        order = sorted(
+            images - placed.keys(),
+            key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(base)), seed),
+        )
         share = max(1, round(len(order) * (0.2 if shape else HELD_OUT)))
         # Pairs with only two photos take turns to lend one, so that both splits get some.
         for split in lends[pair][:: -1 if index % 2 else 1]:
             if len(order) > share:
                 placed |= dict.fromkeys(order[:share], split)
                 del order[:share]
-    splits = [
-        placed.get(image, "train") if pair in photos else role[pair]
-        for image, pair in zip(manifest.images, manifest.pairs)
-    ]
+        placed |= dict.fromkeys(order if manifest.groups else (), "train")
+    splits = [placed.get(unit, "train" if pair in photos else role[pair]) for unit, pair in zip(units, manifest.labels)]
     return replace(manifest, splits=splits)
 
 
-def _choose(pairs: Sequence[Pair], unseen: int, seen: int, generator: random.Random) -> tuple[list[Pair], list[Pair]]:
+def _choose(
+    pairs: Sequence[Label], unseen: int, seen: int, generator: random.Random
+) -> tuple[list[Label], list[Label]]:
     """Up to `unseen` pairs to hold out, and about `seen` others that cover their words."""
-    best: tuple[list[Pair], list[Pair]] = ([], [])
+    best: tuple[list[Label], list[Label]] = ([], [])
     for _ in range(max(1, min(ATTEMPTS, 200_000 // len(pairs)))):
         order = generator.sample(pairs, len(pairs))
         attributes, objects = Counter(pair.attribute for pair in pairs), Counter(pair.object for pair in pairs)
-        held, rest = list[Pair](), list[Pair]()
+        held, rest = list[Label](), list[Label]()
         for pair in order:
             if len(held) < unseen and attributes[pair.attribute] > 1 and objects[pair.object] > 1:
                 attributes[pair.attribute] -= 1
@@ -93,7 +118,17 @@ def _choose(pairs: Sequence[Pair], unseen: int, seen: int, generator: random.Ran
 def _why_not(manifest: Manifest) -> str:
     words = manifest.vocabulary
     return (
-        f"No compositional split is possible for {manifest.name}: among its {len(words.pairs)} pairs, none has both "
+        f"No compositional split is possible for {manifest.name}: among its {len(words.labels)} pairs, none has both "
         "its attribute and its object in other pairs, so none can be held out and still be learned. "
-        "Add photos of pairs that share words, or give a table with a split column."
+        "All its photos are trained on."
     )
+
+
+def deal_folds(labels: Sequence[object], groups: Sequence[str], count: int) -> list[int]:
+    """A fold for each row. Each class's groups are dealt round the folds in turn, and a group is never divided."""
+    folds: dict[str, int] = {}
+    for *_, group in sorted(
+        (str(label), xxhash.xxh3_64_intdigest(os.fsencode(g)), g) for label, g in zip(labels, groups)
+    ):
+        folds.setdefault(group, len(folds) % count)
+    return [folds[group] for group in groups]

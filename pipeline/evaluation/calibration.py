@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
+import scipy
 
 from pipeline.evaluation.curve import Finalists
 
@@ -20,7 +19,7 @@ class Calibration:
     """A top probability below this is unsure."""
 
     def log_probabilities(self, scores: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return log_softmax((scores + self.bias * ~seen) / self.temperature, axis=1)
+        return scipy.special.log_softmax((scores + self.bias * ~seen) / self.temperature, axis=1)
 
 
 def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
@@ -33,7 +32,7 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
         logs = Calibration(bias, np.exp(log_temperature)).log_probabilities(scores, seen)
         return -((1 - doubt) * logs[rows, truth].mean() + doubt * logs.mean())
 
-    temperature = float(np.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
+    temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
     logs = Calibration(bias, temperature).log_probabilities(scores, seen)
     return Calibration(bias, temperature, _threshold(np.exp(logs.max(1)), logs.argmax(1) == truth))
 

@@ -1,49 +1,59 @@
-"""Which photos are judged, and which pairs they are chosen among."""
+"""Which photos are evaluated, and which classes they are chosen among."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product, starmap
 
 import numpy as np
 
-from pipeline.data.manifest import Manifest, Pair
+from pipeline.data.manifest import Label, Manifest
 from pipeline.errors import PipelineError, choose
 
 WORLDS = ("closed", "real", "open")
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvaluationSet:
     rows: np.ndarray
     """[N] rows of the manifest."""
-    pairs: list[Pair]
+    labels: list[Label]
+    """The candidates."""
     truth: np.ndarray
-    """[N] each row's place in `pairs`."""
+    """[N] each row's place in `labels`."""
     seen: np.ndarray
-    """[P] whether each pair occurs in training."""
+    """[P] whether each candidate occurs in training."""
     words: np.ndarray
-    """[P, 2] each pair's attribute and object, by place in the vocabulary."""
+    """[P, 2] each candidate's attribute and object, by place in the vocabulary."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, rows: Sequence[int] | np.ndarray, labels: list[Label]) -> "EvaluationSet":
+        place, seen = {label: index for index, label in enumerate(labels)}, set(manifest.vocabulary.seen)
+        return cls(
+            rows=np.array(rows),
+            labels=labels,
+            truth=np.array([place[manifest.labels[row]] for row in rows]),
+            seen=np.array([label in seen for label in labels]),
+            words=np.array(manifest.vocabulary.number(labels)),
+        )
 
 
-def make_trial(manifest: Manifest, world: str, split: str) -> Trial:
-    """Closed: the training pairs and the split's. Real: also the real-world test. Open: every attribute × object.
+def evaluation_set(manifest: Manifest, world: str, split: str) -> EvaluationSet:
+    """The photos of a split, and the candidates of a world.
 
-    On validation the real world adds the other pairs as wrong answers, and none of their photos.
+    The closed world has the training classes and the split's. The real world adds the real-world test, and the open
+    world has every attribute × object. On validation, the real world adds the other classes as wrong answers, and
+    none of their photos.
     """
     choose("world", world, dict.fromkeys(WORLDS))
     choose("split", split, dict.fromkeys(("val", "test")))
-    words = manifest.vocabulary
     splits = ("test", "real") if (world, split) == ("real", "test") else (split,)
     if not (rows := manifest.rows(*splits)):
-        raise PipelineError(f"{manifest.name} has no {split} photos. `pipeline check` says what its splits lack.")
+        other = " Add --split val to measure on validation." if manifest.rows("val") else ""
+        raise PipelineError(
+            f"{manifest.name} has no {split} photos. `pipeline check` says what its splits hold.{other}"
+        )
     if world == "open":
-        pairs = list(starmap(Pair, product(words.attributes, words.objects)))
-    else:
-        pairs = words.pairs if (world, split) == ("real", "val") else manifest.pairs_in("train", *splits)
-    place, seen = {pair: index for index, pair in enumerate(pairs)}, set(words.seen)
-    return Trial(
-        rows=np.array(rows),
-        pairs=pairs,
-        truth=np.array([place[manifest.pairs[row]] for row in rows]),
-        seen=np.array([pair in seen for pair in pairs]),
-        words=np.array(words.number(pairs)),
+        return EvaluationSet.of(manifest, rows, manifest.vocabulary.open_world())
+    every = (world, split) == ("real", "val")
+    return EvaluationSet.of(
+        manifest, rows, manifest.vocabulary.labels if every else manifest.labels_in("train", *splits)
     )

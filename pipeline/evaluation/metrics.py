@@ -1,6 +1,6 @@
 """S, U, HM, AUC, and attribute and object accuracy, in percent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,14 +32,43 @@ def measure(finalists: Finalists, pairs: np.ndarray, exact: bool = False, bias: 
     return {name: None if np.isnan(value) else 100 * float(value) for name, value in values.items()}
 
 
-def intervals(runs: list[Finalists], pairs: np.ndarray, biases: list[float]) -> dict[str, list[float]]:
-    """95% bootstrap intervals for the mean over `runs` on the same images. Seen and unseen are resampled apart."""
-    generator, is_seen = np.random.default_rng(0), runs[0].truth_seen
-    strata = [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
-    draws = []
+def merit(metrics: Mapping[str, float | None]) -> float:
+    """The AUC; for photos that are all seen or all unseen, the accuracy that they have."""
+    return next((value for name in ("auc", "unseen", "seen") if (value := metrics.get(name)) is not None), 0.0)
+
+
+def worth(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> float:
+    """The merit of scores [N, P] among all candidates, plus that among the seen ones and those with photos.
+
+    It sweeps every bias, and is steadier than one AUC on few photos.
+    """
+    outside = np.where(seen | (np.bincount(truth, minlength=len(seen)) > 0), 0, -np.inf)
+    worlds = (Finalists.of(matrix, truth, seen) for matrix in (scores, scores + outside))
+    return sum(merit(measure(finalists, np.zeros((len(seen), 2)), exact=True)) for finalists in worlds)
+
+
+def _resamples(is_seen: np.ndarray) -> Iterator[np.ndarray]:
+    """Seen and unseen images are resampled apart."""
+    generator, strata = np.random.default_rng(0), [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
     for _ in range(RESAMPLES):
-        rows = np.concatenate([generator.choice(stratum, len(stratum)) for stratum in strata])
-        draws += [measure(run[rows], pairs, bias=bias) for run, bias in zip(runs, biases)]
+        yield np.concatenate([generator.choice(stratum, len(stratum)) for stratum in strata])
+
+
+def paired_difference(runs: list[Finalists], others: list[Finalists], pairs: np.ndarray) -> list[float]:
+    """The mean merit of `runs` less that of `others`, then its 95% interval with both on the same resampled images."""
+
+    def difference(rows: np.ndarray) -> float:
+        first, second = (np.mean([merit(measure(run[rows], pairs)) for run in side]) for side in (runs, others))
+        return float(first - second)
+
+    draws = [difference(rows) for rows in _resamples(runs[0].truth_seen)]
+    return [difference(np.arange(len(runs[0].truth))), *np.percentile(draws, [2.5, 97.5]).tolist()]
+
+
+def intervals(runs: list[Finalists], pairs: np.ndarray, biases: list[float]) -> dict[str, list[float]]:
+    """95% bootstrap intervals for the mean over `runs` on the same images."""
+    resamples = _resamples(runs[0].truth_seen)
+    draws = [measure(run[rows], pairs, bias=bias) for rows in resamples for run, bias in zip(runs, biases)]
     return {
         name: np.percentile(np.reshape([draw[name] for draw in draws], (RESAMPLES, -1)).mean(1), [2.5, 97.5]).tolist()
         for name, value in draws[0].items()

@@ -1,8 +1,7 @@
 """Let a batch of unlabelled photos inform one another. No step assumes that the pairs are equally common."""
 
 import numpy as np
-from scipy import sparse
-from scipy.special import log_softmax, softmax
+import scipy  # Its parts load when first used, so a plain prediction does not wait for them.
 
 from pipeline.errors import PipelineError
 
@@ -27,7 +26,7 @@ def adapt(logs: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Log-probabilities [N, P] anew, given the photos' unit vectors [N, D]."""
     if len(logs) < 2:
         return logs
-    return log_softmax(_cluster(_balance(_smooth(logs, vectors)), vectors), axis=1)
+    return scipy.special.log_softmax(_cluster(_balance(_smooth(logs, vectors)), vectors), axis=1)
 
 
 def _smooth(logs: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -40,7 +39,9 @@ def _smooth(logs: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         places.append(np.argpartition(-cosines, count - 1, axis=1)[:, :count].copy())
         weights.append(np.take_along_axis(cosines, places[-1], axis=1).clip(min=0))
     rows = np.arange(len(logs) + 1) * count
-    graph = sparse.csr_array((np.concatenate(weights).ravel(), np.concatenate(places).ravel(), rows), (len(logs),) * 2)
+    graph = scipy.sparse.csr_array(
+        (np.concatenate(weights).ravel(), np.concatenate(places).ravel(), rows), (len(logs),) * 2
+    )
     graph = (graph + graph.T) / 2
     degree, smooth = graph.sum(1)[:, None], logs
     for _ in range(5):
@@ -55,7 +56,7 @@ def _balance(logs: np.ndarray) -> np.ndarray:
     """
     offsets = np.zeros(logs.shape[1])
     for _ in range(10):
-        shares = softmax(logs + offsets, axis=1).sum(0) + 1
+        shares = scipy.special.softmax(logs + offsets, axis=1).sum(0) + 1
         offsets -= ((1 - BALANCE) * offsets + BALANCE * np.log(shares / shares.mean())) / 2
     return logs + offsets
 
@@ -64,7 +65,7 @@ def _cluster(logs: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Add each photo's likeness to the other photos that each pair has attracted."""
     refined = logs
     for _ in range(3):
-        members = softmax(SHARPNESS * refined, axis=1)
+        members = scipy.special.softmax(SHARPNESS * refined, axis=1)
         others = vectors @ (members.T @ vectors).T - members
         refined = logs + PULL * others / (members.sum(0) - members + 1)
     return refined

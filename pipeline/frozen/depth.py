@@ -35,18 +35,24 @@ class DepthModel:
     std: list[float]
 
 
-def find_depth_model(settings: Depth) -> DepthModel:
+def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
+    """The model with its own processor's scaling, and the filter that the processor resizes with."""
+    from transformers import AutoImageProcessor
+
     weights = find_weights(settings.model, WAYS_ON)
     with loading(settings.model, WAYS_ON):
         config = read_json(Path(weights.path) / "config.json")
-        preprocessing = read_json(Path(weights.path) / "preprocessor_config.json")
-        kind, size = config["model_type"], preprocessing.get("size")
-        resolution = settings.resolution or RESOLUTIONS.get(kind) or (size if isinstance(size, int) else size["height"])
-    known = "low" if config.get("depth_estimation_type") == "metric" else NEAR.get(kind)
-    if (near := known if settings.near == "auto" else settings.near) is None:
+        processor = AutoImageProcessor.from_pretrained(weights.path, trust_remote_code=False)
+        kind, multiple = config["model_type"], getattr(processor, "size_divisor", None) or 1
+        resolution = settings.resolution or RESOLUTIONS.get(kind) or -(-processor.size["height"] // multiple) * multiple
+    # The DPT models that take raw pixel values are those trained on metric depth.
+    metric = config.get("depth_estimation_type") == "metric" or (kind == "dpt" and not processor.do_rescale)
+    if (near := ("low" if metric else NEAR.get(kind)) if settings.near == "auto" else settings.near) is None:
         raise PipelineError(f"Say whether {settings.model} gives near things high or low values: --set depth.near=high")
-    mean, std = preprocessing.get("image_mean", [0.0] * 3), preprocessing.get("image_std", [1.0] * 3)
-    return DepthModel(weights, resolution, near, mean, std)
+    scale = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 6)
+    moments = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    mean, std = ([value / scale for value in values] for values in moments)
+    return DepthModel(weights, resolution, near, mean, std), int(processor.resample)
 
 
 def normalize_depth(depth: Tensor, near: str) -> Tensor:
@@ -63,9 +69,11 @@ class DepthEstimator(nn.Module):
 
         super().__init__()
         self.standardize = Standardize(description.mean, description.std)
-        self.model = from_pretrained(AutoModelForDepthEstimation, description.weights)
-        self.near = description.near
+        blank = torch.zeros(1, 3, description.resolution, description.resolution)
+        self.model = from_pretrained(
+            AutoModelForDepthEstimation, description.weights, probe=lambda model: model(blank).predicted_depth
+        )
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """Pixels [B, S, S, 3] in 0..255 to maps as `normalize_depth` gives them."""
-        return normalize_depth(self.model(pixel_values=self.standardize(pixels)).predicted_depth, self.near)
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        """Pixels [B, S, S, 3] in 0..255 to the model's own output [B, H, W]."""
+        return (self.model(pixel_values=self.standardize(pixels)).predicted_depth,)

@@ -31,10 +31,6 @@ class Backbone:
     """The width of the text tower's token embeddings; 0 without a text tower."""
     architecture: dict[str, Any]
 
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Backbone":
-        return cls(**{**saved, "weights": Weights(**saved["weights"]), "frame": Frame(**saved["frame"])})
-
     @property
     def has_text(self) -> bool:
         return self.text_width > 0
@@ -42,5 +38,5 @@ class Backbone:
     @property
     def identity(self) -> list[Any]:
         """What shapes its output. Not its name or place: the same weights elsewhere are the same backbone."""
-        frame = [self.frame.size, self.frame.crop, self.frame.resample]
+        frame = list(self.frame.describe().values())
         return [self.family, self.weights.digest, frame, self.mean, self.std, self.architecture]

@@ -1,6 +1,6 @@
 """The resize and crop that a model was trained with."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from PIL import Image
@@ -13,12 +13,18 @@ class Frame:
     size: int
     crop: bool = False
     resample: int = int(Image.Resampling.BICUBIC)
+    short_side: int | None = None
+    """What the photo's shorter side is scaled to before cropping, if that is more than `size`."""
+
+    def describe(self) -> dict[str, int | bool]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     def cut(self, picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
         """Pixels [S, S, 3] uint8, and the box (left, top, right, bottom) they show, as fractions of the photo."""
-        short = min(picture.size)
-        width, height = (self.size * side // short if self.crop else self.size for side in picture.size)
-        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+        short, scaled = min(picture.size), self.short_side or self.size
+        width, height = (scaled * side // short if self.crop else self.size for side in picture.size)
+        # torchvision rounds the crop's corner to the nearest pixel, and transformers rounds it down.
+        left, top = ((int if self.short_side else round)((side - self.size) / 2) for side in (width, height))
         box = np.array([left, top, left + self.size, top + self.size]) / [width, height, width, height]
         # Resizing only the box gives the pixels of resize-then-crop, and a long thin photo cannot exhaust memory.
         source = tuple((box * np.tile(picture.size, 2)).tolist())

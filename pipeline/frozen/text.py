@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -19,15 +20,31 @@ def spoken(label: str) -> str:
     return " ".join(re.sub(r"[-_.]", " ", label).lower().split())
 
 
+def tokenize(tower: TextTower, parts: Sequence[str]) -> list[list[int]]:
+    """The tokens of a sentence, divided among the `parts` that it is joined from.
+
+    Some tokenizers keep a space as part of the next token, so a part must not be tokenised on its own.
+    """
+    words = [spoken(part) for part in parts]
+    sentence = " ".join(filter(None, words))
+    # No token is this long, so a longer text is refused without the time that tokenising it would take.
+    tokens = tower.tokenize(sentence) if len(sentence) <= 50 * tower.longest else None
+    if tokens is None or len(tokens) > tower.longest:
+        raise PipelineError(
+            f"The prompt '{sentence[:200]}' is longer than the {tower.longest} tokens that the text tower reads. "
+            "Shorten the label or the text."
+        )
+    ends = [len(tower.tokenize(" ".join(filter(None, words[:count])))) for count in range(1, len(words))]
+    return [tokens[start:end] for start, end in pairwise([0, *ends, len(tokens)])]
+
+
 def pack(tower: TextTower, prompts: Sequence[Sequence[Token]]) -> list[Packed]:
     """Prompts in chunks small enough to differentiate through."""
-    if (length := max(map(len, prompts))) > tower.longest:
-        raise PipelineError(f"A prompt is {length} tokens long; the text tower reads {tower.longest}. Shorten it.")
     budget = CHUNK_TOKENS if tower.token_embedding.weight.is_cuda else CHUNK_TOKENS // 2
     sample = prompts[:512]
     fitting = budget * len(sample) // tower.pack(sample).ids.numel()
     # Several chunks are recomputed whatever their size, so they may as well be small.
-    size = fitting if len(prompts) <= fitting else max(1, fitting // 2)
+    size = fitting if len(prompts) <= fitting and torch.is_grad_enabled() else max(1, fitting // 2)
     return [tower.pack(prompts[start : start + size]) for start in range(0, len(prompts), size)]
 
 
@@ -46,4 +63,4 @@ def encode(tower: TextTower, chunks: Sequence[Packed], offsets: Tensor | None = 
 @torch.no_grad()
 def embed(tower: TextTower, texts: Sequence[str]) -> Tensor:
     """Unit features [texts, D] of plain texts."""
-    return encode(tower, pack(tower, [[(token, 0) for token in tower.tokenize(spoken(text))] for text in texts]))
+    return encode(tower, pack(tower, [[(token, 0) for token in tokenize(tower, [text])[0]] for text in texts]))

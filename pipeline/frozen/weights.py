@@ -1,21 +1,20 @@
 """Find pretrained weights, on disk or on the hub, and identify them by content."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.errors import PipelineError, first_line, some
 from pipeline.files import digest_file, digest_value
 from pipeline.frozen.description import Weights
-
-DESCRIPTIONS = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.model")
-TENSORS = ("*.safetensors", "*pytorch_model*.bin")
+from pipeline.frozen.download import DESCRIPTIONS, download, tensor_files
+from pipeline.frozen.torchscript import is_torchscript, read_torchscript
 
 
 def weights_at(name: str, path: Path) -> Weights:
@@ -30,10 +29,6 @@ def _digest(path: Path, size: int, changed: int) -> str:
     return digest_file(path)
 
 
-def tensor_files(folder: Path) -> list[Path]:
-    return next((files for pattern in TENSORS if (files := sorted(folder.glob(pattern)))), [])
-
-
 def find_weights(name: str, ways_on: str) -> Weights:
     """A local file or folder, or else a model on the Hugging Face hub. Once downloaded, it needs no network."""
     with loading(name, ways_on):
@@ -41,23 +36,10 @@ def find_weights(name: str, ways_on: str) -> Weights:
         if not path.exists():
             if path.is_absolute() or name.startswith(".") or path.suffix in (".pth", ".pt", ".safetensors"):
                 raise FileNotFoundError("no such file or folder")
-            path = _download(name)
+            path = download(name)
         if path.is_dir() and not tensor_files(path):
             raise FileNotFoundError(f"{path} holds no .safetensors file")
         return weights_at(name, path)
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    for offline in (True, False):
-        for tensors in TENSORS:
-            with suppress(OSError if offline else ()):  # type: ignore[arg-type]
-                patterns = [*DESCRIPTIONS, tensors]
-                folder = Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=offline))
-                if tensor_files(folder) and any(folder.glob("*config.json")):
-                    return folder
-    raise FileNotFoundError("the repository holds no weights with a config")
 
 
 @contextmanager
@@ -71,25 +53,46 @@ def loading(name: str, ways_on: str = "Download it again, or name another model.
         raise PipelineError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}.\n{ways_on}") from error
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a checkpoint file or folder. No code in it is run."""
+def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors of a checkpoint file or folder whose names start with `prefix`, without it. No code is run."""
     tensors: dict[str, Tensor] = {}
     for file in tensor_files(path) if path.is_dir() else [path]:
-        state = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-        tensors |= state.get("state_dict", state)
-    return {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
+        if file.suffix == ".safetensors":
+            state: Any = load_file(file)
+        else:
+            state = read_torchscript(file) if is_torchscript(file) else torch.load(file, "cpu", weights_only=True)
+        tensors |= {key.removeprefix("module."): tensor for key, tensor in state.get("state_dict", state).items()}
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def from_pretrained(model_class: Any, weights: Weights, **options: Any) -> Any:
-    """A transformers model in fp32. A tensor that the files lack is an error, where the library would draw one."""
+def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Give a model its weights, in fp32. Every one of them must be there."""
+    wanted = model.state_dict()
+    if absent := [key for key in wanted if key not in tensors]:
+        raise ValueError(f"its files lack {some(absent, 3)}")
+    model.load_state_dict({key: tensors[key].to(like.dtype) for key, like in wanted.items()}, assign=True)
+
+
+def from_pretrained(
+    model_class: Any, weights: Weights, probe: Callable[[Any], Tensor] | None = None, **options: Any
+) -> Any:
+    """A transformers model in fp32. A tensor that the files lack is an error, where the library would draw one.
+
+    With a `probe` that runs the model, tensors may be lacking if the model never uses them. They are set to NaN,
+    which would reach the output if it did.
+    """
     from transformers.utils import logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    with loading(weights.name):
+    with loading(weights.name), torch.no_grad():
         model, report = model_class.from_pretrained(
             weights.path, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )
-        if report["missing_keys"]:
-            raise ValueError(f"its files lack {some(sorted(report['missing_keys']), 3)}")
+        if absent := sorted(report["missing_keys"]):
+            state = model.state_dict()
+            for key in absent:
+                state[key].fill_(torch.nan if state[key].is_floating_point() else 0)
+            if not probe or probe(model).isnan().any():
+                raise ValueError(f"its files lack {some(absent, 3)}")
     return model

@@ -1,1 +1,4 @@
-"""The methods. They see tokens, never images. Axes: B batch, T tokens, D width, A attributes, O objects, P pairs."""
+"""The methods. They see features, never images.
+
+Axes: B batch, T tokens, D width, A attributes, O objects, P classes (pairs, or plain dishes).
+"""

@@ -1,141 +1,215 @@
-"""What training, evaluation and prediction ask of a method."""
+"""What a method is given, and what it must provide. docs/architecture.md has a worked example."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config import Config
-from pipeline.data.manifest import Pair, Vocabulary
+from pipeline.config import Config, Schedule, Section
+from pipeline.data.manifest import Label, Vocabulary
+from pipeline.errors import PipelineError
+from pipeline.features.shards import ShardSource
+from pipeline.features.source import Features, FeatureSpec
+from pipeline.features.text import TextEncoder
 from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
-from pipeline.methods.language import Language
 
-Inputs = dict[str, Tensor]
-"""Some of `pooled` [B, D], a view's name for its tokens [B, T, D], and `hidden-K`."""
+L = TypeVar("L")
+I = TypeVar("I")  # noqa: E741
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a method is built from."""
+    """What a method is built from, for one backbone."""
 
     config: Config
     vocabulary: Vocabulary
     backbone: Backbone
-    language: Language
+    text: TextEncoder
     hardware: Hardware
+    place: int = 0
+    """The backbone's place among those of the run."""
+
+    def spec(
+        self, kind: Literal["pooled", "tokens", "hidden"] = "pooled", view: str = "original", blocks: int = 0
+    ) -> FeatureSpec:
+        return FeatureSpec(self.place, view, kind, blocks)
+
+    def need_text(self) -> None:
+        if not self.backbone.has_text:
+            raise PipelineError(
+                f"This stage needs a text tower, which {self.backbone.name} lacks. Precompute with clip-l14 or "
+                "siglip-b16, or train --stage best, or --stage hdaoe with word vectors."
+            )
+
+    def numbers(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.hardware.device)
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The text side of some candidate pairs, computed once for any number of photos."""
+class Examples:
+    """Labelled photos."""
 
-    attributes: Tensor
-    """[A, D]"""
-    objects: Tensor
-    """[O, D]"""
-    pairs: Tensor
-    """[P, D]"""
-    words: Tensor
-    """[P, 2] each pair's row in `attributes` and in `objects`."""
-    extra: dict[str, Any] = field(default_factory=dict)
+    source: ShardSource
+    labels: list[Label]
+    groups: list[str]
+    """Photos of one group must stay on one side of any split."""
+
+    def truth(self, classes: Sequence[Label]) -> np.ndarray:
+        """Each photo's place among `classes`."""
+        place = {label: index for index, label in enumerate(classes)}
+        return np.array([place[label] for label in self.labels])
+
+    def subset(self, places: np.ndarray) -> "Examples":
+        return Examples(self.source.subset(places), [self.labels[i] for i in places], [self.groups[i] for i in places])
+
+    def sample(self, most: int) -> "Examples":
+        """A seeded choice of these, in their order, if they are more than `most`."""
+        return self.subset(np.sort(np.random.default_rng(0).permutation(len(self.labels))[:most]))
 
 
-class Method(nn.Module, ABC):
-    """Parameters that require a gradient are the ones that its stage trains."""
+@dataclass
+class Fit:
+    """How fitting went."""
 
-    reads: tuple[str, ...] = ("pooled",)
+    history: list[dict[str, float | None]] = field(default_factory=list)
+    """Each epoch's loss and validation metrics."""
+    best_epoch: int = 0
+    chosen: dict[str, float] = field(default_factory=dict)
+    """What the method chose, to be reported."""
+    held_out: np.ndarray | None = None
+    """Scores [N, P] of the training photos, each by a model that had not seen it, if the method has them anyway."""
+
+
+Loss = Callable[[Features, Tensor], Tensor]
+"""Of a batch and its photos' places in `vocabulary.seen`. It must not wait for the device."""
+Partners = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+"""For each training photo, another to put in the second half of its batch."""
+
+
+class Descend(Protocol):
+    def __call__(
+        self,
+        method: "Method",
+        loss: Loss,
+        schedule: Schedule,
+        partners: Partners | None = None,
+        shortlist: int | None = None,
+    ) -> Fit:
+        """Train the parameters that require a gradient, and keep the epoch that validates best."""
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    train: Examples
+    val: Examples | None
+    descend: Descend
+    """The gradient loop, which a method may call."""
+
+
+class Method(nn.Module, ABC, Generic[L, I]):
+    """A way to score photos against classes. `L` is what it makes of the classes, and `I` of a batch of photos."""
+
+    version: ClassVar[int] = 1
+    """Raise it when a change to the method changes its results, so that earlier runs are not reused."""
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """All the settings that it reads."""
+    parent: ClassVar[str | None] = None
+    """The stage whose weights it starts from."""
+    compares_backbones: ClassVar[bool] = False
+    """Whether it should be offered every cached backbone when the user names none."""
     refines = False
-    """Whether scoring a pair is dear enough, for each photo, that a shortlist is worth having."""
+    """Whether scoring a class is dear enough, for each photo, that a shortlist is worth having."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
-        self.training_words = TrainingWords(context.vocabulary, context.hardware.device)
+        self.reads: tuple[FeatureSpec, ...] = (context.spec(),)
 
-    def prepare(self) -> None:
-        """Fill in what comes from pretrained models. A saved run holds it already."""
+    @classmethod
+    def build(cls, contexts: Sequence[Context]) -> "Method":
+        """With several backbones, each gets a copy of the method, which starts as it would alone."""
+        members = []
+        for context in contexts:
+            torch.manual_seed(cls.seed(context.config) or 0)
+            members.append(cls(context))
+        return members[0] if len(members) == 1 else Ensemble(members)
 
-    def estimate(self, batches: Callable[[], Iterable[Inputs]], labels: Tensor) -> None:
-        """Learn what needs no gradient. Each call of `batches` passes over the training photos, in order."""
+    @classmethod
+    def seed(cls, config: Config) -> int | None:
+        """The seed that it is fitted with, or None if nothing about it is random."""
+        return config.seed
 
-    def tune(self, scores: Callable[[], np.ndarray], worth: Callable[[np.ndarray], float]) -> None:
-        """Choose weights on validation. `scores` scores its photos as the method now stands; `worth` rates that."""
-
-    def conclude(self) -> None:
-        """Store what lets the trained method run without those models."""
-
-    def loss(self, inputs: Inputs, labels: Tensor) -> Tensor:
-        """`labels` [B] are places in `vocabulary.seen`. Must not wait for the device."""
-        raise NotImplementedError
-
-    def partners(self, labels: np.ndarray, generator: np.random.Generator) -> np.ndarray | None:
-        """For each training row, another to put in the second half of its batch, if the method wants one."""
-        return None
-
-    @abstractmethod
-    def targets(self, pairs: Sequence[Pair]) -> Targets:
-        """Pairs may use words outside the vocabulary."""
+    @classmethod
+    def files(cls, config: Config) -> list[str]:
+        """Any files that it reads, whose content then counts towards a run's identity."""
+        return []
 
     @abstractmethod
-    def observe(self, inputs: Inputs, targets: Targets) -> Any:
-        """The image side: all that `score` needs and that does not depend on the pair."""
+    def fit(self, data: TrainingData) -> Fit:
+        """Learn. All that is learned must be in the module's parameters and buffers."""
 
     @abstractmethod
-    def score(self, observed: Any, targets: Targets, columns: Tensor) -> Tensor:
-        """Logits [B, K] in fp32 for the candidates numbered `columns` [K]. A refining method also takes [B, K]."""
+    def encode_labels(self, labels: Sequence[Label]) -> L:
+        """The side of the classes, computed once for any number of photos. They may use words never seen."""
 
-    def rough_score(self, observed: Any, targets: Targets, columns: Tensor) -> Tensor:
+    @abstractmethod
+    def encode_images(self, features: Features, classes: L) -> I:
+        """The side of the photos: all that `score` needs and that is the same for every column."""
+
+    @abstractmethod
+    def score(self, images: I, classes: L, columns: Tensor) -> Tensor:
+        """Logits [B, K] in fp32 for the classes numbered `columns` [K]. A refining method also takes [B, K]."""
+
+    def rough_score(self, images: I, classes: L, columns: Tensor) -> Tensor:
         """A cheap stand-in for `score`, to draw up a shortlist."""
-        return self.score(observed, targets, columns)
+        return self.score(images, classes, columns)
 
     def word_vectors(self) -> tuple[Tensor, Tensor]:
         """Pretrained vectors of the vocabulary's attributes and objects, for judging feasibility."""
-        words, embed = self.context.vocabulary, self.context.language.embed
-        return embed([f"a photo of {word}" for word in words.attributes]), embed(
-            [f"a photo of {word}" for word in words.objects]
+        self.context.need_text()
+        words, embed = self.context.vocabulary, self.context.text.embed
+        attributes, objects = (
+            embed([f"a photo of {word}" for word in side]) for side in (words.attributes, words.objects)
         )
-
-    def widen(self, pairs: Sequence[Pair]) -> tuple[list[str], list[str], Tensor]:
-        """The vocabulary's attributes and objects, each followed by those new in `pairs`, and the pairs' places."""
-        known = self.context.vocabulary
-        attributes = list(dict.fromkeys([*known.attributes, *(pair.attribute for pair in pairs)]))
-        objects = list(dict.fromkeys([*known.objects, *(pair.object for pair in pairs)]))
-        places = Vocabulary(attributes, objects, [], []).number(pairs)
-        return attributes, objects, torch.tensor(places, device=self.context.hardware.device)
+        return attributes, objects
 
 
-class TrainingWords:
-    """The attributes and objects that occur in training.
+class Ensemble(Method[list[Any], list[Any]]):
+    """Methods that are each fitted alone, and whose scores are averaged or else summed with `weights`."""
 
-    Softmaxes run over these alone. A word that is only ever the wrong answer would be pushed away from every photo.
-    """
+    def __init__(self, members: Sequence[Method], weights: Sequence[float] = ()) -> None:
+        super().__init__(members[0].context)
+        self.members, self._members = nn.ModuleList(members), members
+        self.weights = weights or [1 / len(members)] * len(members)
+        self.reads = tuple(dict.fromkeys(spec for member in members for spec in member.reads))
+        self.refines = members[0].refines
 
-    def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
-        self.vocabulary = Vocabulary.of(vocabulary.seen, ())
-        self.labels = torch.tensor(self.vocabulary.number(vocabulary.seen), device=device)
-        """[P, 2] each seen pair's place among these words."""
-        self.attributes, self.objects = (
-            column.unique() for column in torch.tensor(vocabulary.number(vocabulary.seen), device=device).T
-        )
-        """Their places in the whole vocabulary."""
+    def fit(self, data: TrainingData) -> Fit:
+        fits = []
+        for member in self._members:
+            torch.manual_seed(member.seed(member.context.config) or 0)
+            fits.append(member.fit(data))
+        return replace(fits[0], held_out=None)
 
+    def encode_labels(self, labels: Sequence[Label]) -> list[Any]:
+        return [member.encode_labels(labels) for member in self._members]
 
-def cosine(features: Tensor, texts: Tensor) -> Tensor:
-    """[B, N] from features [B, D] and texts [N, D], or [B, N, D] for texts of each photo's own. Always fp32."""
-    with torch.autocast(features.device.type, enabled=False):
-        features, texts = F.normalize(features.float(), dim=-1), texts.float()
-        products = features @ texts.T if texts.ndim == 2 else (texts @ features[:, :, None])[..., 0]
-        return products / texts.norm(dim=-1).clamp(min=1e-12)
+    def encode_images(self, features: Features, classes: list[Any]) -> list[Any]:
+        return [member.encode_images(features, own) for member, own in zip(self._members, classes)]
 
+    def score(self, images: list[Any], classes: list[Any], columns: Tensor) -> Tensor:
+        return self._sum([m.score(i, c, columns) for m, i, c in zip(self._members, images, classes)])
 
-def zeroed(layer: nn.Linear) -> nn.Linear:
-    """The last layer of a residual branch, which then starts as the identity."""
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)
-    return layer
+    def rough_score(self, images: list[Any], classes: list[Any], columns: Tensor) -> Tensor:
+        return self._sum([m.rough_score(i, c, columns) for m, i, c in zip(self._members, images, classes)])
+
+    def _sum(self, scores: list[Tensor]) -> Tensor:
+        return torch.stack([weight * part for weight, part in zip(self.weights, scores)]).sum(0)
+
+    def word_vectors(self) -> tuple[Tensor, Tensor]:
+        return self._members[0].word_vectors()

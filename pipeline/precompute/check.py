@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
-from pipeline.catalog import fingerprints
 from pipeline.config import Config
 from pipeline.data.checks import decode_all, find_problems
 from pipeline.data.datasets import read_dataset
 from pipeline.data.manifest import SPLITS, Problem
 from pipeline.data.maps import imported_maps
 from pipeline.errors import PipelineError
+from pipeline.features.catalog import fingerprints
 from pipeline.files import digest_value
 from pipeline.store.cache import Cache
 
@@ -32,12 +32,14 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
             prints.save()
     report = {
         "images": len(manifest),
-        "attributes": len(manifest.vocabulary.attributes),
-        "objects": len(manifest.vocabulary.objects),
-        "pairs": {split: len(pairs) for split in SPLITS if (pairs := manifest.pairs_in(split)) or split != "real"},
+        "attributes": len(manifest.vocabulary.pair_words[0]),
+        "objects": len(manifest.vocabulary.pair_words[1]),
+        "classes": len(manifest.vocabulary.labels),
+        "splits": {split: photos for split in SPLITS if (photos := manifest.splits.count(split))},
+        "pairs": {split: len(pairs) for split in SPLITS if (pairs := manifest.labels_in(split)) or split != "real"},
         "problems": [{"kind": p.kind, "message": p.message} for p in problems if not p.note],
         "notes": [{"kind": p.kind, "message": p.message} for p in problems if p.note],
     }
     files = [prints[path].digest for path in (*manifest.images, *maps)]
-    labels = [manifest.pairs, manifest.splits, manifest.listed, sorted(manifest.names.items())]
+    labels = [manifest.labels, manifest.splits, manifest.listed, sorted(manifest.spellings.items()), manifest.groups]
     return report, digest_value([manifest.images, files, labels])

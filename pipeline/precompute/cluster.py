@@ -2,9 +2,12 @@
 
 import logging
 import os
+import signal
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,7 +20,7 @@ from tqdm import tqdm
 from pipeline.config import Compute
 from pipeline.errors import PipelineError, first_line
 from pipeline.hardware import Hardware, cores
-from pipeline.precompute.plan import Task
+from pipeline.precompute.tasks import Task
 from pipeline.precompute.worker import Job, Report, release_models, run_task
 
 log = logging.getLogger(__name__)
@@ -59,6 +62,19 @@ def _local_cluster(compute: Compute) -> Any:
 
 
 @contextmanager
+def _children_ignore_ctrl_c() -> Iterator[None]:
+    """A terminal sends Ctrl-C to every process. Workers that start meanwhile leave it to this one to stop them."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
 def connect(compute: Compute) -> Iterator[Any]:
     with ExitStack() as stack:
         if compute.scheduler:
@@ -71,8 +87,20 @@ def connect(compute: Compute) -> Iterator[Any]:
         else:
             stack.enter_context(dask.config.set(DASK_SETTINGS))
             stack.callback(release_models)
-            client = stack.enter_context(Client(stack.enter_context(_local_cluster(compute)), set_as_default=False))
+            with _children_ignore_ctrl_c():
+                cluster = stack.enter_context(_local_cluster(compute))
+            client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
+
+
+def _frozen_precision(device: str) -> str:
+    return Hardware.find(device).frozen_precision
+
+
+def remote_precision(compute: Compute) -> str:
+    """The arithmetic that `precision=auto` comes to on the user's cluster."""
+    with connect(compute) as client:
+        return client.submit(_frozen_precision, compute.device, pure=False).result()
 
 
 def _work(job: Job, task: Task, topic: str) -> Report:
@@ -81,8 +109,11 @@ def _work(job: Job, task: Task, topic: str) -> Report:
 
 def run_tasks(job: Job, tasks: Sequence[Task], compute: Compute) -> Report:
     """Workers write their shards themselves: only paths and counts pass through the scheduler."""
+    if compute.workers and not compute.scheduler:
+        # A script that uses the API has torch imported in each worker before the worker's environment is set.
+        job = replace(job, threads=max(1, cores() // compute.workers))
     report, topic, waiting = Report(), f"pipeline-{uuid.uuid4().hex}", iter(enumerate(tasks))
-    title = ", ".join(dict.fromkeys(stage.name for task in tasks for stage in task.stages))
+    title = ", ".join(dict.fromkeys(extractor.name for task in tasks for extractor in task.extractors))
     total = sum(len(task.photos) for task in tasks)
     with (
         connect(compute) as client,

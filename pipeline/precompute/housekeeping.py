@@ -9,48 +9,56 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipeline.catalog import Entry, headers
 from pipeline.errors import PipelineError
+from pipeline.features.catalog import headers
+from pipeline.features.entry import Entry
 from pipeline.store import shard
 from pipeline.store.cache import Cache
-from pipeline.store.shelf import Shelf
+from pipeline.store.shard_set import ShardSet
 
 
 def status(cache: Cache) -> dict[str, Any]:
     with cache.reading():
         shelves: list[dict[str, Any]] = [
             {
-                "shelf": shelf.folder.name,
-                "rows": len(shelf.places),
-                "shards": len(shelf.contents),
-                "damaged": len(shelf.damaged),
-                "bytes": sum(path.stat().st_size for path in shelf.contents),
+                "shelf": shards.folder.name,
+                "rows": len(shards.places),
+                "shards": len(shards.contents),
+                "damaged": len(shards.damaged),
+                "bytes": sum(path.stat().st_size for path in shards.contents),
             }
-            for shelf in cache.shelves()
+            for shards in cache.shard_sets()
         ]
-        sizes = {shelf["shelf"]: shelf["bytes"] for shelf in shelves}
+        sizes = {shards["shelf"]: shards["bytes"] for shards in shelves}
         datasets = [
-            {key: header["settings"][key] for key in ("dataset", "backbone", "views", "tokens")}
-            | {"photos": header["photos"], "shelves": sorted(header["shelves"].values())}
-            | {"bytes": sum(sizes.get(name, 0) for name in header["shelves"].values())}
+            header.settings.model_dump(include={"dataset", "backbone", "views", "tokens"})
+            | {"photos": header.photos, "shelves": names, "bytes": sum(sizes.get(name, 0) for name in names)}
             for header in headers(cache).values()
+            for names in [sorted([*header.shelves.values(), *header.older.values()])]
         ]
-    return {"bytes": sum(shelf["bytes"] for shelf in shelves), "shelves": shelves, "datasets": datasets}
+    return {"bytes": sum(shards["bytes"] for shards in shelves), "shelves": shelves, "datasets": datasets}
 
 
 def verify(cache: Cache) -> dict[str, Any]:
     """Read every shard in full. Damaged ones are marked, so that the next `precompute` rebuilds them."""
     with cache.reading():
-        paths = [path for shelf in cache.shelves() for path in shelf.paths()]
+        paths = [path for shards in cache.shard_sets() for path in shards.paths()]
         with ThreadPoolExecutor(4) as pool:
             intact = list(tqdm(pool.map(shard.is_intact, paths), "verifying", len(paths), unit=" shards", delay=2))
         for path, sound in zip(paths, intact):
             with suppress(OSError):  # A read-only cache can still be told about.
                 shard.mark(path, damaged=not sound)
-        shelves = {name: (cache.shelf(name), keys) for name, keys in _wanted(list(_current(cache))).items()}
-        absent = {name: len(keys - shelf.places.keys()) for name, (shelf, keys) in shelves.items()}
+        absent: dict[str, set[str]] = {}
+        for entry in map(Entry.load, _current(cache)):
+            for extractor, name in entry.header.shelves.items():
+                held = cache.shard_set(name, entry.header.older.get(extractor)).places
+                absent.setdefault(name, set()).update(entry.keys[extractor] - held.keys())
     damaged = [str(path) for path, sound in zip(paths, intact) if not sound]
-    return {"shards": len(paths), "damaged": damaged, "missing": {name: n for name, n in absent.items() if n}}
+    return {
+        "shards": len(paths),
+        "damaged": damaged,
+        "missing": {name: len(keys) for name, keys in absent.items() if keys},
+    }
 
 
 @dataclass(frozen=True)
@@ -68,13 +76,13 @@ def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[
         current = _current(cache)
         wanted = _wanted(list(current))
         removals = [
-            _file(path, f"the record of an earlier precompute of {header['settings']['dataset']}")
+            _file(path, f"the record of an earlier precompute of {header.settings.dataset}")
             for path, header in headers(cache).items()
             if path not in current
         ]
         removals += [_file(path, f"the unfinished file {path.name}") for path in cache.unfinished()]
-        for shelf in cache.shelves():
-            removals += _shelf_removals(shelf, wanted.get(shelf.folder.name, set()))
+        for shards in cache.shard_sets():
+            removals += _removals(shards, wanted.get(shards.folder.name, set()))
         if not (removals and confirm(removals)):
             return removals, False
         with cache.without_readers() as alone:
@@ -87,14 +95,14 @@ def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[
 
 def _current(cache: Cache) -> set[Path]:
     oldest_first = reversed(headers(cache).items())
-    return set({(h["settings"]["dataset"], h["settings"]["backbone"]): path for path, h in oldest_first}.values())
+    return set({(h.settings.dataset, h.settings.backbone): path for path, h in oldest_first}.values())
 
 
 def _wanted(entries: list[Path]) -> dict[str, set[str]]:
     wanted: dict[str, set[str]] = {}
     for entry in map(Entry.load, entries):
-        for stage, name in entry.shelves.items():
-            wanted.setdefault(name, set()).update(entry.keys[stage])
+        for extractor, name in (*entry.header.shelves.items(), *entry.header.older.items()):
+            wanted.setdefault(name, set()).update(entry.keys[extractor])
     return wanted
 
 
@@ -102,21 +110,21 @@ def _file(path: Path, what: str) -> Removal:
     return Removal(what, path.stat().st_size, path.unlink)
 
 
-def _shelf_removals(shelf: Shelf, wanted: set[str]) -> list[Removal]:
+def _removals(shards: ShardSet, wanted: set[str]) -> list[Removal]:
     paths, rows, size = [], 0, 0.0
-    for path, keys in shelf.contents.items():
-        unused = sum(key not in wanted or shelf.places[key][0] != path for key in keys or ())
+    for path, keys in shards.contents.items():
+        unused = sum(key not in wanted or shards.places[key][0] != path for key in keys or ())
         if unused or keys is None:
             paths.append(path)
             rows += unused
             size += path.stat().st_size * (unused / len(keys) if keys else 1)
 
     def carry_out() -> None:
-        shelf.rewrite(paths, wanted, shard_size=1)
+        shards.rewrite(paths, wanted, shard_size=1)
         if not wanted:
-            (shelf.folder / "recipe.json").unlink()
+            (shards.folder / "recipe.json").unlink()
             with suppress(OSError):  # It stays if the user keeps something of their own in it.
-                shelf.folder.rmdir()
+                shards.folder.rmdir()
 
-    what = f"{rows} rows of {shelf.folder.name}" if wanted else f"all {rows} rows of {shelf.folder.name}"
+    what = f"{rows} rows of {shards.folder.name}" if wanted else f"all {rows} rows of {shards.folder.name}"
     return [Removal(what, round(size), carry_out)] if paths else []

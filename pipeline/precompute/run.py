@@ -6,98 +6,131 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.catalog import Entry, fixed_settings, precompute_config, record, table_digests
 from pipeline.config import VIEWS, Config
+from pipeline.data.datasets import backbone_names
 from pipeline.data.images import Unreadable, load_image
 from pipeline.errors import PipelineError, choose
+from pipeline.features.catalog import headers, precompute_config, record, table_digests
+from pipeline.features.entry import Entry, Header
+from pipeline.features.graph import Extractor
+from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.files import digest_value, write_json
 from pipeline.frozen.backbones import find_backbone
 from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
-from pipeline.precompute.graph import Stage
-from pipeline.precompute.plan import Task, make_plan, make_tasks
+from pipeline.precompute.disk import check_space
 from pipeline.precompute.scan import Scan, scan
-from pipeline.precompute.space import check_space
+from pipeline.precompute.tasks import Task, make_tasks
 from pipeline.precompute.worker import Job, Report
+from pipeline.results import Precomputed
 from pipeline.store import shard
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
-STAGE_NAMES = ("masks", "depth", *(f"tokens-{view}" for view in VIEWS), "hidden")
+EXTRACTORS = ("masks", "depth", *(f"tokens-{view}" for view in VIEWS), "hidden")
 COMPILE_FROM = 150_000
-"""Passes through a model, over all photos and stages, from which compiling repays its start-up."""
+"""Passes through a model, over all photos and extractors, from which compiling repays its start-up."""
 
 
 @dataclass(frozen=True)
-class Precomputed:
-    images: int
-    """Rows of the dataset that are now in the cache."""
-    computed: dict[str, int]
-    """Photos computed by this call, for each stage."""
-    skipped: list[dict[str, str]]
-    """`image` and `reason` for each photo that could not be used."""
-    kept_whole: int
-    """Photos, among those computed, whose mask left too little to use."""
+class Work:
+    """What is asked of one backbone."""
+
+    config: Config
+    backbone: Backbone
+    precision: str
+    plan: dict[str, Extractor]
+    older: dict[str, str]
+    wanted: list[Extractor]
+
+    @classmethod
+    def of(cls, config: Config, backbone: Backbone, precision: str, only: Collection[str]) -> "Work":
+        plan = make_plan(config, backbone, precision)
+        wanted = [each for name, each in plan.items() if not only or name.startswith(tuple(only))]
+        return cls(config, backbone, precision, plan, format_1_ids(config, backbone, plan), wanted)
+
+    def tasks(self, cache: Cache, scanned: Scan, shard_size: int) -> list[Task]:
+        return list(make_tasks(cache, self.older, self.wanted, list(scanned.photos.values()), shard_size))
 
 
 def precompute(
     settings: Mapping[str, Any], root: Path, only: Collection[str] = (), receipt: Path | None = None
 ) -> Precomputed:
-    """Compute what the cache lacks. `only` limits that to some stages; `receipt` gets a digest of their rows."""
+    """Compute what the cache lacks. `only` limits that to some extractors; `receipt` gets a digest of their rows."""
     for name in only:
-        choose("stage", name, dict.fromkeys(STAGE_NAMES))
+        choose("extractor", name, dict.fromkeys(EXTRACTORS))
     cache = Cache(root)
     config = precompute_config(cache, settings)
-    gpu = Hardware.find(config.compute.device).gpu if not config.compute.scheduler else False
+    hardware = Hardware.find("cpu" if config.compute.scheduler else config.compute.device, config.precision)
     with cache.writing():
         for leftover in cache.unfinished():
             leftover.unlink(missing_ok=True)
-        scanned = scan(cache, config)
-        backbone = find_backbone(config.backbone)
-        planned = list(make_plan(config, backbone).stages.values())
-        stages = [stage for stage in planned if not only or stage.name.startswith(tuple(only))]
+        scanned, report, names = scan(cache, config), Report(), backbone_names(config.backbone)
         # The size follows the dataset, not the work left, so that a resumed run forms the same batches.
-        shard_size = config.compute.shard_size or min(512, max(256 if gpu else 64, len(scanned.photos) // 16_384 * 128))
-        report = Report()
-        # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
-        while tasks := list(make_tasks(cache, stages, list(scanned.photos.values()), shard_size)):
-            check_space(cache.root, tasks, config, backbone)
-            finished = _run(cache, config, tasks, gpu)
-            report.add(finished)
-            _drop_faults(scanned, finished.faults)
-            if not finished.faults:
-                break
-        entry = _entry(cache, config, backbone, planned, scanned)
-        if lacking := [stage.name for stage in stages if stage.name not in entry.shelves]:
-            raise PipelineError(
-                f"Shards of {', '.join(lacking)} are not in {cache.root} though the workers wrote them."
-            )
-        record(cache, entry)
-        _tidy(cache, stages, shard_size)
+        shard_size = min(512, max(256 if hardware.gpu else 64, len(scanned.photos) // 16_384 * 128))
+        shard_size, precision = config.compute.shard_size or shard_size, _precision(config, hardware)
+        works = [_work(cache, config.having({"backbone": name}), precision, only, scanned) for name in names]
+        for work in works:
+            # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
+            while tasks := work.tasks(cache, scanned, shard_size):
+                check_space(cache.root, tasks, work.config, work.backbone)
+                report.add(finished := _run(cache, work, tasks, hardware))
+                _drop_faults(scanned, finished.faults)
+                if not finished.faults:
+                    break
+        digests: dict[str, str] = {}
+        for work in reversed(works):
+            record(cache, entry := _entry(cache, work, scanned, names))
+            _tidy(cache, work.wanted, shard_size)
+            digests |= {entry.header.shelves[each.name]: digest_value(entry.keys[each.name]) for each in work.wanted}
     if receipt:
-        write_json(receipt, {stage.id: digest_value(entry.keys[stage.name]) for stage in stages})
+        write_json(receipt, digests)
     if report.flags["flat"]:
         log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
     faults = {image: str(report.faults.get(image) or scanned.prints[image].fault) for image in entry.skipped}
     return Precomputed(
         images=len(entry.manifest),
-        computed={stage.name: report.computed[stage.name] for stage in stages},
+        computed={each.name: report.computed[each.name] for each in works[0].wanted},
         skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],
         kept_whole=report.flags["whole"],
     )
 
 
-def _run(cache: Cache, config: Config, tasks: Sequence[Task], gpu: bool) -> Report:
+def _precision(config: Config, hardware: Hardware) -> str:
+    if config.precision == "auto" and config.compute.scheduler:
+        from pipeline.precompute.cluster import remote_precision
+
+        return remote_precision(config.compute)
+    return hardware.frozen_precision if config.precision == "auto" else config.precision
+
+
+def _work(cache: Cache, config: Config, precision: str, only: Collection[str], scanned: Scan) -> Work:
+    """With `precision=auto`, rows from other hardware serve too, if they leave nothing to compute."""
+    backbone = find_backbone(config.backbone)
+    work = Work.of(config, backbone, precision, only)
+    others = {header.precision for header in headers(cache).values()} - {None, "int8", precision}
+    if config.precision == "auto" and others and work.tasks(cache, scanned, len(scanned.photos)):
+        for other in (Work.of(config, backbone, str(name), only) for name in sorted(map(str, others))):
+            if not other.tasks(cache, scanned, len(scanned.photos)):
+                return other
+    return work
+
+
+def _run(cache: Cache, work: Work, tasks: Sequence[Task], hardware: Hardware) -> Report:
     from pipeline.precompute.cluster import run_tasks  # dask takes a second to import, which a no-op can save.
 
-    stages = {stage.id: stage for task in tasks for stage in task.stages}
-    for stage in stages.values():
-        cache.shelf(stage.id).label(stage.recipe)
-    compute = config.compute
-    passes = sum(len(task.photos) * len(task.stages) for task in tasks)
-    compiled = compute.compile == "always" or (compute.compile == "auto" and gpu and passes >= COMPILE_FROM)
-    job = Job(cache.root, compute.device, config.precision, compute.batch_size, compiled, tuple(stages))
+    extractors = {each.id: each for task in tasks for each in task.extractors}
+    for each in extractors.values():
+        cache.shard_set(each.id).create(each.recipe)
+    compute = work.config.compute
+    if compute.scheduler:
+        log.info("Computing on the cluster at %s, in %s", compute.scheduler, work.precision)
+    else:
+        (Hardware.find("cpu") if work.precision == "int8" else hardware).announce(compute.device, work.precision)
+    passes = sum(len(task.photos) * len(task.extractors) for task in tasks)
+    compiled = compute.compile == "always" or (compute.compile == "auto" and hardware.gpu and passes >= COMPILE_FROM)
+    job = Job(cache.root, compute.device, work.precision, None, compute.batch_size, compiled, tuple(extractors))
     return run_tasks(job, tasks, compute)
 
 
@@ -114,23 +147,37 @@ def _drop_faults(scanned: Scan, faults: Mapping[str, Unreadable]) -> None:
         raise PipelineError(f"No photo could be used. The last was {image}: {fault}")
 
 
-def _entry(cache: Cache, config: Config, backbone: Backbone, stages: Sequence[Stage], scanned: Scan) -> Entry:
+def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> Entry:
     images = scanned.manifest.images
     manifest = scanned.manifest.keep([row for row, image in enumerate(images) if image in scanned.photos])
-    shelves, keys = {}, {}
-    for stage in stages:
-        wanted, shelf = [stage.key(scanned.photos[image]) for image in manifest.images], cache.shelf(stage.id)
-        if all(key in shelf for key in wanted):
-            shelves[stage.name], keys[stage.name] = stage.id, wanted
+    shelves, older, keys = {}, dict[str, str](), {}
+    for name, extractor in work.plan.items():
+        wanted = [extractor.key(scanned.photos[image]) for image in manifest.images]
+        shards = cache.shard_set(extractor.id, work.older[extractor.id])
+        if all(key in shards for key in wanted):
+            folders = {shards.places[key][0].parent.name for key in wanted}
+            keys[name], shelves[name] = wanted, extractor.id if extractor.id in folders else work.older[extractor.id]
+            older |= {name: work.older[extractor.id]} if len(folders) > 1 else {}
+        elif extractor in work.wanted:
+            raise PipelineError(f"Shards of {name} are not in {cache.root} though the workers wrote them.")
+    header = Header(
+        written=0,
+        settings=work.config,
+        photos=len(manifest),
+        shelves=shelves,
+        older=older,
+        precision=work.precision,
+        together=together if len(together) > 1 else [],
+    )
     skipped = [image for image in dict.fromkeys(images) if image not in scanned.photos]
-    return Entry(fixed_settings(config), backbone, shelves, table_digests(config), manifest, keys, skipped)
+    return Entry(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
 
 
-def _tidy(cache: Cache, stages: Sequence[Stage], shard_size: int) -> None:
-    for stage in stages:
-        shelf = cache.shelf(stage.id)
-        for path in shelf.damaged:
+def _tidy(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:
+    for extractor in extractors:
+        shards = cache.shard_set(extractor.id)
+        for path in shards.damaged:
             shard.remove(path)
         with cache.without_readers() as alone:
             if alone:
-                shelf.merge_small(shard_size)
+                shards.merge_small(shard_size)

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from pipeline.catalog import fingerprints
 from pipeline.config import Config
 from pipeline.data.checks import find_problems
 from pipeline.data.datasets import read_dataset
@@ -12,7 +11,8 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.data.maps import imported_maps
 from pipeline.errors import PipelineError
-from pipeline.precompute.graph import File, Photo
+from pipeline.features.catalog import fingerprints
+from pipeline.features.graph import File, Photo
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)

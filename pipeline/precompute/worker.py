@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,10 +11,12 @@ import torch
 
 from pipeline.data.images import Unreadable
 from pipeline.errors import PipelineError
+from pipeline.features.graph import Arrays, Batch, Extractor, File, Prepared, Reader, check_finite, prepare, upstream
+from pipeline.features.models import Models, default_batch_size
+from pipeline.features.tokens import Encoding
 from pipeline.files import digest_value
 from pipeline.hardware import Hardware, cores
-from pipeline.precompute.graph import Arrays, Batch, File, Models, Prepared, Source, Stage, prepare, upstream
-from pipeline.precompute.plan import Task
+from pipeline.precompute.tasks import Task
 from pipeline.store.cache import Cache
 from pipeline.store.shard import write_shard
 
@@ -33,9 +34,11 @@ class Job:
     cache: Path
     device: str
     precision: str
+    """The arithmetic that the recipes name."""
+    threads: int | None
     batch_size: int | None
     compiled: bool
-    stages: tuple[str, ...]
+    extractors: tuple[str, ...]
 
 
 @dataclass
@@ -50,12 +53,6 @@ class Report:
         self.faults |= other.faults
 
 
-def default_batch_size(hardware: Hardware) -> int:
-    if not hardware.gpu:
-        return 4 if cores() <= 4 else 16
-    return 128 if torch.cuda.get_device_properties(hardware.device).total_memory > 20e9 else 32
-
-
 def release_models() -> None:
     with _turn:
         _models.clear()
@@ -67,13 +64,21 @@ def run_task(job: Job, task: Task, advance: Callable[[int], None]) -> Report:
     if not cache.exists():
         raise PipelineError(f"A worker cannot see the cache {job.cache}. All need the same paths on a shared disk.")
     hardware = Hardware.find(job.device, job.precision)
-    size = job.batch_size or default_batch_size(hardware)
-    needed = upstream(task.stages, stop=task.stored).values()
-    sources = [stage for stage in needed if isinstance(stage, Source) and stage.id not in task.stored]
-    report, kept = Report(), list[int]()
-    outputs: dict[str, Arrays] = {stage.id: {} for stage in task.stages}
+    if job.precision not in ("int8", hardware.frozen_precision):
+        raise PipelineError(
+            f"The workers' hardware differs: one cannot compute in {job.precision}. Set precision=float32."
+        )
+    if job.threads and job.threads != torch.get_num_threads():
+        torch.set_num_threads(job.threads)
+    needed = upstream(task.extractors, stop=task.stored).values()
+    size = job.batch_size or default_batch_size(
+        hardware, [each.backbone for each in needed if isinstance(each, Encoding)]
+    )
+    readers = [extractor for extractor in needed if isinstance(extractor, Reader) and extractor.id not in task.stored]
+    report, kept, watched = Report(), list[int](), list[tuple[str, torch.Tensor]]()
+    outputs: dict[str, Arrays] = {extractor.id: {} for extractor in task.extractors}
     with ThreadPoolExecutor(min(cores(), 8)) as pool:
-        decoded = pool.map(prepare, task.photos, [sources] * len(task.photos))
+        decoded = pool.map(prepare, task.photos, [readers] * len(task.photos))
         for start in range(0, len(task.photos), size):
             span = range(start, min(start + size, len(task.photos)))
             ready: dict[int, Prepared] = {}
@@ -85,37 +90,37 @@ def run_task(job: Job, task: Task, advance: Callable[[int], None]) -> Report:
                 else:
                     ready[index] = result
             if ready:
-                stored = {stage: rows[list(ready)].read_all() for stage, rows in task.stored.items()}
-                # Compiled blocks are kept to one shape: compiling again for a last, short batch never pays.
-                eager = job.compiled and len(ready) < size
-                with _turn, torch.compiler.set_stance("force_eager") if eager else nullcontext():
-                    batch = Batch(_models_for(job, hardware), task.stages, list(ready.values()), stored)
-                    for stage in task.stages:
-                        _collect(outputs[stage.id], _with_finite(batch[stage]), len(kept), len(task.photos))
+                stored = {extractor: rows[list(ready)].read_all() for extractor, rows in task.stored.items()}
+                with _turn:
+                    batch = Batch(_models_for(job, hardware), task.extractors, list(ready.values()), stored)
+                    for extractor in task.extractors:
+                        _collect(outputs[extractor.id], batch[extractor], len(kept), len(task.photos))
                     done = torch.cuda.current_stream().record_event() if hardware.gpu else None
                 kept += ready
+                watched += batch.finite
             advance(len(span))
     if kept:
         if done:
             done.synchronize()
-        for stage in task.stages:
-            _store(cache, stage, [stage.key(task.photos[index]) for index in kept], outputs.pop(stage.id), report)
+        check_finite(watched)
+        for extractor in task.extractors:
+            _store(
+                cache,
+                extractor,
+                [extractor.key(task.photos[index]) for index in kept],
+                outputs.pop(extractor.id),
+                report,
+            )
     return report
 
 
 def _models_for(job: Job, hardware: Hardware) -> Models:
     """This job's models. Those of an earlier job are dropped, so a long-lived worker does not fill up."""
-    key = digest_value([job.stages, job.device, job.precision, job.compiled])
+    key = digest_value([job.extractors, job.device, job.precision, job.compiled])
     if key not in _models:
         _models.clear()
-        _models[key] = Models(hardware, job.compiled)
+        _models[key] = Models(hardware, job.compiled, int8=job.precision == "int8")
     return _models[key]
-
-
-def _with_finite(arrays: Arrays) -> Arrays:
-    """Check for overflow where the arrays are, which on a GPU costs next to nothing."""
-    sums = [a.reshape(len(a), -1).sum(1, dtype=torch.float32) for a in arrays.values() if a.is_floating_point()]
-    return arrays | ({"finite": torch.stack(sums).isfinite().all(0)} if sums else {})
 
 
 def _collect(outputs: Arrays, arrays: Arrays, start: int, capacity: int) -> None:
@@ -125,10 +130,8 @@ def _collect(outputs: Arrays, arrays: Arrays, start: int, capacity: int) -> None
         outputs[name][start : start + len(array)].copy_(array, non_blocking=True)
 
 
-def _store(cache: Cache, stage: Stage, keys: list[str], outputs: Arrays, report: Report) -> None:
+def _store(cache: Cache, extractor: Extractor, keys: list[str], outputs: Arrays, report: Report) -> None:
     arrays = {name: array[: len(keys)].numpy() for name, array in outputs.items()}
-    if "finite" in arrays and not arrays.pop("finite").all():
-        raise PipelineError(f"{stage.name} came out as NaN or infinite. Check the weights, or --set precision=float32.")
-    write_shard(cache.shelf(stage.id).folder, keys, arrays)
-    report.computed[stage.name] += len(keys)
+    write_shard(cache.shard_set(extractor.id).folder, keys, arrays)
+    report.computed[extractor.name] += len(keys)
     report.flags.update({name: int(arrays[name].sum()) for name in FLAGS if name in arrays})

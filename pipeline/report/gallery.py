@@ -1,10 +1,10 @@
-"""Right and wrong predictions, each with its views and where the fusion attends (SalientFusion's Fig. 5)."""
+"""Right and wrong predictions and the worst mistakes, each with its views and where the fusion attends (SalientFusion's Fig. 5)."""
 
 import base64
 import io
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,11 +12,10 @@ from matplotlib import colormaps
 from PIL import Image
 
 from pipeline.data.images import Unreadable, load_image
-from pipeline.data.manifest import Pair
-from pipeline.evaluation.candidates import Trial
+from pipeline.evaluation.answers import Answers
 from pipeline.frozen.views import depth_view, foreground_view, unpack_mask
 from pipeline.methods.salientfusion.model import SalientFusion
-from pipeline.training.evaluate import Judge
+from pipeline.recognition.evaluator import Evaluator
 
 EACH = 6
 
@@ -24,50 +23,57 @@ EACH = 6
 @dataclass(frozen=True)
 class Card:
     file: str
-    truth: Pair
+    truth: str
     unseen: bool
-    guesses: list[tuple[Pair, float]]
+    guesses: list[tuple[str, float]]
     views: dict[str, str]
     """Pictures as data addresses."""
     fault: str | None
 
 
-def gallery(judge: Judge, trial: Trial) -> dict[str, list[Card]]:
-    """Photos are drawn at random, one for each pair at most, so the gallery is no pick of the best."""
-    drawn = np.random.default_rng(0).permutation(len(trial.rows))[:512]
-    sample = replace(trial, rows=trial.rows[drawn], truth=trial.truth[drawn])
-    probabilities = np.exp(judge.log_probabilities(sample))
-    chosen: dict[str, dict[int, Card]] = {"Right": {}, "Wrong": {}}
-    images = judge.run.entry.manifest.images
-    folder = os.path.commonpath([os.path.dirname(image) for image in images])
-    for row, truth, scores in zip(sample.rows, sample.truth, probabilities):
-        cards = chosen["Right" if scores.argmax() == truth else "Wrong"]
-        if len(cards) < EACH and truth not in cards:
-            try:
-                views, fault = _views(judge, row), None
-            except Unreadable as error:
-                views, fault = {}, str(error)
-            guesses = [(trial.pairs[column], float(scores[column])) for column in np.argsort(-scores)[:3]]
-            file = os.path.relpath(images[row], folder)
-            cards[truth] = Card(file, trial.pairs[truth], not trial.seen[truth], guesses, views, fault)
-    return {title: list(cards.values()) for title, cards in chosen.items()}
+def gallery(evaluator: Evaluator, rows: np.ndarray, names: list[str], answers: Answers) -> dict[str, list[Card]]:
+    """Each part shows a dish once at most. The first two are drawn at random, so they are no pick of the best."""
+    manifest, seen = evaluator.manifest, set(evaluator.model.vocabulary.seen)
+    folder = os.path.commonpath([os.path.dirname(image) for image in manifest.images])
+
+    def cards(places: np.ndarray) -> list[Card]:
+        return list(map(card, places[np.sort(np.unique(answers.truth[places], return_index=True)[1])][:EACH]))
+
+    def card(place: int) -> Card:
+        row = rows[place]
+        try:
+            views, fault = _views(evaluator, row), None
+        except Unreadable as error:
+            views, fault = {}, str(error)
+        guesses = [(names[c], float(p)) for c, p in zip(answers.choices[place, :3], answers.probabilities[place])]
+        file, unseen = os.path.relpath(manifest.images[row], folder), manifest.labels[row] not in seen
+        return Card(file, names[answers.truth[place]], unseen, guesses, views, fault)
+
+    drawn, surest = np.random.default_rng(0).permutation(len(rows)), np.argsort(-answers.probabilities[:, 0])
+    return {
+        "right": cards(drawn[answers.right[drawn]]),
+        "wrong": cards(drawn[~answers.right[drawn]]),
+        "worst": cards(surest[~answers.right[surest]]),
+    }
 
 
-def _views(judge: Judge, row: int) -> dict[str, str]:
-    entry, frame = judge.run.entry, judge.run.backbone.frame
+def _views(evaluator: Evaluator, row: int) -> dict[str, str]:
+    entry = evaluator.run.entries[0]
+    frame = entry.backbone.frame
     pixels, box = (torch.tensor(part)[None] for part in frame.cut(load_image(entry.manifest.images[row])))
 
-    def stored(stage: str, array: str) -> torch.Tensor:
-        return torch.from_numpy(entry.rows(judge.cache, stage)[[row]].read(array))
+    def stored(extractor: str, array: str) -> torch.Tensor:
+        return torch.from_numpy(entry.rows(evaluator.cache, extractor)[[row]].read(array))
 
     views = {"original": pixels[0].numpy()}
-    if "masks" in entry.shelves:
+    if "masks" in entry.keys:
         views["foreground"] = foreground_view(pixels, box, unpack_mask(stored("masks", "mask")))[0][0].numpy()
-    if "depth" in entry.shelves:
+    if "depth" in entry.keys:
         views["depth"] = depth_view(box, stored("depth", "depth"), frame.size)[0].numpy()
-    if isinstance(method := judge.method, SalientFusion) and method.fusion:
+    if isinstance(method := evaluator.model.method, SalientFusion) and method.fusion:
         with torch.no_grad(), method.context.hardware.heads():
-            weights = method.fusion.summary(next(judge.features(np.array([row])).in_order(1)))[1][0, 1:]
+            features = next(evaluator.source(np.array([row])).stream(method.reads))
+            weights = method.fusion.summary(method.by_view(features))[1][0, 1:]
         views["attention"] = _heat(views["original"], weights.float().cpu().numpy())
     return {name: _address(view) for name, view in views.items()}
 

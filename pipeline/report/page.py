@@ -2,106 +2,114 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from pipeline.evaluation.candidates import Trial
+from pipeline.data.manifest import Manifest
+from pipeline.evaluation.answers import Answers
 from pipeline.files import digest_value, write_bytes
+from pipeline.recognition.evaluator import Evaluator, Report, curve_points
+from pipeline.recognition.run import Run
 from pipeline.report.gallery import gallery
 from pipeline.report.plots import COLOURS, Line, chart
 from pipeline.store.cache import Cache
-from pipeline.training.evaluate import Judge, Protocol, curve_points
-from pipeline.training.runs import Run
 
-GRID_ATTRIBUTES, GRID_OBJECTS, CONFUSIONS = 30, 72, 10
+GRID_ATTRIBUTES, GRID_OBJECTS, CONFUSIONS, DISHES = 30, 72, 10, 100
+
+
+@dataclass
+class Compared:
+    """One line of the table of runs."""
+
+    label: str
+    run: Run
+    colour: str
+    comparable: bool
+    metrics: dict[str, Report]
 
 
 def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
-    """Compare `runs` on their test photos, and look closely at the last."""
-    focus = runs[-1]
-    manifest = focus.entry.manifest
+    """Compare `runs` on photos that they were not trained on, and look closely at the last."""
+    manifest, stages = runs[-1].entries[0].manifest, Counter(run.record.stage for run in runs)
+    compositional = len(manifest.vocabulary.seen) < len(manifest.vocabulary.labels) and bool(manifest.rows("test"))
     worlds = ["closed", "real"] if manifest.rows("real") else ["closed"]
-    cache, labels = Cache(root), _labels(runs)
-    rows: list[dict[str, Any]] = []
-    curves: dict[str, list[Line]] = {world: [] for world in worlds}
-    with cache.reading():
-        for index, (run, label) in enumerate(zip(runs, labels)):
-            row: dict[str, Any] = {"label": label, "run": run, "colour": COLOURS[index % len(COLOURS)], "metrics": {}}
-            judge = Judge(run, cache)
+    curves: dict[str, list[Line]] = {world: [] for world in worlds if compositional}
+    rows = []
+    with (cache := Cache(root)).reading():
+        for run, colour in zip(runs, cycle(COLOURS)):
+            label = run.record.stage + ("" if stages[run.record.stage] == 1 else f" {run.record.id[:6]}")
+            rows.append(row := Compared(label, run, colour, _test_set(run) == _test_set(runs[-1]), {}))
+            evaluator = Evaluator(run, cache)
+            split = "val" if evaluator.manifest.rows("val") and not evaluator.manifest.rows("test") else "test"
             for world in worlds:
-                judge = judge.under(Protocol(world))
-                row["metrics"][world] = judge.metrics("test")
-                points = curve_points(judge.finalists("test")[1])
-                curves[world].append(
-                    Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], row["colour"])
-                )
-            rows.append(row | {"comparable": _test_set(run) == _test_set(focus)})
-        trial, finalists = judge.finalists("test")
-        choices = finalists.choices(focus.fit(names=False)["calibration"]["bias"])
-        cards = gallery(judge, trial)
+                evaluator = evaluator.in_world(world)
+                row.metrics[world] = evaluator.metrics(split)
+                if compositional and not evaluator.cross_validated(split):
+                    points = curve_points(evaluator.finalists(split)[1])
+                    curves[world].append(
+                        Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], colour)
+                    )
+        photos, names, answers = evaluator.answers(split)
+        photos, answers = photos[answers.truth >= 0], answers[answers.truth >= 0]
+        cards = gallery(evaluator, photos, names, answers)
 
     def history(key: str) -> list[Line]:
-        known = [(row, [entry for entry in row["run"].history if entry.get(key) is not None]) for row in rows]
-        return [
-            Line(row["label"], [e["epoch"] for e in es], [e[key] for e in es], row["colour"]) for row, es in known if es
-        ]
+        known = [(row, [epoch for epoch in row.run.record.history if epoch.get(key) is not None]) for row in rows]
+        return [Line(row.label, [e["epoch"] for e in es], [e[key] for e in es], row.colour) for row, es in known if es]
 
-    wrong = choices != trial.truth
-    mistakes = Counter(zip(trial.truth[wrong].tolist(), choices[wrong].tolist())).most_common(CONFUSIONS)
-    photos = np.bincount(trial.truth)
+    details, counts = answers.details(names), np.bincount(answers.truth)
+    mistakes = Counter(zip(answers.truth[~answers.right].tolist(), answers.choices[~answers.right, 0].tolist()))
+    coverage = [[point[key] for point in details["coverage"]] for key in ("answered", "top1")]
+    charts = {
+        f"{world} world": chart(lines, "unseen accuracy (%)", "seen accuracy (%)") for world, lines in curves.items()
+    }
+    charts["answering only the surest photos"] = chart(
+        [Line("", coverage[0], coverage[1], rows[-1].colour)], "photos answered (%)", "top-1 (%)"
+    )
+    for title, key in (("training loss", "loss"), ("validation AUC", "auc")):
+        charts |= {title: chart(lines, "epoch", title)} if (lines := history(key)) else {}
     environment = Environment(loader=PackageLoader("pipeline.report", "."), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("page.html").render(
         manifest=manifest,
-        focus=focus,
-        label=labels[-1],
+        focus=rows[-1],
+        compositional=compositional,
+        measured_on="cross-validated" if evaluator.cross_validated(split) else split,
         worlds=worlds,
         rows=rows,
-        photos=len(trial.rows),
-        curves={
-            world: Markup(chart(lines, "unseen accuracy (%)", "seen accuracy (%)")) for world, lines in curves.items()
-        },
-        training={
-            title: Markup(chart(lines, "epoch", title))
-            for title, key in (("training loss", "loss"), ("validation AUC", "auc"))
-            if (lines := history(key))
-        },
-        grid=_grid(focus, trial, choices),
-        confusions=[
-            (trial.pairs[truth], trial.pairs[guess], count, int(photos[truth])) for (truth, guess), count in mistakes
-        ],
+        photos=len(photos),
+        charts={title: Markup(svg) for title, svg in charts.items()},
+        grid=_grid(manifest, photos, answers) if compositional else None,
+        dishes=sorted(details["dishes"], key=lambda dish: dish["top1"])[:DISHES],
+        confusions=[(names[a], names[b], n, int(counts[a])) for (a, b), n in mistakes.most_common(CONFUSIONS)],
         gallery=cards,
     )
     write_bytes(out, page.encode(errors="replace"))
 
 
-def _labels(runs: Sequence[Run]) -> list[str]:
-    stages = Counter(run.stage for run in runs)
-    return [run.stage if stages[run.stage] == 1 else f"{run.stage} {run.id[:6]}" for run in runs]
-
-
 def _test_set(run: Run) -> str:
-    manifest = run.entry.manifest
-    keys = run.entry.keys["tokens-original"]
-    return digest_value(sorted((keys[row], manifest.pairs[row]) for row in manifest.rows("test", "real")))
+    manifest, keys = run.entries[0].manifest, run.entries[0].keys["tokens-original"]
+    return digest_value(sorted((keys[row], manifest.labels[row]) for row in manifest.rows("test", "real")))
 
 
-def _grid(run: Run, trial: Trial, choices: np.ndarray) -> dict[str, Any]:
+def _grid(manifest: Manifest, rows: np.ndarray, answers: Answers) -> dict[str, object]:
     """Accuracy for each pair with test photos. Of a large vocabulary, the words with the most photos."""
-    photos = np.bincount(trial.truth, minlength=len(trial.pairs))
-    right = np.bincount(trial.truth, choices == trial.truth, minlength=len(trial.pairs))
+    pairs, seen = [manifest.labels[row][:2] for row in rows], {label[:2] for label in manifest.vocabulary.seen}
+    photos, right = Counter(pairs), Counter(pair for pair, hit in zip(pairs, answers.right) if hit)
     cells = {
-        pair: {"photos": int(count), "accuracy": hits / count if count else None, "unseen": not seen}
-        for pair, count, hits, seen in zip(trial.pairs, photos, right, trial.seen)
+        pair: {
+            "photos": photos[pair],
+            "accuracy": right[pair] / photos[pair] if photos[pair] else None,
+            "unseen": pair not in seen,
+        }
+        for pair in {*photos, *seen}
     }
-    shown = []
-    for side, (words, limit) in enumerate(
-        ((run.vocabulary.attributes, GRID_ATTRIBUTES), (run.vocabulary.objects, GRID_OBJECTS))
-    ):
-        counts = np.bincount(trial.words[:, side], photos, minlength=len(words))
-        shown.append(sorted(words[index] for index in np.argsort(-counts, kind="stable")[:limit]))
-    whole = shown == [run.vocabulary.attributes, run.vocabulary.objects]
-    return {"attributes": shown[0], "objects": shown[1], "cells": cells, "whole": whole}
+    shown, every = [], [manifest.vocabulary.attributes, manifest.vocabulary.objects]
+    for side, limit in enumerate((GRID_ATTRIBUTES, GRID_OBJECTS)):
+        counts = Counter(pair[side] for pair in pairs)
+        shown.append(sorted(sorted(every[side], key=counts.__getitem__, reverse=True)[:limit]))
+    return {"attributes": shown[0], "objects": shown[1], "cells": cells, "whole": shown == every}

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -27,8 +28,8 @@ STYLE = {
 @dataclass(frozen=True)
 class Line:
     label: str
-    x: Sequence[float]
-    y: Sequence[float]
+    x: Sequence[Any]
+    y: Sequence[Any]
     colour: str
     spread: Sequence[float] | None = None
 

@@ -1,1 +1,1 @@
-"""HDF5 shards of keyed rows. This package knows nothing of models or labels; cache/README.md has the format."""
+"""What is kept on disk: shards of keyed rows, tensor files and journals. It knows nothing of models or labels."""

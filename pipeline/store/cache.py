@@ -1,4 +1,4 @@
-"""The cache folder: its format version, its locks and its shelves."""
+"""The cache folder: its format version, its locks and its shard sets."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +8,7 @@ from pipeline.errors import PipelineError
 from pipeline.files import UNFINISHED, locked, read_json, try_lock, write_json
 from pipeline.outputs import claim, json_with
 from pipeline.store.shard import FORMAT_VERSION
-from pipeline.store.shelf import Shelf
+from pipeline.store.shard_set import ShardSet
 
 
 class Cache:
@@ -27,11 +27,11 @@ class Cache:
     def exists(self) -> bool:
         return self._format.is_file()
 
-    def shelf(self, name: str) -> Shelf:
-        return Shelf(self.root / "shards" / name)
+    def shard_set(self, name: str, older: str | None = None) -> ShardSet:
+        return ShardSet(self.root / "shards" / name, self.shard_set(older) if older and older != name else None)
 
-    def shelves(self) -> list[Shelf]:
-        return [Shelf(recipe.parent) for recipe in sorted(self.root.glob("shards/*/recipe.json"))]
+    def shard_sets(self) -> list[ShardSet]:
+        return [ShardSet(recipe.parent) for recipe in sorted(self.root.glob("shards/*/recipe.json"))]
 
     def unfinished(self) -> list[Path]:
         """What interrupted writers left behind."""

@@ -1,1 +1,1 @@
-"""Train from the cache, keep the runs, and judge them."""
+"""The gradient loop, runs' identities, and calibration."""

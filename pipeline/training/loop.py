@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +13,19 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.config import Schedule
-from pipeline.errors import PipelineError
-from pipeline.evaluation.metrics import Metrics
-from pipeline.methods.base import Method
-from pipeline.training.features import Features
+from pipeline.errors import Damaged, PipelineError
+from pipeline.evaluation.metrics import Metrics, merit
+from pipeline.features.shards import ShardSource
+from pipeline.files import write_bytes
+from pipeline.methods.base import Fit, Loss, Method, Partners
+from pipeline.store.tensors import load_tensors, tensor_bytes
 from pipeline.training.step import Stepper
-from pipeline.training.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
 SAVE_EVERY = 20.0
+LEAST_PATIENCE = 40
+"""Steps. On a small dataset a few epochs are too few steps to say that learning has stopped."""
 GRAPH_FROM = 50
 """Steps from which capturing a CUDA graph repays its start-up."""
 
@@ -37,87 +39,102 @@ class Progress:
     best_epoch: int = 0
     best: Metrics = field(default_factory=dict)
     """How that epoch validated."""
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[dict[str, float | None]] = field(default_factory=list)
 
 
-def merit(metrics: Metrics) -> float:
-    """Validation AUC; for a split that lacks seen or unseen photos, the accuracy that it has."""
-    return next((value for name in ("auc", "unseen", "seen") if (value := metrics.get(name)) is not None), 0.0)
-
-
-def plan_epoch(method: Method, labels: np.ndarray, size: int, seed: int, epoch: int) -> list[np.ndarray]:
+def plan_epoch(truth: np.ndarray, size: int, seed: int, epoch: int, partners: Partners | None) -> list[np.ndarray]:
     """An epoch's batches, from the seed alone, so that a resumed run meets the same ones."""
     generator = np.random.default_rng([seed, epoch])
-    batches = np.split(generator.permutation(len(labels)), range(size, len(labels), size))
-    partners = method.partners(labels, generator)
-    return batches if partners is None else [np.concatenate([rows, partners[rows]]) for rows in batches]
+    batches = np.split(generator.permutation(len(truth)), range(size, len(truth), size))
+    if not partners:
+        return batches
+    drawn = partners(truth, generator)
+    return [np.concatenate([rows, drawn[rows]]) for rows in batches]
 
 
-def fit(
+def descend(
     method: Method,
-    features: Features,
-    labels: np.ndarray,
+    loss: Loss,
+    source: ShardSource,
+    truth: np.ndarray,
     schedule: Schedule,
     seed: int,
-    validate: Callable[[], Metrics] | None,
-    checkpoint: Path,
-) -> Progress:
+    partners: Partners | None = None,
+    validate: Callable[[], Metrics] | None = None,
+    checkpoint: Path | None = None,
+) -> Fit:
     """Train, and leave `method` with its best weights. The untrained ones compete too, as epoch 0."""
-    hardware, steps = method.context.hardware, math.ceil(len(labels) / schedule.batch_size)
+    hardware, steps = method.context.hardware, math.ceil(len(truth) / schedule.batch_size)
     when = method.context.config.compute.compile
-    stepper = Stepper(method, schedule, when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM))
+    graphed = when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM)
+    stepper = Stepper(method, loss, schedule, graphed)
     progress, best, saved_at = Progress(), dict[str, Tensor](), time.monotonic()
 
     def save() -> None:
         nonlocal saved_at
-        save_tensors(checkpoint, stepper.state() | {f"best/{name}": w for name, w in best.items()}, asdict(progress))
+        if checkpoint:
+            state = stepper.state() | {f"best/{name}": weights for name, weights in best.items()}
+            write_bytes(checkpoint, tensor_bytes(state, asdict(progress)))
         saved_at = time.monotonic()
 
-    def review(loss: float | None, seconds: float) -> None:
+    def review(mean_loss: float | None, seconds: float) -> None:
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
         metrics = validate() if validate and due else {}
-        progress.history.append({"epoch": progress.epoch, "loss": loss, "seconds": seconds, **metrics})
+        progress.history.append({"epoch": progress.epoch, "loss": mean_loss, "seconds": seconds, **metrics})
         if not validate or (metrics and merit(metrics) >= merit(progress.best)):
             progress.best_epoch, progress.best = progress.epoch, metrics
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
 
-    if checkpoint.exists():
-        state, notes = load_tensors(checkpoint)
+    def stalled() -> bool:
+        """Whether `patience` validations, spanning enough steps to tell, have passed without a better one."""
+        since = progress.epoch - progress.best_epoch
+        return since >= (schedule.patience or math.inf) * schedule.validate_every and since * steps >= LEAST_PATIENCE
+
+    if resumed := _resume(checkpoint):
+        state, progress = resumed
         stepper.restore(state)
-        progress = Progress(**notes)
         best.update((name, state[f"best/{name}"]) for name in stepper.parameters)
-        log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
     else:
         review(None, 0)
 
-    with tqdm(
-        total=steps * schedule.epochs, initial=steps * progress.epoch + progress.step, unit=" steps", mininterval=1
-    ) as bar:
-        while progress.epoch < schedule.epochs:
+    done = steps * progress.epoch + progress.step
+    with tqdm(total=steps * schedule.epochs, initial=done, unit=" steps", mininterval=1) as bar:
+        while progress.epoch < schedule.epochs and not stalled():
             started = time.monotonic()
             decays = progress.epoch // schedule.decay_every if schedule.decay_every else 0
             stepper.rate.fill_(schedule.lr * schedule.decay**decays)
-            batches = plan_epoch(method, labels, schedule.batch_size, seed, progress.epoch)
+            batches = plan_epoch(truth, schedule.batch_size, seed, progress.epoch, partners)
             usual, batches = len(batches[0]), batches[progress.step :]
-            truths = hardware.put(torch.from_numpy(labels[np.concatenate(batches)])).split([len(b) for b in batches])
+            truths = hardware.put(torch.from_numpy(truth[np.concatenate(batches)])).split([len(b) for b in batches])
             method.train()
-            for inputs, truth in zip(features.batches(batches), truths):
-                stepper(inputs, truth, full=len(truth) == usual)
+            for features, right in zip(source.batches(method.reads, batches), truths):
+                stepper(features, right, full=len(right) == usual)
                 progress.step += 1
                 bar.update()
                 if progress.step < steps and time.monotonic() - saved_at > SAVE_EVERY:
                     save()
-            if not math.isfinite(loss := stepper.total.item() / steps):
+            if not math.isfinite(mean := stepper.total.item() / steps):
                 raise PipelineError(f"The loss is not finite in epoch {progress.epoch + 1}. Lower the stage's lr.")
             stepper.total.zero_()
             progress.epoch, progress.step = progress.epoch + 1, 0
-            review(loss, time.monotonic() - started)
-            bar.set_postfix_str(
-                f"loss {loss:.3f}, best validation {merit(progress.best):.1f} in epoch {progress.best_epoch}",
-                refresh=False,
-            )
+            review(mean, time.monotonic() - started)
+            note = f", best validation {merit(progress.best):.1f} in epoch {progress.best_epoch}" if validate else ""
+            bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:
                 save()
     for name, parameter in stepper.parameters.items():
         parameter.data.copy_(best[name])
-    return progress
+    return Fit(progress.history, progress.best_epoch)
+
+
+def _resume(checkpoint: Path | None) -> tuple[dict[str, Tensor], Progress] | None:
+    if not (checkpoint and checkpoint.exists()):
+        return None
+    try:
+        state, notes = load_tensors(checkpoint)
+    except Damaged:
+        log.warning("%s is damaged, so training starts from the beginning", checkpoint)
+        return None
+    progress = Progress(**notes)
+    log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
+    return state, progress

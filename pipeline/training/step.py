@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from pipeline.config import Schedule
-from pipeline.methods.base import Inputs, Method
+from pipeline.features.source import Features
+from pipeline.methods.base import Loss, Method
 
 WARM_UP = 3
 RUN_AHEAD = 4
 
 
 class Stepper:
-    def __init__(self, method: Method, schedule: Schedule, graphed: bool) -> None:
-        self.method, self.hardware = method, method.context.hardware
+    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool) -> None:
+        self.loss, self.hardware = loss, method.context.hardware
         self.parameters = {name: p for name, p in method.named_parameters() if p.requires_grad}
         gpu = self.hardware.gpu
         self.rate = torch.tensor(schedule.lr, device=self.hardware.device)
@@ -22,21 +23,21 @@ class Stepper:
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
         self._graphed, self._steps = graphed and gpu, 0
-        self._graph: tuple[torch.cuda.CUDAGraph, Inputs, Tensor] | None = None
+        self._graph: tuple[torch.cuda.CUDAGraph, Features, Tensor] | None = None
         self._stream = torch.cuda.Stream() if gpu else None
         self._queued: list[torch.cuda.Event] = []
 
-    def __call__(self, inputs: Inputs, labels: Tensor, full: bool) -> None:
+    def __call__(self, features: Features, truth: Tensor, full: bool) -> None:
         """`full` says that the batch has the usual size."""
         if not self._stream:
-            self._step(inputs, labels)
+            self._step(features, truth)
         elif self._graphed and full and self._steps >= WARM_UP:
-            self._replay(inputs, labels)
+            self._replay(features, truth)
         else:
             # Capture needs the steps before it to have run on the stream that it will use.
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._step(inputs, labels)
+                self._step(features, truth)
             torch.cuda.current_stream().wait_stream(self._stream)
         self._steps += 1
         if self._stream:
@@ -45,28 +46,28 @@ class Stepper:
             if len(self._queued) > RUN_AHEAD:
                 self._queued.pop(0).synchronize()
 
-    def _step(self, inputs: Inputs, labels: Tensor) -> None:
+    def _step(self, features: Features, truth: Tensor) -> None:
         self.optimizer.zero_grad()
         with self.hardware.heads():
-            loss = self.method.loss(inputs, labels)
+            loss = self.loss(features, truth)
         loss.backward()
         self.optimizer.step()
         self.total += loss.detach()
 
-    def _replay(self, inputs: Inputs, labels: Tensor) -> None:
+    def _replay(self, features: Features, truth: Tensor) -> None:
         if not self._graph:
             self._graph = (
                 torch.cuda.CUDAGraph(),
-                {name: value.clone() for name, value in inputs.items()},
-                labels.clone(),
+                {name: value.clone() for name, value in features.items()},
+                truth.clone(),
             )
             # Reader threads go on pinning memory meanwhile, which the default mode would take for an error.
             with torch.cuda.graph(self._graph[0], stream=self._stream, capture_error_mode="thread_local"):
                 self._step(*self._graph[1:])
-        graph, fixed_inputs, fixed_labels = self._graph
-        for name, value in inputs.items():
-            fixed_inputs[name].copy_(value)
-        fixed_labels.copy_(labels)
+        graph, fixed_features, fixed_truth = self._graph
+        for name, value in features.items():
+            fixed_features[name].copy_(value)
+        fixed_truth.copy_(truth)
         graph.replay()
 
     def state(self) -> dict[str, Tensor]:

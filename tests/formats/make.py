@@ -1,4 +1,4 @@
-"""Store a small cache and its runs in today's format: `python -m tests.formats.make`, once for each new version."""
+"""Store a small cache, its runs and an export in today's format: `python -m tests.formats.make`."""
 
 import json
 import shutil
@@ -9,11 +9,16 @@ import numpy as np
 import torch
 
 from pipeline import api
+from pipeline.features.entry import FORMAT_VERSION as DATASET_VERSION
+from pipeline.recognition.record import FORMAT_VERSION as RUN_VERSION
+from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION
 from pipeline.store.shard import FORMAT_VERSION as CACHE_VERSION
-from pipeline.training.runs import FORMAT_VERSION as RUN_VERSION
 from tests import tiny
 
-ARCHIVE = Path(__file__).parent / f"cache-{CACHE_VERSION}-run-{RUN_VERSION}.tar.xz"
+ARCHIVE = (
+    Path(__file__).parent
+    / f"cache-{CACHE_VERSION}-dataset-{DATASET_VERSION}-run-{RUN_VERSION}-export-{EXPORT_VERSION}.tar.xz"
+)
 STAGES = ("debias", "hdaoe", "tail", "best")
 PHOTO = "images/red/disc/0.png"
 
@@ -51,10 +56,13 @@ def main(folder=Path("/tmp/project")):
     api.precompute(cache=folder / "cache", settings=inputs(folder))
     settings = {key: value for key, value in tiny.settings(folder).items() if key in ("prompts", "fusion", *STAGES)}
     settings |= {"compute.device": "cpu"}
-    runs = [api.train(stage, cache=folder / "cache", runs=folder / "runs", settings=settings) for stage in STAGES]
+    own = {"best": settings | {"views": ["original"]}}
+    runs = [api.train(s, cache=folder / "cache", runs=folder / "runs", settings=own.get(s, settings)) for s in STAGES]
     recognizer = api.Recognizer.load(runs[-1])
     recognizer.add("brown fox", photos=folder / "images/green/ring")
     recognizer.save()
+    api.export(runs[-1], folder / "export", cache=folder / "cache")
+    shutil.rmtree(folder / "runs/.texts")
     expected = {str(run.relative_to(folder)): outcome(folder, run) for run in runs}
     (folder / "expected.json").write_text(json.dumps(expected))
     shutil.make_archive(str(ARCHIVE).removesuffix(".tar.xz"), "xztar", folder)

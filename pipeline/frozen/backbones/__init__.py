@@ -6,16 +6,26 @@ from types import ModuleType
 
 from pipeline.errors import PipelineError, choose
 from pipeline.files import read_json
-from pipeline.frozen.backbones import clip, siglip, vit
+from pipeline.frozen.backbones import clip, siglip, timm, vit
 from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, TextTower
 from pipeline.frozen.description import Backbone
+from pipeline.frozen.torchscript import is_torchscript
 from pipeline.frozen.weights import find_weights, loading, read_tensors
 from pipeline.hardware import Hardware
 
-FAMILIES: dict[str, ModuleType] = {"open_clip": clip, "siglip": siglip, "vit": vit}
+FAMILIES: dict[str, ModuleType] = {
+    "open_clip": clip,
+    "clip": clip,
+    "timm": timm,
+    "siglip": siglip,
+    "vit": vit,
+    "dinov2": vit,
+}
 NAMES = {
     "clip-l14": "ViT-L-14-quickgelu:openai",
     "siglip-b16": "google/siglip-base-patch16-224",
+    "siglip2-b16": "google/siglip2-base-patch16-224",
+    "dinov2-s14": "facebook/dinov2-small",
     "vit-b16": "google/vit-base-patch16-224",
 }
 
@@ -25,6 +35,8 @@ def find_backbone(name: str) -> Backbone:
     source = NAMES.get(name, name).removeprefix("hf-hub:").removeprefix("local-dir:")
     path = Path(source).expanduser()
     if path.is_file():
+        if path.stem.startswith("ViT-") and is_torchscript(path):  # OpenAI names its files after their architecture.
+            return clip.describe_named(name, path.stem.removesuffix("px"), source)
         raise PipelineError(f"Name the architecture of {name} too, as in --backbone ViT-L-14-quickgelu:{name}.")
     if not path.is_dir():
         if ":" in source or source.startswith("ViT-"):
@@ -33,7 +45,7 @@ def find_backbone(name: str) -> Backbone:
         if "/" not in source:
             raise PipelineError(
                 f"Unknown backbone {name!r}. Choose from: {', '.join(NAMES)}; or give a folder, a hub model, "
-                "or an open_clip ViT as ARCHITECTURE:TAG or ARCHITECTURE:FILE."
+                "or an open_clip model as ARCHITECTURE:TAG or ARCHITECTURE:FILE."
             )
     weights = find_weights(source, WAYS_ON)
     with loading(name, WAYS_ON):

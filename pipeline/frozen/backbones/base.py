@@ -1,7 +1,7 @@
 """What every family of backbones provides. Axes: B batch, T tokens, D width."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,19 +37,19 @@ class ImageEncoder(nn.Module, ABC):
         """Token 0 of `project` alone, [B, D]."""
         return self.project(hidden[:, :1])[:, 0]
 
-    def step(self, block: nn.Module, hidden: Tensor) -> Tensor:
-        return block(hidden)
+    def forward(self, pixels: Tensor, tails: Sequence[int] = (), patches: bool = True) -> tuple[Tensor, ...]:
+        """Tokens of pixels [B, S, S, 3] in 0..255, then for each k in `tails` the state before the last k blocks.
 
-    def forward(self, pixels: Tensor, tails: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
-        """Tokens of pixels [B, S, S, 3] in 0..255, and for each k in `tails` the state before the last k blocks."""
+        Without `patches`, the tokens are the pooled vector alone, [B, 1, D].
+        """
         # Embedding is cheap, and rounding there causes half of bfloat16's error in the tokens.
         with torch.autocast(pixels.device.type, enabled=False):
             hidden, kept = self.embed(self.standardize(pixels)), {}
         for index, block in enumerate(self.blocks):
             if (left := len(self.blocks) - index) in tails:
                 kept[left] = hidden
-            hidden = self.step(block, hidden)
-        return self.project(hidden), kept
+            hidden = block(hidden)
+        return self.project(hidden) if patches else self.pool(hidden)[:, None], *(kept[k] for k in tails)
 
 
 Token = tuple[int, int]

@@ -1,6 +1,8 @@
 """CLIP and its kin, through open_clip."""
 
+import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,24 @@ from torch import Tensor, nn
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.frozen.backbones import clip_formats
 from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, Packed, TextTower, Token
 from pipeline.frozen.description import Backbone, Weights
 from pipeline.frozen.frame import Frame
-from pipeline.frozen.weights import find_weights, loading, read_tensors, weights_at
+from pipeline.frozen.torchscript import is_torchscript
+from pipeline.frozen.weights import assign, find_weights, loading, read_tensors, weights_at
 
 ROW_TOKENS = 128
+PINNED = {"timm/vit_large_patch14_clip_224.openai/": "open_clip_model.safetensors"}
+"""The file of our default. Without a name, open_clip takes whichever of several files the repository holds."""
 
 
 def describe(name: str, weights: Weights) -> Backbone:
-    """A folder as open_clip saves it."""
-    config = read_json(Path(weights.path) / "open_clip_config.json")
+    """A folder as open_clip or transformers saves it."""
+    folder = Path(weights.path)
+    if not (folder / "open_clip_config.json").exists():
+        return _describe(name, weights, *clip_formats.open_clip_config(folder))
+    config = read_json(folder / "open_clip_config.json")
     return _describe(name, weights, config["model_cfg"], config.get("preprocess_cfg", {}))
 
 
@@ -38,9 +47,13 @@ def describe_named(name: str, architecture: str, source: str) -> Backbone:
         _check_supported(name, model)
         label = f"{name} (open_clip {architecture}, {source} weights)"
         with loading(label, WAYS_ON):
-            weights = weights_at(label, Path(open_clip.download_pretrained(pretrained)))
+            place = pretrained.get("hf_hub", "")
+            file = open_clip.download_pretrained(pretrained | {"hf_hub": place + PINNED.get(place, "")})
+            weights = weights_at(label, Path(file))
     elif Path(source).expanduser().is_file():
         weights = find_weights(source, WAYS_ON)
+        if is_torchscript(Path(weights.path)):  # Only OpenAI's weights come in this form.
+            model["quick_gelu"] = True
     else:
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(architecture))
         raise PipelineError(f"Backbone {name!r} names no weights. Write {architecture}:FILE, or a tag from: {tags}.")
@@ -48,14 +61,29 @@ def describe_named(name: str, architecture: str, source: str) -> Backbone:
 
 
 def _check_supported(name: str, model: dict[str, Any]) -> None:
-    vision, text = model["vision_cfg"], model["text_cfg"]
-    unusual_images = "timm_model_name" in vision or vision.get("attentional_pool") or "patch_size" not in vision
-    unusual_text = {"hf_model_name", "hf_tokenizer_name", "embed_cls", "no_causal_mask", "pool_type"} & set(text)
-    if unusual_images or unusual_text or not isinstance(vision["layers"], int) or vision.get("pool_type") == "none":
+    vision, text = model["vision_cfg"], model.get("text_cfg")
+    if vision.get("timm_model_name"):
+        usual_images = "naflex" not in str(vision) and vision.get("timm_pool") not in ("abs_attn", "rot_attn")
+    else:
+        pooled = not vision.get("attentional_pool") and vision.get("pool_type") != "none"
+        usual_images = pooled and "patch_size" in vision and isinstance(vision["layers"], int)
+    unusual = {"hf_model_name", "hf_tokenizer_name", "embed_cls", "pool_type", "text_arch", "use_pad_mask"}
+    if not usual_images or text is None or unusual & set(text) or "multimodal_cfg" in model:
         raise PipelineError(
-            f"Backbone {name!r} is not one of open_clip's own ViTs with CLIP's causal text tower. "
-            "For SigLIP, name its transformers model, such as google/siglip-base-patch16-224."
+            f"Backbone {name!r} is not one of open_clip's ViT or timm image towers with CLIP's text tower. ResNets "
+            "with attention pooling and captioning models (CoCa, MaMMUT) cannot work. For SigLIP, name its "
+            "transformers model, such as google/siglip-base-patch16-224."
         )
+
+
+def _timm_grid(name: str, model: dict[str, Any]) -> int:
+    from open_clip.model import _build_vision_tower
+
+    with loading(name), torch.device("meta"):
+        size = model["vision_cfg"].get("image_size", 224)
+        trunk = _build_vision_tower(model["embed_dim"], model["vision_cfg"] | {"timm_model_pretrained": False}).trunk
+        features = trunk.eval().forward_features(torch.zeros(1, 3, size, size))
+    return features.shape[2] if features.ndim == 4 else math.isqrt(features.shape[1] - trunk.num_prefix_tokens)
 
 
 def _describe(name: str, weights: Weights, model: dict[str, Any], preprocessing: dict[str, Any]) -> Backbone:
@@ -65,45 +93,50 @@ def _describe(name: str, weights: Weights, model: dict[str, Any], preprocessing:
     vision = model["vision_cfg"]
     size = vision.get("image_size", 224)
     resample = Resampling[preprocessing.get("interpolation", "bicubic").upper()]
+    timm = bool(vision.get("timm_model_name"))
     return Backbone(
         name=name,
-        family="open_clip",
+        family="timm" if timm else "open_clip",
         weights=weights,
         frame=Frame(size, crop=preprocessing.get("resize_mode") != "squash", resample=int(resample)),
         mean=list(preprocessing.get("mean", OPENAI_DATASET_MEAN)),
         std=list(preprocessing.get("std", OPENAI_DATASET_STD)),
-        grid=size // vision["patch_size"],
+        grid=_timm_grid(name, model) if timm else size // vision["patch_size"],
         width=model["embed_dim"],
-        hidden_width=vision["width"],
-        blocks=vision["layers"],
+        hidden_width=0 if timm else vision["width"],
+        blocks=0 if timm else vision["layers"],
         text_width=model["text_cfg"].get("width", 512),
         architecture={"vision": vision, "text": model["text_cfg"], "quick_gelu": model.get("quick_gelu", False)},
     )
 
 
-def _load_tower(backbone: Backbone, side: str) -> Any:
+def load_tower(backbone: Backbone, side: str) -> Any:
     """Half of the model, so that training never holds the image encoder."""
     from open_clip.model import _build_text_tower, _build_vision_tower
 
     build = _build_vision_tower if side == "vision" else _build_text_tower
     with loading(backbone.name):
-        with torch.device("meta"):
-            tower = build(backbone.width, backbone.architecture[side], backbone.architecture["quick_gelu"])
+        config = backbone.architecture[side]
+        timm = "timm_model_name" in config
+        # timm's models hold tables that they compute and do not save, so they cannot start empty.
+        with nullcontext() if timm else torch.device("meta"):
+            config = config | {"timm_model_pretrained": False} if timm else config
+            tower = build(backbone.width, config, backbone.architecture["quick_gelu"])
         tensors = read_tensors(Path(backbone.weights.path))
+        if "visual_projection.weight" in tensors:
+            tensors = clip_formats.open_clip_tensors(tensors)
         if side == "vision":
-            state = {key.removeprefix("visual."): t for key, t in tensors.items() if key.startswith("visual.")}
+            assign(tower, {key.removeprefix("visual."): t for key, t in tensors.items() if key.startswith("visual.")})
         else:
             tower.attn_mask = None
-            state = {key.removeprefix("text."): tensor for key, tensor in tensors.items()}
-            state = {key: state[key] for key in tower.state_dict() if key in state}
-        tower.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
+            assign(tower, {key.removeprefix("text."): tensor for key, tensor in tensors.items()})
     return tower
 
 
 class Images(ImageEncoder):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        self.visual = _load_tower(backbone, "vision")
+        self.visual = load_tower(backbone, "vision")
         self.blocks = self.visual.transformer.resblocks
         del self.visual.transformer
 
@@ -119,16 +152,20 @@ class Images(ImageEncoder):
 
 
 class Text(TextTower):
-    """Causal, so prompts that begin alike share those tokens' states, and nothing after the end token matters."""
+    """In a causal tower, prompts that begin alike share those tokens' states, and nothing after the end matters.
+
+    MobileCLIP's attends both ways, so its prompts are padded to full length.
+    """
 
     def __init__(self, backbone: Backbone) -> None:
         from open_clip.tokenizer import SimpleTokenizer
 
         super().__init__()
-        self.model = _load_tower(backbone, "text")
+        self.model = load_tower(backbone, "text")
         self.tokenizer = SimpleTokenizer()
         self.token_embedding = self.model.token_embedding
         self.longest = self.model.context_length - 2
+        self.causal = not backbone.architecture["text"].get("no_causal_mask")
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
@@ -136,6 +173,16 @@ class Text(TextTower):
     def pack(self, prompts: Sequence[Sequence[Token]]) -> Packed:
         """Lay the prompts out as prefix trees, one to a row. A token attends to its ancestors."""
         start, end = (self.tokenizer.sot_token_id, 0), (self.tokenizer.eot_token_id, 0)
+        device = self.token_embedding.weight.device
+        if not self.causal:
+            rows = torch.tensor([[start, *p, end, *[(0, 0)] * (self.longest - len(p))] for p in prompts], device=device)
+            last = [row * rows.shape[1] + len(prompt) + 1 for row, prompt in enumerate(prompts)]
+            return Packed(
+                rows[..., 0],
+                rows[..., 1],
+                torch.tensor(last, device=device),
+                torch.arange(rows.shape[1], device=device),
+            )
         length = max(ROW_TOKENS, max(map(len, prompts)) + 2)
         trees: list[dict[tuple[int, Token], int]] = [{}]
         ends = [0] * len(prompts)
@@ -154,12 +201,11 @@ class Text(TextTower):
                 if parent >= 0:
                     visible[row, node] |= visible[row, parent]
         parts = (table[..., 0], table[..., 1], ends, visible.sum(-1) - 1, visible)
-        return Packed(*(torch.as_tensor(part, device=self.token_embedding.weight.device) for part in parts))
+        return Packed(*(torch.as_tensor(part, device=device) for part in parts))
 
     def forward(self, embeddings: Tensor, packed: Packed) -> Tensor:
-        assert packed.visible is not None
         hidden = embeddings + self.model.positional_embedding[packed.positions]
-        hidden = self.model.transformer(hidden, attn_mask=packed.visible[:, None])
+        hidden = self.model.transformer(hidden, attn_mask=None if packed.visible is None else packed.visible[:, None])
         features = self.model.ln_final(hidden.flatten(0, 1).index_select(0, packed.ends))
         projection = self.model.text_projection
         return projection(features) if isinstance(projection, nn.Linear) else features @ projection

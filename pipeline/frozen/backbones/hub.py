@@ -8,20 +8,32 @@ from pipeline.frozen.description import Backbone, Weights
 from pipeline.frozen.frame import Frame
 
 # A config leaves out the values that equal these, for SigLIP and ViT alike.
-BASE = {"image_size": 224, "patch_size": 16, "hidden_size": 768, "num_hidden_layers": 12}
+BASE = {
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
 
 
 def describe(name: str, weights: Weights, family: str, vision: dict[str, Any], resample: int, text: int) -> Backbone:
     vision = BASE | vision
     preprocessing = read_json(Path(weights.path) / "preprocessor_config.json")
+    frame = Frame(vision["image_size"], resample=preprocessing.get("resample", resample))
+    if family == "dinov2":
+        frame = Frame(
+            preprocessing["crop_size"]["height"], True, frame.resample, preprocessing["size"]["shortest_edge"]
+        )
     return Backbone(
         name=name,
         family=family,
         weights=weights,
-        frame=Frame(vision["image_size"], resample=preprocessing.get("resample", resample)),
+        frame=frame,
         mean=preprocessing["image_mean"],
         std=preprocessing["image_std"],
-        grid=vision["image_size"] // vision["patch_size"],
+        grid=frame.size // vision["patch_size"],
         width=vision["hidden_size"],
         hidden_width=vision["hidden_size"],
         blocks=vision["num_hidden_layers"],

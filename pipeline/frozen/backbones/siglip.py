@@ -1,7 +1,12 @@
-"""SigLIP, through transformers."""
+"""SigLIP and SigLIP 2, from transformers' files.
+
+The few layers are written out here, under the library's names for them, because importing the library's own takes
+longer than all the rest of a prediction.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,72 +17,140 @@ from pipeline.files import read_json
 from pipeline.frozen.backbones import hub
 from pipeline.frozen.backbones.base import ImageEncoder, Packed, TextTower, Token
 from pipeline.frozen.description import Backbone, Weights
-from pipeline.frozen.weights import from_pretrained, loading
+from pipeline.frozen.weights import assign, loading, read_tensors
+
+GELU = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
+DEFAULTS = hub.BASE | {
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+    "max_position_embeddings": 64,
+    "vocab_size": 32000,
+}
+
+
+def _config(weights: Weights, side: str) -> Any:
+    return DEFAULTS | read_json(Path(weights.path) / "config.json").get(f"{side}_config", {})
 
 
 def describe(name: str, weights: Weights) -> Backbone:
-    config = read_json(Path(weights.path) / "config.json")
-    vision, text = config.get("vision_config", {}), hub.BASE | config.get("text_config", {})
-    return hub.describe(name, weights, "siglip", vision, int(Resampling.BICUBIC), text["hidden_size"])
+    text_width = _config(weights, "text")["hidden_size"]
+    return hub.describe(name, weights, "siglip", _config(weights, "vision"), int(Resampling.BICUBIC), text_width)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, width: int) -> Tensor:
+    shape = (queries.shape[0], -1, heads, width // heads)
+    queries, keys, values = (part.reshape(shape).transpose(1, 2) for part in (queries, keys, values))
+    return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+
+
+def _norm(config: Any) -> nn.LayerNorm:
+    return nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
+
+
+def _table(rows: int, width: int) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(torch.empty(rows, width))
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, hidden = config["hidden_size"], config["intermediate_size"]
+        self.fc1, self.fc2, self.gelu = nn.Linear(width, hidden), nn.Linear(hidden, width), GELU[config["hidden_act"]]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(hidden), approximate=self.gelu))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.heads, self.width = config["num_attention_heads"], config["hidden_size"]
+        # Saved `tail` runs number their adapters in this order.
+        names = ("k_proj", "v_proj", "q_proj", "out_proj")
+        self.self_attn = nn.ModuleDict({name: nn.Linear(self.width, self.width) for name in names})
+        self.mlp, self.layer_norm1, self.layer_norm2 = Mlp(config), _norm(config), _norm(config)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = self.layer_norm1(hidden)
+        queries, keys, values = (self.self_attn[f"{part}_proj"](normed) for part in "qkv")
+        hidden = hidden + self.self_attn["out_proj"](_attend(queries, keys, values, self.heads, self.width))
+        return hidden + self.mlp(self.layer_norm2(hidden))
+
+
+def _load(tower: nn.Module, backbone: Backbone, prefix: str) -> None:
+    tensors = read_tensors(Path(backbone.weights.path), prefix).items()
+    renamed = {key.replace("encoder.layers", "blocks").removeprefix("embeddings."): value for key, value in tensors}
+    assign(tower, renamed)
+
+
+class PoolingHead(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.probe = nn.Parameter(torch.empty(1, 1, config["hidden_size"]))
+        self.attention = nn.MultiheadAttention(config["hidden_size"], config["num_attention_heads"])
+        self.layernorm, self.mlp = _norm(config), Mlp(config)
+
+    def forward(self, hidden: Tensor, patches: bool) -> Tensor:
+        """The pooled vector, and with `patches` each patch's result if it went through the head alone.
+
+        Attention over a single token returns that token's value.
+        """
+        attention, width = self.attention, self.attention.embed_dim
+        weights, biases = (
+            [part[start : start + width] for start in (0, width, 2 * width)]
+            for part in (attention.in_proj_weight, attention.in_proj_bias)
+        )
+        inputs = (self.probe.expand(hidden.shape[0], -1, -1).contiguous(), hidden, hidden)
+        query, keys, values = map(F.linear, inputs, weights, biases)
+        pooled = _attend(query, keys, values, attention.num_heads, width)
+        tokens = attention.out_proj(torch.cat([pooled, values], dim=1) if patches else pooled).to(self.probe.dtype)
+        return tokens + self.mlp(self.layernorm(tokens))
 
 
 class Images(ImageEncoder):
-    def __init__(self, backbone: Backbone) -> None:
-        from transformers import SiglipVisionModel
+    """SigLIP has no CLS token and no projection: its pooling head leads into the joint space."""
 
+    def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        model = from_pretrained(SiglipVisionModel, backbone.weights)
-        self.embeddings, self.blocks = model.embeddings, model.encoder.layers
-        self.norm, self.head = model.post_layernorm, model.head
+        with loading(backbone.name):
+            config = _config(backbone.weights, "vision")
+            with torch.device("meta"):
+                self.patch_embedding = nn.Conv2d(3, backbone.width, config["patch_size"], config["patch_size"])
+                self.position_embedding = _table(backbone.grid**2, backbone.width)
+                self.blocks = nn.ModuleList(Block(config) for _ in range(backbone.blocks))
+                self.post_layernorm, self.head = _norm(config), PoolingHead(config)
+            _load(self, backbone, "vision_model.")
 
     def embed(self, images: Tensor) -> Tensor:
-        return self.embeddings(images)
-
-    def step(self, block: nn.Module, hidden: Tensor) -> Tensor:
-        return block(hidden, None)
+        return (self.patch_embedding(images).flatten(2).transpose(1, 2) + self.position_embedding.weight).contiguous()
 
     def project(self, hidden: Tensor) -> Tensor:
-        """SigLIP has no CLS token and no projection: its pooling head leads into the joint space.
-
-        Each patch goes through that head alone. Attention over a single token returns that token's value.
-        """
-        pooled, values = self._attend(hidden)
-        return self._finish(torch.cat([pooled, values], dim=1))
+        return self.head(self.post_layernorm(hidden), patches=True)
 
     def pool(self, hidden: Tensor) -> Tensor:
-        return self._finish(self._attend(hidden)[0])[:, 0]
-
-    def _attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """What the head's probe gathers [B, 1, D], and each patch's value [B, T, D].
-
-        Calling the head would do, but `nn.MultiheadAttention` copies frozen weights once for every token.
-        """
-        hidden, attention = self.norm(hidden), self.head.attention
-        inputs = (self.head.probe.expand(len(hidden), -1, -1).contiguous(), hidden, hidden)
-        projected = list(map(F.linear, inputs, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3)))
-        heads = (part.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for part in projected)
-        return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2), projected[2]
-
-    def _finish(self, gathered: Tensor) -> Tensor:
-        tokens = self.head.attention.out_proj(gathered).to(self.norm.weight.dtype)
-        return tokens + self.head.mlp(self.head.layernorm(tokens))
+        return self.head(self.post_layernorm(hidden), patches=False)[:, 0]
 
 
 class Text(TextTower):
     """Attends both ways and reads its last position, so every prompt is padded to full length and none is masked."""
 
     def __init__(self, backbone: Backbone) -> None:
-        from transformers import AutoTokenizer, SiglipTextModel
+        from transformers import AutoTokenizer
 
         super().__init__()
-        self.model = from_pretrained(SiglipTextModel, backbone.weights)
         with loading(backbone.name):
+            config, width = _config(backbone.weights, "text"), backbone.text_width
+            with torch.device("meta"):
+                self.token_embedding = _table(config["vocab_size"], width)
+                self.position_embedding = _table(config["max_position_embeddings"], width)
+                self.blocks = nn.ModuleList(Block(config) for _ in range(config["num_hidden_layers"]))
+                self.final_layer_norm, self.head = _norm(config), nn.Linear(width, backbone.width)
+            _load(self, backbone, "text_model.")
             self.tokenizer = AutoTokenizer.from_pretrained(backbone.weights.path, trust_remote_code=False)
-        self.token_embedding = self.model.embeddings.token_embedding
-        self.longest = self.model.config.max_position_embeddings - 1
+        self.longest = config["max_position_embeddings"] - 1
 
     def tokenize(self, text: str) -> list[int]:
-        return self.tokenizer(text.lower(), add_special_tokens=False)["input_ids"]
+        return self.tokenizer(text.lower(), add_special_tokens=False, verbose=False)["input_ids"]
 
     def pack(self, prompts: Sequence[Sequence[Token]]) -> Packed:
         end, pad = (self.tokenizer.eos_token_id, 0), (self.tokenizer.pad_token_id, 0)
@@ -87,7 +160,7 @@ class Text(TextTower):
         return Packed(table[..., 0], table[..., 1], ends)
 
     def forward(self, embeddings: Tensor, packed: Packed) -> Tensor:
-        hidden = self.model.embeddings(inputs_embeds=embeddings)
-        for block in self.model.encoder.layers:
-            hidden = block(hidden, None)
-        return self.model.head(self.model.final_layer_norm(hidden[:, -1]))
+        hidden = embeddings + self.position_embedding.weight
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(self.final_layer_norm(hidden[:, -1]))

@@ -1,9 +1,10 @@
-"""An ImageNet vision transformer, through transformers. It has no text tower."""
+"""An ImageNet vision transformer or DINOv2, through transformers. Neither has a text tower."""
 
 from pathlib import Path
 
+import torch
 from PIL.Image import Resampling
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.files import read_json
 from pipeline.frozen.backbones import hub
@@ -14,16 +15,25 @@ from pipeline.frozen.weights import from_pretrained
 
 def describe(name: str, weights: Weights) -> Backbone:
     vision = read_json(Path(weights.path) / "config.json")
-    return hub.describe(name, weights, "vit", vision, int(Resampling.BILINEAR), text=0)
+    return hub.describe(name, weights, vision["model_type"], vision, int(Resampling.BILINEAR), text=0)
 
 
 class Images(ImageEncoder):
     def __init__(self, backbone: Backbone) -> None:
-        from transformers import ViTModel
+        from transformers import Dinov2Model, ViTModel
 
         super().__init__(backbone)
-        model = from_pretrained(ViTModel, backbone.weights, add_pooling_layer=False)
-        self.embeddings, self.blocks, self.norm = model.embeddings, model.layers, model.layernorm
+        if backbone.family == "dinov2":
+            model = from_pretrained(Dinov2Model, backbone.weights)
+            self.blocks, table = model.encoder.layer, model.embeddings
+            # Its positions were learned on a finer grid. Resizing them once saves doing so for every batch.
+            size, like = backbone.frame.size, torch.empty(1, 1 + backbone.grid**2, backbone.width)
+            table.position_embeddings = nn.Parameter(table.interpolate_pos_encoding(like, size, size).detach())
+            table.interpolate_pos_encoding = lambda *_: table.position_embeddings
+        else:
+            model = from_pretrained(ViTModel, backbone.weights, add_pooling_layer=False)
+            self.blocks = model.layers
+        self.embeddings, self.norm = model.embeddings, model.layernorm
 
     def embed(self, images: Tensor) -> Tensor:
         return self.embeddings(images)

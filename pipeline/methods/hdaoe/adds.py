@@ -4,23 +4,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.methods.base import zeroed
 from pipeline.methods.hdaoe.embeddings import mlp
+from pipeline.methods.parts import zeroed
 
 
-def draw_partners(labels: np.ndarray, words: np.ndarray, shared: str, generator: np.random.Generator) -> np.ndarray:
+def draw_partners(truth: np.ndarray, words: np.ndarray, shared: str, generator: np.random.Generator) -> np.ndarray:
     """For each training row, a row of another pair that has the same `shared` word: "object" in the paper.
 
     Eq. 6 draws that pair with a weight of 1 / its number of photos. A word with just one pair draws from that pair.
-    `labels` [N] are places in `words` [P, 2].
+    `truth` [N] are places in `words` [P, 2].
     """
     if shared == "both":
-        either = [draw_partners(labels, words, side, generator) for side in ("attribute", "object")]
-        return np.where(generator.random(len(labels)) < 0.5, *either)
+        either = [draw_partners(truth, words, side, generator) for side in ("attribute", "object")]
+        return np.where(generator.random(len(truth)) < 0.5, *either)
     word = words[:, int(shared == "object")]
-    counts = np.bincount(labels, minlength=len(words))
-    by_pair, starts = np.argsort(labels, kind="stable"), np.cumsum(counts) - counts
-    partners = np.empty(len(labels), dtype=int)
+    counts = np.bincount(truth, minlength=len(words))
+    by_pair, starts = np.argsort(truth, kind="stable"), np.cumsum(counts) - counts
+    partners = np.empty(len(truth), dtype=int)
     for pair in np.flatnonzero(counts):
         others = np.flatnonzero((word == word[pair]) & (counts > 0) & (np.arange(len(words)) != pair))
         others = others if len(others) else np.array([pair])

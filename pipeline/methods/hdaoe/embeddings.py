@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config import Hdaoe
+from pipeline.methods.hdaoe.settings import HdaOeSettings
 
 
 class Triple(NamedTuple):
@@ -29,7 +29,7 @@ def mlp(*widths: int, dropout: float | None = None) -> nn.Sequential:
 
 
 class Embeddings(nn.Module):
-    def __init__(self, feature_width: int, settings: Hdaoe) -> None:
+    def __init__(self, feature_width: int, settings: HdaOeSettings) -> None:
         super().__init__()
         width, hidden = settings.width, settings.hidden
         self.attribute_encoder = mlp(feature_width, hidden, hidden, width, dropout=settings.dropout)

@@ -1,35 +1,56 @@
 """The parts put together, with the losses of Eqs. 4, 5 and 10-12 and the score of Eq. 13."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.data.manifest import Pair
+from pipeline.config import Config
+from pipeline.data.manifest import Label
 from pipeline.errors import PipelineError
-from pipeline.methods.base import Context, Inputs, Method, Targets, cosine, zeroed
+from pipeline.features.source import Features
+from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.hdaoe.adds import Connector, draw_partners
 from pipeline.methods.hdaoe.embeddings import Embeddings, Triple
 from pipeline.methods.hdaoe.sdde import SDDE
+from pipeline.methods.hdaoe.settings import HdaOeSettings
 from pipeline.methods.hdaoe.words import word_vectors
+from pipeline.methods.parts import TrainingWords, cosine, zeroed
+
+log = logging.getLogger(__name__)
 
 PAIRS_AT_ONCE = 16_384
 
 
-class HdaOe(Method):
+class Classes(NamedTuple):
+    w: Triple
+    """w_a [A, width], w_o [O, width] and w_c [P, width]."""
+    words: Tensor
+    """[P, 2] each pair's row in w_a and in w_o."""
+
+
+class HdaOe(Method[Classes, Triple]):
+    sections = (HdaOeSettings,)
     vectors: Tensor
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.settings = settings = context.config.hdaoe
+        self.settings = settings = context.config.section(HdaOeSettings)
+        self.training_words = TrainingWords(context.vocabulary, context.hardware.device)
+        if not any(label.composed for label in context.vocabulary.seen):
+            raise PipelineError(
+                "HDA-OE learns attributes and objects, and no dish of this dataset has a composition. "
+                "Train --stage best, or give some with --compositions FILE."
+            )
         if not (settings.vectors or context.backbone.has_text):
             raise PipelineError(
                 f"{context.backbone.name} has no text tower, so HDA-OE needs word vectors: "
-                "--set hdaoe.vectors=[glove.txt], a GloVe or word2vec text file."
+                "--set hdaoe.vectors=[glove.txt], a GloVe or word2vec file."
             )
         self.embeddings = Embeddings(context.backbone.width, settings)
         self.aligned = settings.shortcut and not settings.vectors
@@ -41,7 +62,9 @@ class HdaOe(Method):
         self.connector.requires_grad_(self.pairs_up and settings.mixing)
         self.sdde.requires_grad_(bool(settings.losses))
         # The word vectors' width is known only from their source, or from a saved run.
-        self.register_load_state_dict_pre_hook(lambda _, state, *__: self._size_words(state["vectors"]))
+        self.register_load_state_dict_pre_hook(
+            lambda _, state, prefix, *__: self._size_words(state[f"{prefix}vectors"])
+        )
 
     def _size_words(self, vectors: Tensor) -> None:
         if not hasattr(self, "vectors"):
@@ -49,7 +72,18 @@ class HdaOe(Method):
             width, device = self.settings.width, self.vectors.device
             self.prototypes = nn.ModuleList(nn.Linear(vectors.shape[1], width, False, device) for _ in range(2))
 
-    def prepare(self) -> None:
+    @classmethod
+    def files(cls, config: Config) -> list[str]:
+        return config.section(HdaOeSettings).vectors
+
+    def fit(self, data: TrainingData) -> Fit:
+        if any(label.dish for label in self.context.vocabulary.labels):
+            log.warning("HDA-OE knows a dish only by its composition, so it cannot tell apart those that share one")
+        self.start()
+        return data.descend(self, self.loss, self.settings, self.partners if self.pairs_up else None)
+
+    def start(self) -> None:
+        """Look the vocabulary's words up. A saved run holds them already."""
         words = self.context.vocabulary
         self._size_words(self._look_up([*words.attributes, *words.objects]))
         # Starting on the words' principal directions keeps the angles between them; a random start blurs those.
@@ -59,8 +93,10 @@ class HdaOe(Method):
 
     def _look_up(self, labels: Sequence[str]) -> Tensor:
         if not self.settings.vectors:
-            return self.context.language.embed([f"a photo of {label}" for label in labels])
-        parts = [torch.from_numpy(word_vectors(Path(path), labels)) for path in self.settings.vectors]
+            return self.context.text.embed([f"a photo of {label}" for label in labels])
+        parts = [
+            torch.from_numpy(word_vectors(Path(path), labels, self.settings.aliases)) for path in self.settings.vectors
+        ]
         return torch.cat([F.normalize(part, dim=-1) for part in parts], dim=1).to(self.context.hardware.device)
 
     def word_vectors(self) -> tuple[Tensor, Tensor]:
@@ -83,9 +119,8 @@ class HdaOe(Method):
         parts = places.split(PAIRS_AT_ONCE)
         return torch.cat([self.embeddings.label(objects[part[:, 1]], attributes[part[:, 0]]) for part in parts])
 
-    def partners(self, labels: np.ndarray, generator: np.random.Generator) -> np.ndarray | None:
-        words = self.training_words.labels.cpu().numpy()
-        return draw_partners(labels, words, self.settings.pairing, generator) if self.pairs_up else None
+    def partners(self, truth: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        return draw_partners(truth, self.training_words.places.cpu().numpy(), self.settings.pairing, generator)
 
     def _synthesize(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """D_C: features [N, D], and two labels for each [N, 2], which differ only for mixed ones."""
@@ -100,12 +135,12 @@ class HdaOe(Method):
         features, first, second = (torch.cat(column) for column in zip(*samples))
         return features, torch.stack([first, second], dim=1)
 
-    def loss(self, inputs: Inputs, labels: Tensor) -> Tensor:
+    def loss(self, batch: Features, truth: Tensor) -> Tensor:
         settings, words = self.settings, self.training_words
-        features, labels = self._synthesize(inputs["pooled"], labels)
+        features, labels = self._synthesize(batch[self.reads[0]], truth)
         attributes, objects = self._prototypes(0)[words.attributes], self._prototypes(1)[words.objects]
-        w = Triple(attributes, objects, self._pair_prototypes(attributes, objects, words.labels))
-        truths = Triple(*words.labels[labels].unbind(-1), labels)  # type: ignore[call-arg]
+        w = Triple(attributes, objects, self._pair_prototypes(attributes, objects, words.places))
+        truths = Triple(*words.places[labels].unbind(-1), labels)  # type: ignore[call-arg]
 
         def total(embedded: Triple, spaces: Sequence[str]) -> Tensor:
             """Eq. 4, or Eq. 10, summed over `spaces`."""
@@ -120,22 +155,22 @@ class HdaOe(Method):
         base = settings.alpha * total(f, Triple._fields)
         return base + settings.beta * total(self.sdde(f, self.embeddings), settings.losses) if settings.losses else base
 
-    def targets(self, pairs: Sequence[Pair]) -> Targets:
-        attribute_names, object_names, places = self.widen(pairs)
-        known = self.context.vocabulary
-        attributes = self._prototypes(0, attribute_names[len(known.attributes) :])
-        objects = self._prototypes(1, object_names[len(known.objects) :])
-        return Targets(attributes, objects, self._pair_prototypes(attributes, objects, places), places)
+    def encode_labels(self, labels: Sequence[Label]) -> Classes:
+        known, words = self.context.vocabulary, self.context.vocabulary.widened(labels)
+        attributes = self._prototypes(0, words.attributes[len(known.attributes) :])
+        objects = self._prototypes(1, words.objects[len(known.objects) :])
+        places = self.context.numbers(words.number(labels))
+        return Classes(Triple(attributes, objects, self._pair_prototypes(attributes, objects, places)), places)
 
-    def observe(self, inputs: Inputs, targets: Targets) -> Triple:
+    def encode_images(self, features: Features, classes: Classes) -> Triple:
         """Cosines to every attribute and object, and the pair embedding. A space without Eq. 10's loss keeps f."""
-        f = self._embed(inputs["pooled"])
+        f = self._embed(features[self.reads[0]])
         refined = zip(Triple._fields, self.sdde(f, self.embeddings), f)
         attribute, object_, pair = (new if space in self.settings.losses else old for space, new, old in refined)
-        return Triple(cosine(attribute, targets.attributes), cosine(object_, targets.objects), pair)
+        return Triple(cosine(attribute, classes.w.attribute), cosine(object_, classes.w.object), pair)
 
-    def score(self, observed: Triple, targets: Targets, columns: Tensor) -> Tensor:
+    def score(self, images: Triple, classes: Classes, columns: Tensor) -> Tensor:
         """Eq. 13, over τ so that it is a logit."""
-        attributes, objects = targets.words[columns].T
-        pairs = cosine(observed.pair, targets.pairs[columns])
-        return (observed.attribute[:, attributes] + observed.object[:, objects] + pairs) / self.settings.tau
+        attributes, objects = classes.words[columns].unbind(-1)
+        pairs = cosine(images.pair, classes.w.pair[columns])
+        return (images.attribute[:, attributes] + images.object[:, objects] + pairs) / self.settings.tau

@@ -3,15 +3,15 @@
 import torch
 from torch import nn
 
-from pipeline.config import Hdaoe
-from pipeline.methods.base import zeroed
 from pipeline.methods.hdaoe.embeddings import Embeddings, Triple, mlp
+from pipeline.methods.hdaoe.settings import HdaOeSettings
+from pipeline.methods.parts import zeroed
 
 
 class SDDE(nn.Module):
     """The paper leaves the virtual codes undefined. Here each is its embedding plus a small MLP."""
 
-    def __init__(self, settings: Hdaoe) -> None:
+    def __init__(self, settings: HdaOeSettings) -> None:
         super().__init__()
         width, self.tau = settings.width, settings.tau
         self.attribute_code, self.object_code, self.pair_code = (

@@ -21,7 +21,7 @@ class Attention(nn.Module):
 
     def forward(self, queries: Tensor, memory: tuple[Tensor, Tensor]) -> Tensor:
         """[B, N, D] from queries [B, N, D], or [N, D] that all photos share."""
-        heads = self._split(self.query(queries)).expand(len(memory[0]), -1, -1, -1)
+        heads = self._split(self.query(queries)).expand(memory[0].shape[0], -1, -1, -1)
         return self.out(F.scaled_dot_product_attention(heads, *memory).transpose(1, 2).flatten(2))
 
     def single(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,12 +30,14 @@ class Attention(nn.Module):
         The key projection is folded into the query and the values are averaged before theirs, so no token is ever
         multiplied by a D × D matrix. The key bias moves all of a head's logits alike, and drops out.
         """
-        key_weight, value_weight = (layer.weight.unflatten(0, (self.heads, -1)) for layer in (self.key, self.value))
-        heads = self.query(query).unflatten(1, (self.heads, -1))
-        folded = torch.einsum("bhe,hed->bhd", heads * heads.shape[-1] ** -0.5, key_weight)
-        weights = (folded @ keys.mT).softmax(-1)
+        key_weight, value_weight = (
+            layer.weight.view(self.heads, -1, layer.in_features) for layer in (self.key, self.value)
+        )
+        heads = self.query(query).reshape(query.shape[0], self.heads, -1)
+        folded = torch.einsum("bhe,hed->bhd", heads * (self.query.out_features // self.heads) ** -0.5, key_weight)
+        weights = (folded @ keys.transpose(1, 2)).softmax(-1)
         mixed = torch.einsum("bhd,hed->bhe", weights @ values, value_weight)
         return self.out(mixed.flatten(1) + self.value.bias), weights
 
     def _split(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+        return tokens.reshape(*tokens.shape[:-1], self.heads, -1).transpose(-2, -3)

@@ -6,18 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config import Debias
-from pipeline.methods.base import zeroed
+from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.attention import Attention
+from pipeline.methods.salientfusion.settings import DebiasSettings
 
 # Adam moves a parameter by about the learning rate a step. At 5e-5, an unscaled gate would stay where it began.
 GATE_SPEED = 50.0
+
+Memory = tuple[Tensor, Tensor]
+"""A photo's tokens as the keys and values that the texts attend to."""
 
 
 class DebiasAT(nn.Module):
     """One block serves the three branches, each with its own gate λ."""
 
-    def __init__(self, width: int, settings: Debias) -> None:
+    def __init__(self, width: int, settings: DebiasSettings) -> None:
         super().__init__()
         hidden = width * settings.expansion
         self.attention = Attention(width, settings.heads)
@@ -31,10 +34,10 @@ class DebiasAT(nn.Module):
         """λ in (0, 1) for the attribute, object and pair branches."""
         return (GATE_SPEED * self.gate).sigmoid()
 
-    def remember(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def remember(self, tokens: Tensor) -> Memory:
         return self.attention.remember(tokens, tokens)
 
-    def forward(self, texts: Tensor, memory: tuple[Tensor, Tensor], branch: int) -> Tensor:
+    def forward(self, texts: Tensor, memory: Memory, branch: int) -> Tensor:
         """t_s [B, N, D] from unit texts [N, D] or [B, N, D]."""
         mixed = self.first_norm(texts + self.attention(texts, memory))
         refined = self.second_norm(mixed + self.feed_forward(mixed))

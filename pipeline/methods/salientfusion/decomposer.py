@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pipeline.methods.base import zeroed
+from pipeline.methods.parts import zeroed
 
 
 class Decomposer(nn.Module):

@@ -1,74 +1,119 @@
 """The parts put together, with the probabilities and losses of Eqs. 2-4."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.data.manifest import Pair, Vocabulary
+from pipeline.config import Schedule, Section
+from pipeline.data.manifest import Label, Vocabulary
+from pipeline.features.source import Features
 from pipeline.hardware import one_at_a_time
-from pipeline.methods.base import Context, Inputs, Method, Targets, cosine
-from pipeline.methods.salientfusion.debias import DebiasAT
+from pipeline.methods.base import Context, Fit, Method, TrainingData
+from pipeline.methods.parts import TrainingWords, cosine
+from pipeline.methods.salientfusion.debias import DebiasAT, Memory
 from pipeline.methods.salientfusion.decomposer import Decomposer
-from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, Prompts
+from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, OutputPrompts, TokenPrompts
 from pipeline.methods.salientfusion.salientformer import SalientFormer
+from pipeline.methods.salientfusion.settings import (
+    DebiasSettings,
+    FusionSettings,
+    LossWeights,
+    PromptSettings,
+    ScoreWeights,
+)
 
-Memory = tuple[Tensor, Tensor] | None
-REFINED_AT_ONCE = {"cuda": 2**17, "cpu": 2**15}
+REFINED_AT_ONCE = {"cuda": 2**17, "cpu": 2**15, "mps": 2**15}
 """Photo-text combinations whose DebiasAT activations are held at one time."""
 
 
-@dataclass(frozen=True)
-class Observed:
+class Texts(NamedTuple):
+    attributes: Tensor
+    """[A, D]"""
+    objects: Tensor
+    """[O, D]"""
+    pairs: Tensor
+    """[P, D]"""
+    words: Tensor
+    """[P, 2] each pair's row in `attributes` and in `objects`."""
+
+
+class Visual(NamedTuple):
     composition: Tensor
-    memory: Memory
+    """[B, D] x^c"""
+    memory: Memory | None
     attributes: Tensor | None = None
     """[B, A] p(a | x)"""
     objects: Tensor | None = None
 
 
-class SalientFusion(Method):
-    """Built from any of the `parts` decomposers, fusion and debias. With none, it is one prompt and a cosine.
+class SalientFusion(Method[Texts, Visual]):
+    """Each stage in `stages.py` says which parts it has and trains. With none, this is one prompt and a cosine."""
 
-    `trains` names the parts to learn, among those and prompts (or just prompts.prefixes or prompts.words).
-    """
+    sections: ClassVar[tuple[type[Section], ...]] = (LossWeights, ScoreWeights, PromptSettings)
+    parts: ClassVar[tuple[str, ...]] = ()
+    """Some of decomposers, fusion and debias."""
+    trains: ClassVar[tuple[str, ...]] = ()
+    """Some of those and prompts, or just prompts.prefixes or prompts.words."""
+    schedule: ClassVar[type[Schedule] | None] = None
+    exact: ClassVar[bool] = False
+    """Whether it always takes the paper's form: prompts learned through the text tower, and no shortlist."""
 
     scale: Tensor
 
-    def __init__(self, context: Context, parts: Collection[str], trains: Collection[str]) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
+        context.need_text()
         config, width = context.config, context.backbone.width
-        self.branches = (ATTRIBUTE, OBJECT, PAIR) if "decomposers" in parts else (PAIR,)
-        self.prompts = Prompts(context, self.training_words, self.branches)
+        self.training_words = TrainingWords(context.vocabulary, context.hardware.device)
+        self.branches = (ATTRIBUTE, OBJECT, PAIR) if "decomposers" in self.parts else (PAIR,)
+        tokens = self.exact or config.section(PromptSettings).form == "tokens"
+        self.prompts = (TokenPrompts if tokens else OutputPrompts)(context, self.training_words, self.branches)
         self.decomposers = nn.ModuleList(Decomposer(width) for _ in self.branches[:-1])
-        self.fusion = SalientFormer(width, config.fusion) if "fusion" in parts else None
-        self.debias = DebiasAT(width, config.debias) if "debias" in parts else None
+        self.fusion = SalientFormer(width, config.section(FusionSettings)) if "fusion" in self.parts else None
+        self.debias = DebiasAT(width, config.section(DebiasSettings)) if "debias" in self.parts else None
         self.register_buffer("scale", torch.ones(()))
-        self.reads = ("pooled", *(config.views if self.fusion else ["original"] if self.debias else []))
+        self.betas, self.weights = list(config.section(LossWeights).model_dump().values()), config.section(ScoreWeights)
+        views = config.views if self.fusion else ["original"] if self.debias else []
+        self.reads = (context.spec(), *(context.spec("tokens", view) for view in views))
         self.refines = self.debias is not None
+        self.shortlist = config.section(DebiasSettings).shortlist if self.debias and not self.exact else None
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(name.startswith(tuple(trains)))
+            parameter.requires_grad_(name.startswith(self.trains))
 
-    def prepare(self) -> None:
-        self.scale.fill_(self.context.language.logit_scale())
-        if not self.prompts.learning:
+    def start(self) -> None:
+        """Take what comes from the pretrained model. A parent's weights, or a saved run's, hold it already."""
+        self.scale.fill_(self.context.text.logit_scale())
+
+    def fit(self, data: TrainingData) -> Fit:
+        if not self.parent:
+            self.start()
+        fit = Fit()
+        if self.schedule:
+            schedule = self.context.config.section(self.schedule)
+            if isinstance(schedule, PromptSettings):
+                schedule = schedule.schedule(through_tower=isinstance(self.prompts, TokenPrompts))
+            fit = data.descend(self, self.loss, schedule, shortlist=self.shortlist)
+        if not self.parent:
             self.prompts.fix()
+        return fit
 
-    def conclude(self) -> None:
-        if self.prompts.learning:
-            self.prompts.fix()
+    def by_view(self, features: Features) -> dict[str, Tensor]:
+        """The pooled vector under `pooled`, and each view's tokens under its name."""
+        return {"pooled" if spec.kind == "pooled" else spec.view: features[spec] for spec in self.reads}
 
-    def see(self, inputs: Inputs) -> tuple[Tensor, Memory]:
+    def visual(self, features: Features) -> tuple[Tensor, Memory | None]:
         """x^c [B, D], and x_s as DebiasAT remembers it."""
+        inputs = self.by_view(features)
         if not self.debias:
             return (self.fusion.summary(inputs)[0] if self.fusion else inputs["pooled"]), None
         composition, tokens = self.fusion(inputs) if self.fusion else (inputs["pooled"], inputs["original"])
         return composition, self.debias.remember(tokens)
 
-    def logits(self, branch: int, composition: Tensor, memory: Memory, texts: Tensor) -> Tensor:
+    def logits(self, branch: int, composition: Tensor, memory: Memory | None, texts: Tensor) -> Tensor:
         """The exponents of Eq. 2, [B, N]."""
         feature = composition if branch == PAIR else self.decomposers[branch](composition)
         if not (self.debias and memory):
@@ -77,48 +122,46 @@ class SalientFusion(Method):
         chunks = texts.split(max(1, REFINED_AT_ONCE[texts.device.type] // len(feature)), dim=-2)
         return self.scale * torch.cat(one_at_a_time(refine, chunks), dim=1)
 
-    def _refined_cosine(self, branch: int, feature: Tensor, memory: tuple[Tensor, Tensor], texts: Tensor) -> Tensor:
+    def _refined_cosine(self, branch: int, feature: Tensor, memory: Memory, texts: Tensor) -> Tensor:
         assert self.debias
         return cosine(feature, self.debias(texts, memory, branch))
 
-    def loss(self, inputs: Inputs, labels: Tensor) -> Tensor:
+    def loss(self, features: Features, truth: Tensor) -> Tensor:
         """Eqs. 3 and 4."""
-        composition, memory = self.see(inputs)
-        texts = self._by_branch(self.prompts.of_training(), self.training_words.vocabulary)
-        truths, betas = (*self.training_words.labels[labels].T, labels), astuple(self.context.config.loss)
-        terms = [
-            betas[branch] * F.cross_entropy(self.logits(branch, composition, memory, texts[branch]), truths[branch])
-            for branch in self.branches
-        ]
+        composition, memory = self.visual(features)
+        all_texts = self._by_branch(self.prompts.of_training(), self.training_words.vocabulary)
+        truths, terms = (*self.training_words.places[truth].T, truth), []
+        for branch in self.branches:
+            texts, right = all_texts[branch], truths[branch]
+            if self.shortlist and self.shortlist < len(texts):
+                # The softmax runs over the right text and its nearest rivals, which hold nearly all of its mass.
+                rough = self.logits(branch, composition, None, texts).detach().scatter(1, right[:, None], torch.inf)
+                texts, right = texts[rough.topk(self.shortlist).indices], torch.zeros_like(right)
+            terms.append(self.betas[branch] * F.cross_entropy(self.logits(branch, composition, memory, texts), right))
         return torch.stack(terms).sum()
 
-    def targets(self, pairs: Sequence[Pair]) -> Targets:
-        attributes, objects, places = self.widen(pairs)
-        words = Vocabulary(attributes, objects, [], list(pairs))
-        attribute_texts, object_texts, pair_texts = self._by_branch(self.prompts(self.prompts.listing(words)), words)
-        return Targets(attribute_texts, object_texts, pair_texts, places)
+    def encode_labels(self, labels: Sequence[Label]) -> Texts:
+        words = self.context.vocabulary.widened(labels)
+        attributes, objects, pairs = self._by_branch(self.prompts(self.prompts.listing(words)), words)
+        return Texts(attributes, objects, pairs, self.context.numbers(words.number(labels)))
 
     def _by_branch(self, features: Tensor, words: Vocabulary) -> Sequence[Tensor]:
-        sizes = (len(words.attributes), len(words.objects), len(words.pairs))
+        sizes = (len(words.attributes), len(words.objects), len(words.labels))
         return features.split([size if branch in self.branches else 0 for branch, size in enumerate(sizes)])
 
-    def observe(self, inputs: Inputs, targets: Targets) -> Observed:
-        composition, memory = self.see(inputs)
-        words = zip(self.branches[:-1], (targets.attributes, targets.objects))
-        return Observed(composition, memory, *(self.logits(b, composition, memory, t).softmax(-1) for b, t in words))
+    def encode_images(self, features: Features, classes: Texts) -> Visual:
+        composition, memory = self.visual(features)
+        words = zip(self.branches[:-1], (classes.attributes, classes.objects))
+        return Visual(composition, memory, *(self.logits(b, composition, memory, t).softmax(-1) for b, t in words))
 
-    def score(self, observed: Observed, targets: Targets, columns: Tensor) -> Tensor:
-        return self._score(observed, observed.memory, targets, columns)
-
-    def rough_score(self, observed: Observed, targets: Targets, columns: Tensor) -> Tensor:
-        return self._score(observed, None, targets, columns)
-
-    def _score(self, observed: Observed, memory: Memory, targets: Targets, columns: Tensor) -> Tensor:
+    def score(self, images: Visual, classes: Texts, columns: Tensor) -> Tensor:
         """The pair's logit plus p(a | x) · p(o | x), as the authors score."""
-        logits = self.logits(PAIR, observed.composition, memory, targets.pairs[columns])
-        if observed.attributes is None or observed.objects is None:
+        logits = self.logits(PAIR, images.composition, images.memory, classes.pairs[columns])
+        if images.attributes is None or images.objects is None:
             return logits
-        attributes, objects = targets.words[columns].expand(len(logits), -1, -1).unbind(-1)
-        product = observed.attributes.gather(1, attributes) * observed.objects.gather(1, objects)
-        weights = self.context.config.score
-        return weights.pair * logits + weights.product * product
+        attributes, objects = classes.words[columns].expand(logits.shape[0], -1, -1).unbind(-1)
+        product = images.attributes.gather(1, attributes) * images.objects.gather(1, objects)
+        return self.weights.pair * logits + self.weights.product * product
+
+    def rough_score(self, images: Visual, classes: Texts, columns: Tensor) -> Tensor:
+        return self.score(images._replace(memory=None), classes, columns)

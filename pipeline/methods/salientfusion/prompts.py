@@ -1,53 +1,60 @@
-"""Eq. 1: a prompt for each branch, learned through the frozen text tower."""
+"""Eq. 1: a learned prompt for each branch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.data.manifest import Pair, Vocabulary
+from pipeline.data.manifest import Label, Vocabulary
 from pipeline.errors import PipelineError
 from pipeline.frozen import text
-from pipeline.frozen.backbones.base import Packed, Token
-from pipeline.methods.base import Context, TrainingWords
+from pipeline.frozen.backbones.base import Packed
+from pipeline.methods.base import Context
+from pipeline.methods.parts import TrainingWords
+from pipeline.methods.salientfusion.settings import PromptSettings
 
 ATTRIBUTE, OBJECT, PAIR = range(3)
 LONGEST_PREFIX = 16
 USUAL_SPREAD = 0.02
 """The standard deviation that CLIP's token embeddings start from. SigLIP's are nine times that."""
 
-Prompt = tuple[int, Pair]
+Prompt = tuple[int, Label]
 """A branch and its words. The attribute and object branches leave the other word empty."""
 
 
-class Prompts(nn.Module):
-    """Every learned token is its frozen embedding plus an offset that starts at zero.
+class Prompts(nn.Module, ABC):
+    """Each branch's prefix and each word has a learned offset, which starts at zero.
 
     Untrained, the prompts are plain text. Weight decay pulls a word back to its meaning rather than to nothing, and
-    a word that training never met is simply itself. A word of several tokens keeps them and has one offset.
+    a word that training never met is simply itself.
     """
 
     features: Tensor
+    """Of the whole vocabulary's prompts, once they are fixed."""
 
-    def __init__(self, context: Context, training: TrainingWords, branches: Sequence[int]) -> None:
+    def __init__(
+        self, context: Context, training: TrainingWords, branches: Sequence[int], prefixes: int, width: int
+    ) -> None:
         super().__init__()
-        self.context, self.branches = context, branches
-        words, width = context.vocabulary, context.backbone.text_width
-        self.prefixes = nn.Parameter(torch.zeros(3 * LONGEST_PREFIX, width))
+        self.context, self.branches, words = context, branches, context.vocabulary
+        self.prefix = context.config.section(PromptSettings).prefix
+        self.prefixes = nn.Parameter(torch.zeros(prefixes, width))
         self.words = nn.Parameter(torch.zeros(len(words.attributes) + len(words.objects), width))
         named = [(ATTRIBUTE, word) for word in words.attributes] + [(OBJECT, word) for word in words.objects]
-        self._slots = {word: 1 + len(self.prefixes) + index for index, word in enumerate(named)}
+        self._slots = {word: 1 + prefixes + index for index, word in enumerate(named)}
         self._rows = {prompt: row for row, prompt in enumerate(self.listing(words))}
         self._training = self.listing(training.vocabulary)
         self.register_buffer("features", torch.zeros(len(self._rows), context.backbone.width))
-        self._tokenize = cache(lambda word: context.language.tower.tokenize(text.spoken(word)))
 
     def listing(self, words: Vocabulary) -> list[Prompt]:
         """The prompts of some words: attributes, then objects, then pairs."""
-        attributes = [(ATTRIBUTE, Pair(word, "")) for word in words.attributes]
-        objects = [(OBJECT, Pair("", word)) for word in words.objects]
-        return [p for p in (*attributes, *objects, *((PAIR, pair) for pair in words.pairs)) if p[0] in self.branches]
+        attributes = [(ATTRIBUTE, Label(word, "")) for word in words.attributes]
+        objects = [(OBJECT, Label("", word)) for word in words.objects]
+        return [p for p in (*attributes, *objects, *((PAIR, label) for label in words.labels)) if p[0] in self.branches]
 
     @property
     def learning(self) -> bool:
@@ -55,10 +62,10 @@ class Prompts(nn.Module):
 
     def of_training(self) -> Tensor:
         """Unit features of the training words' `listing`."""
-        return self._encode(self._training_chunks) if self.learning else self.features[self._training_rows]
+        return self._encode(self._training_input) if self.learning else self.features[self._training_rows]
 
     def forward(self, prompts: Sequence[Prompt]) -> Tensor:
-        """Unit features [prompts, D]. Once the prompts are fixed, only new ones need the tower."""
+        """Unit features [prompts, D]. Once the prompts are fixed, only new ones are encoded."""
         rows = torch.tensor([-1 if self.learning else self._rows.get(prompt, -1) for prompt in prompts])
         features = self.features[rows.to(self.features.device)]
         if new := (rows < 0).nonzero()[:, 0].tolist():
@@ -72,37 +79,78 @@ class Prompts(nn.Module):
         self.features = self._afresh(list(self._rows))
 
     def _afresh(self, prompts: Sequence[Prompt]) -> Tensor:
-        if self.prefixes.any() or self.words.any():
-            return self._encode(self._pack(prompts))
-        return self.context.language.embed([f"{self.context.config.prompts.prefix} {pair}" for _, pair in prompts])
+        return self._encode(self._prepare(prompts)) if self.prefixes.any() or self.words.any() else self._plain(prompts)
 
-    def _encode(self, chunks: Sequence[Packed]) -> Tensor:
-        offsets = self.unit * torch.cat([torch.zeros_like(self.words[:1]), self.prefixes, self.words])
+    def _plain(self, prompts: Sequence[Prompt]) -> Tensor:
+        return self.context.text.embed([f"{self.prefix} {label}" for _, label in prompts])
+
+    def _offsets(self) -> Tensor:
+        """Row 0 is no offset."""
+        return torch.cat([torch.zeros_like(self.words[:1]), self.prefixes, self.words])
+
+    def _word_slots(self, label: Label) -> list[int]:
+        return [self._slots.get((side, word), 0) if word else 0 for side, word in enumerate(label[:2])]
+
+    @abstractmethod
+    def _prepare(self, prompts: Sequence[Prompt]) -> Sequence[object]:
+        """All of some prompts that does not change with learning."""
+
+    @abstractmethod
+    def _encode(self, prepared: Sequence[Any]) -> Tensor: ...
+
+    @cached_property
+    def _training_input(self) -> Sequence[object]:
+        return self._prepare(self._training)
+
+    @cached_property
+    def _training_rows(self) -> Tensor:
+        return self.context.numbers([self._rows[prompt] for prompt in self._training])
+
+
+class TokenPrompts(Prompts):
+    """The paper's form: offsets move the tokens' embeddings, so every step runs the text tower forward and back.
+
+    A word of several tokens keeps them all, and has one offset.
+    """
+
+    def __init__(self, context: Context, training: TrainingWords, branches: Sequence[int]) -> None:
+        super().__init__(context, training, branches, 3 * LONGEST_PREFIX, context.backbone.text_width)
+
+    def _prepare(self, prompts: Sequence[Prompt]) -> list[Packed]:
+        tower, sequences = self.context.text.tower, []
+        for branch, label in prompts:
+            prefix, *words = text.tokenize(tower, [self.prefix, *label])
+            if len(prefix) > LONGEST_PREFIX:
+                raise PipelineError(f"prompts.prefix is {len(prefix)} tokens long; the limit is {LONGEST_PREFIX}.")
+            start = [(token, 1 + branch * LONGEST_PREFIX + index) for index, token in enumerate(prefix)]
+            slots = (*self._word_slots(label), 0)
+            sequences.append(start + [(token, slot) for word, slot in zip(words, slots) for token in word])
+        return text.pack(tower, sequences)
+
+    def _encode(self, prepared: Sequence[Packed]) -> Tensor:
         with self.context.hardware.mixed():
-            return text.encode(self.context.language.tower, chunks, offsets)
-
-    def _pack(self, prompts: Sequence[Prompt]) -> list[Packed]:
-        prefix = self._tokenize(self.context.config.prompts.prefix)
-        if len(prefix) > LONGEST_PREFIX:
-            raise PipelineError(f"prompts.prefix is {len(prefix)} tokens long; the limit is {LONGEST_PREFIX}.")
-        starts = [[(token, 1 + branch * LONGEST_PREFIX + i) for i, token in enumerate(prefix)] for branch in range(3)]
-
-        @cache
-        def word(side: int, label: str) -> list[Token]:
-            return [(token, self._slots.get((side, label), 0)) for token in self._tokenize(label)]
-
-        sequences = [starts[branch] + word(ATTRIBUTE, pair[0]) + word(OBJECT, pair[1]) for branch, pair in prompts]
-        return text.pack(self.context.language.tower, sequences)
+            return text.encode(self.context.text.tower, prepared, self.unit * self._offsets())
 
     @cached_property
     def unit(self) -> float:
         """What offsets are multiplied by, so that one learning rate suits towers whose embeddings differ in size."""
-        return float(self.context.language.tower.token_embedding.weight.std()) / USUAL_SPREAD
+        return float(self.context.text.tower.token_embedding.weight.std()) / USUAL_SPREAD
 
-    @cached_property
-    def _training_chunks(self) -> list[Packed]:
-        return self._pack(self._training)
 
-    @cached_property
-    def _training_rows(self) -> Tensor:
-        return torch.tensor([self._rows[prompt] for prompt in self._training], device=self.features.device)
+class OutputPrompts(Prompts):
+    """A far quicker form: offsets move the tower's output, so it runs only once for each prompt."""
+
+    unit = 0.1
+    """What offsets are multiplied by, so that one learning rate suits both forms."""
+
+    def __init__(self, context: Context, training: TrainingWords, branches: Sequence[int]) -> None:
+        super().__init__(context, training, branches, 3, context.backbone.width)
+
+    def _prepare(self, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
+        slots = [[1 + branch, *self._word_slots(label)] for branch, label in prompts]
+        return self._plain(prompts), self.context.numbers(slots)
+
+    def _encode(self, prepared: Sequence[Tensor]) -> Tensor:
+        plain, slots = prepared
+        moves = self._offsets().index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        return F.normalize(plain + self.unit * moves.sum(1), dim=-1)

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.config import Fusion
-from pipeline.methods.base import Inputs, zeroed
+from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.attention import Attention
+from pipeline.methods.salientfusion.settings import FusionSettings
+
+Inputs = dict[str, Tensor]
+"""The pooled vector [B, D] under `pooled`, and each view's tokens [B, T, D] under the view's name."""
 
 
 class SalientFormer(nn.Module):
@@ -14,7 +17,7 @@ class SalientFormer(nn.Module):
     As printed (`residual` off) it replaces them, and with them their alignment with text.
     """
 
-    def __init__(self, width: int, settings: Fusion) -> None:
+    def __init__(self, width: int, settings: FusionSettings) -> None:
         super().__init__()
         self.alpha, self.residual = settings.alpha, settings.residual
         self.attention = Attention(width, settings.heads)

@@ -1,0 +1,104 @@
+"""`pipeline export`."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from pipeline.data.images import Unreadable, load_image
+from pipeline.errors import PipelineError
+from pipeline.export.graph import build_graph, input_frame
+from pipeline.features.pixels import PhotoEncoder, expand
+from pipeline.features.shards import ShardSource
+from pipeline.files import digest_file, write_files
+from pipeline.outputs import claim, json_with
+from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.menu import Menu
+from pipeline.recognition.model import Model
+from pipeline.recognition.run import Run
+from pipeline.results import Export
+from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, Exported, Resize, is_sealed, seal
+from pipeline.store.cache import Cache
+
+log = logging.getLogger(__name__)
+
+CHECKED = 16
+NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
+"""An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
+
+
+def export(
+    run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
+) -> Export:
+    claim(out / DESCRIPTION, json_with("format_version", "size", "resize", "labels"), [out / GRAPH])
+    if (out / GRAPH).exists() and not is_sealed(out / GRAPH):
+        raise PipelineError(f"{out / GRAPH} exists, and this command did not write it. Move it, or name another place.")
+    model = Model.load(run, {**settings, "compute.device": "cpu", "precision": "float32"})
+    if views := sorted({spec.view for spec in model.reads} - {"original"}):
+        raise PipelineError(
+            f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
+            f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
+        )
+    classifier = Classifier.of(model, Menu(run))
+    frame, dishes = input_frame(classifier), [item.dish for item in classifier.items]
+    pictures, rows = _check_photos(run, photos)
+    description = Description(
+        size=frame.size,
+        resize=Resize.of(frame),
+        labels=[dish.name for dish in dishes],
+        attributes=[dish.attribute for dish in dishes],
+        objects=[dish.object for dish in dishes],
+        photos=[dish.photos for dish in dishes],
+        unsure_below=model.calibration.threshold,
+        precision="int8" if int8 else "float32",
+        run=run.record.id,
+    )
+    graph = build_graph(classifier, int8)
+    helper.set_model_props(graph, {KEY: description.model_dump_json()})
+    content = seal(graph.SerializeToString())
+    del graph
+    found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
+    agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache))
+    write_files({out / DESCRIPTION: description.model_dump_json(indent=2).encode(), out / GRAPH: content})
+    return Export(str(out), len(content), len(pictures), agreement, shift)
+
+
+def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[str], list[int]]:
+    """Readable photos to check on. If they are the dataset's own, also their rows."""
+    images = run.entries[0].manifest.images if given is None else list(map(str, expand(given)))
+    rows: list[int] = []
+    for row in np.random.default_rng(0).permutation(len(images)).tolist():
+        with suppress(Unreadable):
+            load_image(images[row])
+            rows.append(row)
+        if given is None and len(rows) == CHECKED:
+            break
+    if not rows:
+        raise PipelineError("An export is checked on real photos, and none could be read. Give some with --photos DIR.")
+    return [images[row] for row in rows], rows if given is None else []
+
+
+def _expected(run: Run, classifier: Classifier, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
+    """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
+    contexts, keys = classifier.model.contexts, run.entries[0].keys["tokens-original"]
+    if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
+        with suppress(PipelineError), (cache := Cache(root)).reading():
+            source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
+            return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(source)]))
+    encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
+    return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(encoder.source(pictures))]))
+
+
+def _compare(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    chosen = np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
+    agreement, shift = (chosen == expected.max(1)).mean(), abs(found - expected).sum(1).mean() / 2
+    if not ((chosen >= expected.max(1) - NEAR_TIE).mean() >= LEAST_SHARE and shift <= MOST_SHIFT):
+        raise PipelineError(
+            f"The export agrees poorly with the run, so nothing was written: {agreement:.0%} of {len(found)} answers "
+            f"are the same, and {shift:.0%} of the probability moved. Leave out --int8, or train with one --backbone."
+        )
+    return 100 * float(agreement), 100 * float(shift)

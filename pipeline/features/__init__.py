@@ -1,0 +1,1 @@
+"""What a method reads of a photo, from the cache's shards or from its pixels."""

@@ -1,0 +1,153 @@
+"""Find a precomputed dataset in the cache."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Config, Settings, build, merge
+from pipeline.data.datasets import anchor, backbone_names, label_files, read_dataset, suggested
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.manifest import Manifest
+from pipeline.errors import PipelineError, some
+from pipeline.features.entry import SECTIONS, Entry, Header, fixed_settings
+from pipeline.files import digest_file, digest_value, write_bytes
+from pipeline.store.cache import Cache
+
+log = logging.getLogger(__name__)
+
+
+def table_digests(config: Config) -> dict[str, str]:
+    return {path: digest_file(path) for path in label_files(config)}
+
+
+def fingerprints(cache: Cache) -> Fingerprints:
+    return Fingerprints(cache.root / "fingerprints.json")
+
+
+def record(cache: Cache, entry: Entry) -> None:
+    name = digest_value([fixed_settings(entry.header.settings), entry.precision])
+    write_bytes(cache.root / "datasets" / f"{name}.json.gz", entry.as_bytes())
+
+
+def headers(cache: Cache) -> dict[Path, Header]:
+    """The header of every entry, newest first."""
+    found = {path: Header.load(path) for path in cache.root.glob(f"datasets/{'[0-9a-f]' * 32}.json.gz")}
+    return dict(sorted(found.items(), key=lambda item: -item[1].written))
+
+
+def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
+    """The config of a `precompute`. With no dataset named, it continues from the last one."""
+    asked = anchor(settings)
+    if not asked.get("dataset") and (last := next(iter(headers(cache).values()), None)):
+        earlier = fixed_settings(last.settings) | ({"backbone": "+".join(last.together)} if last.together else {})
+        config = build(earlier, asked, {"dataset": last.settings.dataset})
+        log.info("Using the last dataset, %s: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
+        return config
+    return build(suggested(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
+
+
+def find_dataset(cache: Cache, settings: Mapping[str, Any], every_backbone: bool = False) -> tuple[list[Entry], Config]:
+    """The newest entries that agree with `settings`, one for each backbone, and the config of both together.
+
+    The entries share one manifest. If no backbone is named, they are those of the last `precompute`, or with
+    `every_backbone` all that cover the dataset. No photo is opened.
+    """
+    known, asked = headers(cache), anchor(settings)
+    if asked.get("dataset"):
+        asked["dataset"] = _by_name(str(merge(settings)["dataset"]), asked["dataset"], known)
+    names = backbone_names(asked.pop("backbone")) if asked.get("backbone") else []
+    first, config = _find_entry(cache, known, asked | ({"backbone": names[0]} if names else {}))
+    same = {"dataset": config.dataset, "data": config.data.model_dump()}
+    entries = [
+        first
+        if name == config.backbone
+        else _find_entry(cache, known, asked | same | {"backbone": name}, first.manifest)[0]
+        for name in names or first.header.together or [config.backbone]
+    ]
+    if every_backbone and not names:
+        entries += _other_backbones(known, entries)
+    config = config.having({"backbone": "+".join(entry.header.settings.backbone for entry in entries)})
+    log.info("Using %s from the cache: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
+    if changed := fingerprints(cache).changed(dict(zip(first.manifest.images, first.keys.get("tokens-original", ())))):
+        log.warning("Photos have changed since `pipeline precompute`; run it again to use them: %s", some(changed))
+    return entries, config
+
+
+def _by_name(given: str, dataset: str, known: Mapping[Path, Header]) -> str:
+    """A name that is no path here stands for the cached table or folder of that name."""
+    cached = {str(header.settings.dataset) for header in known.values()}
+    if dataset in cached or Path(dataset).exists():
+        return dataset
+    named = sorted(path for path in cached if given.lower() in (Path(path).name.lower(), Path(path).stem.lower()))
+    if len(named) > 1:
+        raise PipelineError(f"Several cached datasets are called {given}: {some(named)}. Give the whole path.")
+    return named[0] if named else dataset
+
+
+def _find_entry(
+    cache: Cache, known: Mapping[Path, Header], asked: Settings, manifest: Manifest | None = None
+) -> tuple[Entry, Config]:
+    """Labels are read again if the table has been edited, or if another table over the same photos is named."""
+    own = {path: header for path, header in known.items() if header.settings.dataset == asked.get("dataset")}
+    # Entries of the dataset itself come first, and of those the ones with the same root.
+    order = sorted(known, key=lambda path: (path not in own, _other_root(known[path].settings, asked)))
+    if not (fitting := [path for path in order if not any(_differences(known[path].settings, asked))]):
+        why = f" with {some(_differences(known[order[0]].settings, asked))}" if known else ""
+        raise PipelineError(f"Nothing has been precomputed in {cache.root}{why}. Run `pipeline precompute` first.")
+    dataset = asked.get("dataset") or known[fitting[0]].settings.dataset
+    fewest: list[str] | None = None
+    for path in fitting:
+        entry = Entry.load(path)
+        before = entry.header.settings
+        inherited = {k: v for k, v in fixed_settings(before).items() if k != "data" or dataset == before.dataset}
+        config = build(suggested(dataset), inherited, asked, {"dataset": dataset})
+        same_labels = (config.dataset, config.data) == (before.dataset, before.data)
+        if not manifest and same_labels and table_digests(config).items() <= entry.tables.items():
+            return entry, config
+        manifest = manifest or read_dataset(config, cache.root)
+        held, skipped = set(entry.manifest.images), set(entry.skipped)
+        if not (absent := [image for image in manifest.images if image not in held and image not in skipped]):
+            entry = entry.relabelled(manifest.keep([row for row, image in enumerate(manifest.images) if image in held]))
+            header = entry.header.model_copy(
+                update={"settings": before.having({"dataset": dataset, "data": config.data.model_dump()})}
+            )
+            return replace(entry, header=header, tables=table_digests(config)), config
+        fewest = min(absent, fewest or absent, key=len)
+    assert manifest and fewest
+    backbone = f" --backbone {asked['backbone']}" if asked.get("backbone") else ""
+    raise PipelineError(
+        f"{len(fewest)} photos of {manifest.name} have not been precomputed ({some(fewest, 3)}). "
+        f"Run `pipeline precompute --dataset {dataset}{backbone}`."
+    )
+
+
+def _other_root(recorded: Config, asked: Settings) -> bool:
+    return asked.get("data", {}).get("root") not in (None, recorded.data.root)
+
+
+def _other_backbones(known: Mapping[Path, Header], entries: Sequence[Entry]) -> list[Entry]:
+    """The newest entry of each other backbone that holds the very same photos."""
+    first, found = entries[0], list(entries)
+    photos = set(zip(first.manifest.images, first.keys.get("tokens-original", ())))
+    for path, header in known.items():
+        if header.photos >= len(photos) and all(header.settings.backbone != e.header.settings.backbone for e in found):
+            other = Entry.load(path)
+            covers = photos <= set(zip(other.manifest.images, other.keys.get("tokens-original", ())))
+            if covers and all(other.backbone.identity != entry.backbone.identity for entry in found):
+                found.append(other.relabelled(first.manifest))
+    return found[len(entries) :]
+
+
+def _differences(recorded: Config, asked: Settings) -> Iterator[str]:
+    """What was asked of `precompute` that it was not run with. Labels do not count: they can be read again."""
+    had, wanted = fixed_settings(recorded), fixed_settings(recorded.having(asked))
+    for section in SECTIONS[2:]:
+        have, want = had[section], wanted[section]
+        pairs = (
+            {f"{section}.{k}": (have[k], want[k]) for k in have} if isinstance(have, dict) else {section: (have, want)}
+        )
+        for key, (old, new) in pairs.items():
+            if not (set(new) <= set(old) if key in ("views", "tokens.tail") else new == old):
+                yield f"{key}={new}"

@@ -1,0 +1,145 @@
+"""What `precompute` leaves for training: a dataset's labels, tied to one backbone's rows in the cache."""
+
+import gzip
+import json
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from pydantic import BaseModel, TypeAdapter
+
+from pipeline.config import Config, Settings
+from pipeline.data.manifest import Label, Manifest, Problem
+from pipeline.errors import Damaged, PipelineError
+from pipeline.frozen.description import Backbone
+from pipeline.store.cache import Cache
+from pipeline.store.rows import Rows
+
+FORMAT_VERSION = 2
+SECTIONS = ("dataset", "data", "backbone", "views", "precision", "masks", "depth", "tokens")
+"""The settings that `precompute` fixes."""
+
+
+def fixed_settings(config: Config) -> Settings:
+    return config.model_dump(include=set(SECTIONS))
+
+
+class Header(BaseModel, frozen=True):
+    """The part of an entry that can be read without its rows. Version 1 lacks the fields that have defaults."""
+
+    format_version: int = 1
+    written: float
+    settings: Config
+    photos: int
+    shelves: dict[str, str]
+    """For each finished extractor, the shard set that holds its rows."""
+    older: dict[str, str] = {}
+    """Where the rest of an extractor's rows are, if an earlier release computed some."""
+    precision: str | None = None
+    """The arithmetic that was really used."""
+    together: list[str] = []
+    """All the backbones that the command named, if there were several."""
+
+    @classmethod
+    def load(cls, path: Path, advice: str = "Delete it and run `pipeline precompute` again.") -> "Header":
+        with _reading(path, advice), gzip.open(path) as file:
+            return cls.model_validate(_known_version(path, json.loads(file.readline())))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A dataset as it was precomputed with one backbone."""
+
+    header: Header
+    backbone: Backbone
+    tables: dict[str, str]
+    """The digest of each label file, to notice edits."""
+    manifest: Manifest
+    keys: dict[str, list[str]]
+    """For each finished extractor, the key of every row of the manifest."""
+    skipped: list[str]
+    _located: dict[str, Rows] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def precision(self) -> str:
+        return self.header.precision or self.header.settings.precision
+
+    def rows(self, cache: Cache, extractor: str) -> Rows:
+        if extractor not in self.header.shelves:
+            kind, _, which = extractor.partition("-")
+            how = f"--set tokens.tail=[{which}]" if kind == "hidden" else f"{which} among its --views"
+            raise PipelineError(
+                f"The cache has no {extractor} for {self.manifest.name}. Run `pipeline precompute` with {how}."
+            )
+        if extractor not in self._located:
+            shards = cache.shard_set(self.header.shelves[extractor], self.header.older.get(extractor))
+            self._located[extractor] = shards.rows(self.keys[extractor])
+        return self._located[extractor]
+
+    def relabelled(self, manifest: Manifest) -> "Entry":
+        """The same rows under another manifest, all of whose photos must be among them."""
+        place = {image: row for row, image in enumerate(self.manifest.images)}
+        keys = {name: [known[place[image]] for image in manifest.images] for name, known in self.keys.items()}
+        return replace(self, manifest=manifest, keys=keys)
+
+    def as_bytes(self) -> bytes:
+        """Two lines of JSON, gzipped: the header, then the rows."""
+        manifest = self.manifest
+        header = self.header.model_dump() | {
+            "format_version": FORMAT_VERSION,
+            "written": time.time(),
+            "settings": fixed_settings(self.header.settings),
+            "photos": len(manifest),
+        }
+        body = {
+            "backbone": asdict(self.backbone),
+            "tables": self.tables,
+            "name": manifest.name,
+            "images": manifest.images,
+            "pairs": [label if label.dish else label[:2] for label in manifest.labels],
+            "splits": manifest.splits,
+            "groups": manifest.groups,
+            "listed": manifest.listed,
+            "names": list(manifest.names.items()),
+            "spellings": list(manifest.spellings.items()),
+            "problems": manifest.problems,
+            "keys": self.keys,
+            "skipped": self.skipped,
+        }
+        return gzip.compress(f"{json.dumps(header)}\n{json.dumps(body)}\n".encode(), compresslevel=1)
+
+    @classmethod
+    def load(cls, path: Path, advice: str = "Delete it and run `pipeline precompute` again.") -> "Entry":
+        with _reading(path, advice):
+            header, body = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+            header = Header.model_validate(_known_version(path, header))
+            manifest = Manifest(
+                body["name"],
+                body["images"],
+                [Label(*label) for label in body["pairs"]],
+                body["splits"],
+                listed={split: [Label(*label) for label in labels] for split, labels in body["listed"].items()},
+                names={Label(*label): name for label, name in body["names"]},
+                problems=[Problem(*problem) for problem in body["problems"]],
+                spellings={Label(*label): name for label, name in body.get("spellings", ())},
+                groups=body.get("groups"),
+            )
+            backbone = TypeAdapter(Backbone).validate_python(body["backbone"])
+            return cls(header, backbone, body["tables"], manifest, body["keys"], body["skipped"])
+
+
+def _known_version(path: Path, header: Settings) -> Settings:
+    if (version := header.get("format_version", 1)) > FORMAT_VERSION:
+        raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
+    return header
+
+
+@contextmanager
+def _reading(path: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (gzip.BadGzipFile, FileNotFoundError, EOFError, zlib.error, ValueError, AttributeError) as error:
+        raise Damaged(f"{path} is damaged or missing. {advice}") from error

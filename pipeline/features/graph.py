@@ -1,0 +1,160 @@
+"""Extractors form a small graph, evaluated on demand for a batch of photos.
+
+Asking a batch for an extractor's arrays reads them from the cache if they are there, and otherwise computes them from the
+extractors they need, once. So each photo is decoded once however many extractors want it, small tokens are made from full
+ones without the backbone, and `predict` runs exactly what `precompute` ran.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.data.images import Unreadable, as_rgb, peek, read_file
+from pipeline.errors import PipelineError
+from pipeline.features.models import Frozen, Models
+from pipeline.files import digest_bytes, digest_value
+
+Arrays = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, and the digest that it must still have when it is read."""
+
+    path: str
+    digest: str | None = None
+
+    def read(self) -> bytes:
+        content = read_file(self.path)
+        if self.digest and digest_bytes(content) != self.digest:
+            raise Unreadable("changed while the command was running")
+        return content
+
+
+@dataclass(frozen=True)
+class Photo:
+    source: File | bytes | Image.Image
+    maps: dict[str, File] = field(default_factory=dict)
+    """The user's own mask and depth map, under the names of their extractors."""
+
+    def open(self) -> Image.Image:
+        source = self.source.read() if isinstance(self.source, File) else self.source
+        return as_rgb(peek(source) if isinstance(source, bytes) else source)
+
+
+class Extractor(ABC):
+    """Arrays with one row for each photo."""
+
+    name: str
+    needs: Sequence["Extractor"] = ()
+    row_bytes = 0
+    """How much a photo's row takes. An extractor whose rows are never stored leaves it at 0."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Everything that shapes the result, besides the photo and the extractors needed."""
+
+    @abstractmethod
+    def compute(self, batch: "Batch") -> Arrays: ...
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        return {"stage": self.name, **self.describe(), "needs": [extractor.recipe for extractor in self.needs]}
+
+    @cached_property
+    def id(self) -> str:
+        return f"{self.name}-{digest_value(self.recipe)[:16]}"
+
+    @cached_property
+    def imports(self) -> list[str]:
+        """Which of the user's own maps the result depends on."""
+        return sorted({name for extractor in self.needs for name in extractor.imports})
+
+    def key(self, photo: Photo) -> str:
+        assert isinstance(photo.source, File)
+        assert photo.source.digest
+        maps = [photo.maps[name].digest for name in self.imports]
+        return digest_value([photo.source.digest, *maps]) if maps else photo.source.digest
+
+
+class Reader(Extractor):
+    """An extractor that starts from files. It runs photo by photo on the CPU, while the models work."""
+
+    @abstractmethod
+    def prepare(self, photo: Photo, picture: Image.Image) -> dict[str, np.ndarray]: ...
+
+    def compute(self, batch: "Batch") -> Arrays:
+        return batch.stack(self)
+
+
+Prepared = dict[str, dict[str, np.ndarray]]
+"""For one photo, the arrays of each source, by extractor id."""
+
+
+def upstream(extractors: Iterable[Extractor], stop: Collection[str] = ()) -> dict[str, Extractor]:
+    """`extractors` and all that they need, by id, without looking behind the ids in `stop`."""
+    found: dict[str, Extractor] = {}
+    for extractor in extractors:
+        found |= {} if extractor.id in stop else upstream(extractor.needs, stop)
+        found[extractor.id] = extractor
+    return found
+
+
+def prepare(photo: Photo, readers: Sequence[Reader]) -> Prepared | Unreadable:
+    """Decode a photo for all `readers`, or say why it cannot be."""
+    try:
+        picture = photo.open() if readers else None
+        return {source.id: source.prepare(photo, picture) for source in readers if picture}
+    except Unreadable as fault:
+        return fault
+
+
+class Batch:
+    def __init__(
+        self,
+        models: Models,
+        wanted: Sequence[Extractor],
+        prepared: Sequence[Prepared],
+        stored: Mapping[str, Mapping[str, np.ndarray]] | None = None,
+    ) -> None:
+        self.models, self.wanted, self._prepared = models, wanted, prepared
+        self._arrays = {extractor: self._put(arrays) for extractor, arrays in (stored or {}).items()}
+        self.finite: list[tuple[str, Tensor]] = []
+        """Whether what each model gave was finite. Reading it waits for the device, so `check_finite` comes later."""
+
+    def __getitem__(self, extractor: Extractor) -> Arrays:
+        if extractor.id not in self._arrays:
+            with self.models.hardware.inference():
+                self._arrays[extractor.id] = extractor.compute(self)
+        return self._arrays[extractor.id]
+
+    def run(self, name: str, model: Frozen, pixels: Tensor, *arguments: Any) -> list[Tensor]:
+        """A model's outputs. They are watched here, because a mask or a depth map made from NaN looks valid."""
+        outputs = self.models.run(model, pixels, *arguments)
+        self.watch(name, *outputs)
+        return outputs
+
+    def watch(self, name: str, *arrays: Tensor) -> None:
+        self.finite += [(name, array.sum(dtype=torch.float32).isfinite()) for array in arrays]
+
+    def stack(self, source: Reader) -> Arrays:
+        rows = [photo[source.id] for photo in self._prepared]
+        return self._put({name: np.stack([row[name] for row in rows]) for name in rows[0]})
+
+    def _put(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
+        return {name: self.models.hardware.put(torch.from_numpy(array)) for name, array in arrays.items()}
+
+
+def check_finite(watched: Iterable[tuple[str, Tensor]]) -> None:
+    for name, finite in watched:
+        if not finite:
+            raise PipelineError(
+                f"The {name} came out as NaN or infinite. Check the weights, or --set precision=float32."
+            )

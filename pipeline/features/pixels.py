@@ -1,0 +1,153 @@
+"""The features of new photos, through the very extractors that filled a cache."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from PIL import Image
+
+from pipeline.config import Config
+from pipeline.data.images import MAX_BYTES, Unreadable, list_images
+from pipeline.data.maps import match_maps
+from pipeline.errors import PipelineError
+from pipeline.features.entry import Entry
+from pipeline.features.graph import Batch, Extractor, File, Photo, Prepared, Reader, check_finite, prepare, upstream
+from pipeline.features.models import Models, default_batch_size
+from pipeline.features.plan import format_1_ids, make_plan
+from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
+from pipeline.features.tokens import Encoding, Pixels, Pooled
+from pipeline.frozen.backbones import find_again
+from pipeline.hardware import Hardware, cores
+
+Picture = str | os.PathLike[str] | Image.Image | bytes | IO[bytes]
+MapFolders = Mapping[str, Path | str | None]
+"""Folders of the user's own maps, under `masks` and `depth`."""
+IMPORTED = {"masks": ("masks", "--masks"), "depth": ("depth maps", "--depth-maps")}
+
+
+def expand(images: Picture | Iterable[Picture]) -> Iterator[Picture]:
+    """One picture or many, with each folder standing for the photos in it."""
+    single = isinstance(images, str | os.PathLike | Image.Image | bytes | bytearray | memoryview) or hasattr(
+        images, "read"
+    )
+    for image in [images] if single else images:  # type: ignore[union-attr]
+        if not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):
+            yield image  # type: ignore[misc]
+        elif found := list_images(os.fspath(image)):
+            yield from found
+        else:
+            raise PipelineError(f"There is no photo in the folder {image}.")
+
+
+def picture_name(picture: Picture, place: int) -> str:
+    if isinstance(picture, str | os.PathLike):
+        return os.fspath(picture)
+    name = getattr(picture, "filename", None) or getattr(picture, "name", None)
+    return name if name and isinstance(name, str) else f"image {place}"
+
+
+def _as_photo(picture: Picture) -> Photo:
+    if isinstance(picture, str | os.PathLike):
+        return Photo(File(os.path.abspath(picture)))
+    if isinstance(picture, Image.Image):
+        return Photo(picture)
+    content = picture.read(MAX_BYTES + 1) if hasattr(picture, "read") else picture
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise PipelineError(f"A photo is a path, bytes, a binary file or a PIL image, not {type(content).__name__}.")
+    return Photo(bytes(content))
+
+
+class PhotoEncoder:
+    """Loads only the models that the wanted features depend on, and keeps them."""
+
+    def __init__(self, entries: Sequence[Entry], configs: Sequence[Config], hardware: Hardware) -> None:
+        self.entries, self.configs, self.hardware = entries, configs, hardware
+        self.models = [Models(hardware, int8=entry.precision == "int8") for entry in entries]
+        self._extractors: dict[FeatureSpec, Extractor] = {}
+
+    def source(self, pictures: Sequence[Picture], maps: MapFolders | None = None) -> "PixelSource":
+        return PixelSource(self, pictures, maps or {})
+
+    def extractor(self, spec: FeatureSpec) -> Extractor:
+        if spec not in self._extractors:
+            self._extractors[spec] = self._plan(spec)
+        return self._extractors[spec]
+
+    def _plan(self, spec: FeatureSpec) -> Extractor:
+        entry, config = self.entries[spec.backbone], self.configs[spec.backbone]
+        backbone = find_again(entry.backbone, config.backbone)
+        if spec == FeatureSpec(spec.backbone):
+            return Pooled(Encoding(backbone, Pixels(backbone.frame), entry.precision))
+        config = config.having({"views": ["original", spec.view]})
+        plan = make_plan(config, backbone, entry.precision, format_1=not entry.header.precision)
+        wanted, extractor = entry.header.shelves[spec.extractor], plan.get(spec.extractor)
+        if not extractor or (wanted != extractor.id and wanted != format_1_ids(config, backbone, plan)[extractor.id]):
+            raise PipelineError(
+                f"{spec.extractor} would not be made as in training: the weights or settings behind it differ. "
+                "The run's own are in its config.yaml."
+            )
+        return extractor
+
+
+@dataclass
+class PixelSource(FeatureSource):
+    """A picture that cannot be read is left out of the features, and noted in `faults` under its place."""
+
+    encoder: PhotoEncoder
+    pictures: Sequence[Picture]
+    maps: MapFolders
+    faults: dict[int, Unreadable] = field(default_factory=dict)
+
+    def stream(self, specs: Collection[FeatureSpec], size: int = 64) -> Iterator[Features]:
+        encoder = self.encoder
+        extractors = {spec: encoder.extractor(spec) for spec in specs}
+        readers = [each for each in upstream(extractors.values()).values() if isinstance(each, Reader)]
+        photos = self._photos({name for each in extractors.values() for name in each.imports})
+        usual = default_batch_size(encoder.hardware, [entry.backbone for entry in encoder.entries])
+        size = min(size, encoder.configs[0].compute.batch_size or usual)
+
+        def ready(photo: Photo | Unreadable) -> Prepared | Unreadable:
+            return photo if isinstance(photo, Unreadable) else prepare(photo, readers)
+
+        # PIL images are decoded lazily, which two threads must not do to one image at once.
+        lazy = any(isinstance(picture, Image.Image) for picture in self.pictures)
+        with ThreadPoolExecutor(1 if lazy else min(cores(), 8)) as pool:
+            for start in range(0, len(photos), size):
+                results = list(pool.map(ready, photos[start : start + size]))
+                self.faults |= {start + i: result for i, result in enumerate(results) if isinstance(result, Unreadable)}
+                if prepared := [result for result in results if not isinstance(result, Unreadable)]:
+                    yield self._features(extractors, prepared)
+
+    def _features(self, extractors: Mapping[FeatureSpec, Extractor], prepared: Sequence[Prepared]) -> Features:
+        features: Features = {}
+        for place, models in enumerate(self.encoder.models):
+            own = {spec: each for spec, each in extractors.items() if spec.backbone == place}
+            batch = Batch(models, list(own.values()), prepared)
+            features |= {spec: decode(spec, batch[each], models.hardware) for spec, each in own.items()}
+            check_finite(batch.finite)
+        return features
+
+    def _photos(self, imported: Collection[str]) -> list[Photo | Unreadable]:
+        own = [_as_photo(picture) for picture in self.pictures]
+        photos: list[Photo | Unreadable] = list(own)
+        for name, (kind, flag) in IMPORTED.items():
+            folder = self.maps.get(name)
+            if name not in imported:
+                if folder:
+                    raise PipelineError(f"This run does not read {kind} of your own. Leave {flag} out.")
+                continue
+            paths = [photo.source.path for photo in own if isinstance(photo.source, File)]
+            if not folder:
+                # The training folder serves only the training photos: a new 1.jpg must not get the old one's map.
+                folder = getattr(self.encoder.configs[0], name).folder
+                paths = sorted(set(paths) & set(self.encoder.entries[0].manifest.images))
+            found = match_maps(str(folder), paths, kind) if paths else {}
+            for index, photo in enumerate(own):
+                if isinstance(photo.source, File) and photo.source.path in found:
+                    photo.maps[name] = File(found[photo.source.path])
+                else:
+                    photos[index] = Unreadable(f"the run was trained on imported {kind}; give this file's with {flag}")
+        return photos

@@ -1,0 +1,48 @@
+"""Which extractors a config asks for."""
+
+from pipeline.config import Config
+from pipeline.errors import PipelineError
+from pipeline.features.depth import Depth, ImportedDepth
+from pipeline.features.graph import Extractor, upstream
+from pipeline.features.masks import ImportedMasks, Masks
+from pipeline.features.tokens import DepthView, Encoding, ForegroundView, Hidden, Pixels, SmallTokens, Tokens
+from pipeline.frozen.description import Backbone
+
+
+def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool = False) -> dict[str, Extractor]:
+    """The extractors whose rows are stored, by name.
+
+    This finds every model's weights, so that none turns out to be lacking once work has begun.
+    """
+    tokens = config.tokens
+    if tokens.grid and tokens.grid > backbone.grid:
+        raise PipelineError(f"tokens.grid is {tokens.grid}, but {backbone.name} has {backbone.grid} patches a side.")
+    if not all(1 <= blocks <= backbone.blocks for blocks in tokens.tail):
+        raise PipelineError(
+            f"tokens.tail must count blocks of {backbone.name}, of which {backbone.blocks} can be tuned."
+        )
+    original = Pixels(backbone.frame)
+    views: list[Extractor] = [original]
+    stored: list[Extractor] = []
+    if "foreground" in config.views:
+        stored.append(ImportedMasks() if config.masks.folder else Masks(config.masks, precision))
+        views.append(ForegroundView(original, stored[-1]))
+    if "depth" in config.views:
+        stored.append(ImportedDepth(config.depth) if config.depth.folder else Depth(config.depth, precision, format_1))
+        views.append(DepthView(original, stored[-1]))
+    small = tokens.dtype != "float16" or tokens.grid not in (None, backbone.grid)
+    for view in views:
+        full = Tokens(Encoding(backbone, view, precision))
+        stored.append(SmallTokens(full, tokens) if small else full)
+    stored += [Hidden(Encoding(backbone, original, precision), blocks) for blocks in tokens.tail]
+    return {extractor.name: extractor for extractor in stored}
+
+
+def format_1_ids(config: Config, backbone: Backbone, plan: dict[str, Extractor]) -> dict[str, str]:
+    """For the id of each extractor in or behind `plan`, the id that the first release kept its rows under.
+
+    Its recipes said "auto" for any precision, and resized every depth model's input in the same way.
+    """
+    earlier = make_plan(config, backbone, config.precision, format_1=True)
+    ids = ([id_ for id_, each in upstream(p.values()).items() if each.row_bytes] for p in (plan, earlier))
+    return dict(zip(*ids, strict=True))

@@ -1,0 +1,110 @@
+"""Frozen models as ONNX graphs. `precision=int8` and `pipeline export` share them."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.errors import PipelineError, first_line
+from pipeline.files import digest_bytes, digest_value, user_cache, write_bytes
+from pipeline.frozen.backbones import load_image_encoder
+from pipeline.frozen.description import Backbone
+
+log = logging.getLogger(__name__)
+
+OPSET = 20
+VERSION = 1
+"""Of the graphs that are kept in the user's cache folder. The rows of `precision=int8` depend on it too."""
+
+
+class _Traced(nn.Module):
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.call(*inputs)
+
+
+def trace(model: nn.Module, call: Callable[..., Any], inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
+    """The graph of `call`, which runs `model`, for any number of rows.
+
+    The tracing exporter takes a second or two, where the newer one takes most of a minute.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.onnx.export(
+                _Traced(model, call).eval(),
+                tuple(inputs.values()),
+                out := io.BytesIO(),  # type: ignore[arg-type]
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_axes={name: {0: "N"} for name in (*inputs, *outputs)},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except RuntimeError as error:
+        raise PipelineError(f"This model cannot be written as one ONNX graph: {first_line(error)}") from error
+    return out.getvalue()
+
+
+def sample_pixels(size: int, count: int = 4) -> Tensor:
+    """Seeded pictures with detail at every scale. Calibrating on them keeps a graph independent of any dataset."""
+    generator = torch.Generator().manual_seed(0)
+    layers = (torch.randn(count, 3, side, side, generator=generator) for side in (2, 4, 8, 16, 32, 64))
+    total = sum(F.interpolate(0.6 * layer + layer[:, :1], size, mode="bicubic") for layer in layers)
+    return (128 + 22 * torch.as_tensor(total)).clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)
+
+
+def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *arguments: Any) -> bytes:
+    """The graph of `load()(pixels, *arguments)`, from `pixels` to `output0` and so on. It is made once a machine."""
+    path = user_cache() / "graphs" / digest_value([VERSION, identity, size, int8, arguments])
+    with suppress(OSError):
+        kept = path.read_bytes()
+        if digest_bytes(graph := kept[32:]).encode() == kept[:32]:
+            return graph
+    log.info("Converting a model to ONNX%s; later commands reuse it", " in int8" if int8 else "")
+    model, pixels = load().eval().requires_grad_(False), sample_pixels(size)
+    names = [f"output{index}" for index in range(len(model(pixels[:1], *arguments)))]
+    graph = trace(model, lambda pixels: model(pixels, *arguments), {"pixels": pixels[:1]}, names)
+    if int8:
+        from pipeline.frozen.int8 import quantize
+
+        graph = quantize(graph, [{"pixels": part.numpy()} for part in pixels.split(1)])
+    with suppress(OSError, PipelineError):  # Keeping it only saves time.
+        write_bytes(path, digest_bytes(graph).encode() + graph)
+    return graph
+
+
+def encoder_graph(backbone: Backbone, tails: Sequence[int], patches: bool, int8: bool) -> bytes:
+    """`ImageEncoder.forward` as a graph."""
+
+    def load() -> nn.Module:
+        return load_image_encoder(backbone)
+
+    return kept_graph(backbone.identity, load, backbone.frame.size, int8, list(tails), patches)
+
+
+class Session:
+    """A graph from `kept_graph`, run on the CPU by ONNX Runtime."""
+
+    def __init__(self, graph: bytes) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, pixels: Tensor) -> list[Tensor]:
+        # One photo at a time stays in the processor's cache, and suits a model whose trace fixed the batch size.
+        photos = np.ascontiguousarray(pixels.cpu().numpy())[:, None]
+        outputs = zip(*(self._session.run(None, {"pixels": photo}) for photo in photos))
+        return [torch.from_numpy(np.concatenate(column)).to(pixels.device) for column in outputs]

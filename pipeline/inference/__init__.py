@@ -1,1 +1,0 @@
-"""Put a run to work on new photos and on queries."""

@@ -1,0 +1,181 @@
+"""Fit every ingredient on every backbone and view, and keep the blend that best predicts held-out photos."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config import Config
+from pipeline.data.manifest import Label
+from pipeline.data.splitting import deal_folds
+from pipeline.errors import PipelineError
+from pipeline.features.source import Features, FeatureSpec
+from pipeline.methods.base import Context, Fit, Method, TrainingData
+from pipeline.methods.best.ingredients import INGREDIENTS, Classes, Ingredient, Prior
+from pipeline.methods.best.rounds import HoldOut, Slot
+from pipeline.methods.best.settings import BestSettings
+from pipeline.methods.best.stacking import Round, helps, spreads, stack
+from pipeline.methods.best.wording import Wording
+
+log = logging.getLogger(__name__)
+
+MOST_SCORES = 2_000_000
+"""Photos × classes in one round. Beyond it, the round takes a sample of its photos."""
+LARGEST_WORLD = 256
+"""An open world up to this size supplies wrong answers to every round, so that the blend suits it too."""
+
+
+class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
+    version = 2
+    sections = (BestSettings,)
+    compares_backbones = True
+
+    weights: Tensor
+    """[2, S] of the kept ingredients' scores, for seen classes and for unseen ones."""
+
+    def __init__(self, *contexts: Context) -> None:
+        super().__init__(contexts[0])
+        self.contexts, self.settings = contexts, contexts[0].config.section(BestSettings)
+        self._wordings = list(map(Wording, contexts))
+        self.wordings = nn.ModuleList(self._wordings)
+        self._use({slot: INGREDIENTS[slot.ingredient]() for slot in self._possible()}, torch.zeros(2, 0))
+        self.register_load_state_dict_pre_hook(Best._keep_saved)
+
+    @classmethod
+    def build(cls, contexts: Sequence[Context]) -> "Best":
+        return cls(*contexts)
+
+    @classmethod
+    def seed(cls, config: Config) -> None:
+        return None
+
+    def _possible(self) -> Iterator[Slot]:
+        quick = self.settings.quick
+        for context, name in ((context, name) for context in self.contexts for name in self.settings.ingredients):
+            if (name == "text" and not context.backbone.has_text) or (name == "prior" and context.place):
+                continue
+            if not (quick and name in ("kernel", "words")):
+                views = context.config.views if name in ("means", "kernel") and not quick else ["original"]
+                yield from (Slot(name, context.spec(view=view)) for view in views)
+
+    def _use(self, ingredients: Mapping[Slot, Ingredient], weights: Tensor) -> None:
+        if not ingredients:
+            raise PipelineError("None of best.ingredients can be fitted with these backbones and settings. Add means.")
+        self.slots, self.reads = dict(ingredients), tuple(dict.fromkeys(slot.spec for slot in ingredients))
+        self.ingredients = nn.ModuleDict({slot.key: ingredient for slot, ingredient in ingredients.items()})
+        self.register_buffer("weights", weights)
+
+    def _keep_saved(self, state: dict[str, Tensor], *_: object) -> None:
+        state.update({key: value.to(self.context.hardware.device) for key, value in state.items()})
+        saved = {key.split(".")[1] for key in state if key.startswith("ingredients.")}
+        self._use({slot: each for slot, each in self.slots.items() if slot.key in saved}, state["weights"])
+
+    def _classes(self, labels: Sequence[Label]) -> dict[int, Classes]:
+        """For each backbone in use."""
+        return {place: self._wordings[place].classes(labels) for place in {slot.spec.backbone for slot in self.slots}}
+
+    def fit(self, data: TrainingData) -> Fit:
+        words = self.context.vocabulary
+        vectors = {spec: F.normalize(data.train.source.read(spec), dim=-1) for spec in self.reads}
+        for context, wording in zip(self.contexts, self._wordings):
+            if context.spec() in vectors and (subject := wording.choose(vectors[context.spec()])):
+                log.info("%s takes these for photos of %s", context.backbone.name, subject)
+        compositional = len(words.seen) < len(words.labels)
+        small = compositional and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
+        labels = words.open_world() if small else words.labels
+        truths = (self.context.numbers(data.train.truth(classes)) for classes in (words.seen, labels))
+        hold_out = HoldOut(list(self.slots), vectors, self._classes(words.seen), self._classes(labels), *truths)
+
+        most, whole = max(256, MOST_SCORES // len(labels)), hold_out.fit(slice(None))
+        folds = [(kept, held[:: 1 + len(held) // most]) for kept, held in self._folds(data, compositional)]
+        rounds = [hold_out.fold(kept, held, 1 / len(folds) / (2 if data.val else 1)) for kept, held in folds]
+        if val := data.val and data.val.sample(most):
+            features = {spec: F.normalize(val.source.read(spec), dim=-1) for spec in self.reads}
+            truth = self.context.numbers(val.truth(labels))
+            rounds.append(hold_out.round(whole, slice(None), features, truth, 0.5 if folds else 1))
+        if not rounds:
+            raise PipelineError(
+                "`best` chooses its blend on held-out photos. It needs validation photos, or two to train on."
+            )
+
+        owners = [(slot, score) for slot, each in whole.items() for score in each.scores]
+        weights, specs = self._choose([each.sample() for each in rounds], whole)
+        used = [index for index, (slot, _) in enumerate(owners) if slot.spec in specs]
+        self._use({slot: each for slot, each in whole.items() if slot.spec in specs}, weights[:, used])
+        shown = (weights.mean(0) * spreads(rounds)).nan_to_num(0).tolist()
+        fit = Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight})
+        asked = np.concatenate([held for _, held in folds]) if folds else np.zeros(0)
+        if not (data.val or compositional) and len(asked) == len(data.train.labels):
+            fit.held_out = torch.cat([each.blended(weights) for each in rounds]).cpu().numpy()[np.argsort(asked)]
+        return fit
+
+    def _folds(self, data: TrainingData, compositional: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The rows that each fold fits on, and those that it holds out.
+
+        If the dataset has unseen classes, each fold also holds out some classes whole, to imitate them.
+        """
+        count = min(2, self.settings.folds) if self.settings.quick and data.val else self.settings.folds
+        count = count if data.val else self.context.config.menu.folds
+        if count < 2:
+            return
+        folds, truth = (
+            np.array(deal_folds(data.train.labels, data.train.groups, count)),
+            data.train.truth(self.context.vocabulary.seen),
+        )
+        class_folds = np.random.default_rng(0).permutation(truth.max() + 1)[truth] % max(count, 4)
+        for fold in range(count):
+            held = (folds == fold) | (compositional & (class_folds == fold))
+            if held.any() and not held.all():
+                yield np.flatnonzero(~held), np.flatnonzero(held)
+
+    def _choose(self, rounds: Sequence[Round], fitted: Mapping[Slot, Ingredient]) -> tuple[Tensor, list[FeatureSpec]]:
+        """Start from the first backbone's original view. Each other feature costs time, so it must clearly help."""
+
+        numbers, owners = self.context.numbers, [(each, i) for each in fitted.values() for i in range(len(each.scores))]
+        expected = numbers([0.0 if index else each.expected for each, index in owners])
+        is_prior = numbers([isinstance(each, Prior) for each, _ in owners])
+
+        def weigh(specs: Sequence[FeatureSpec]) -> tuple[Tensor, Tensor]:
+            allowed = numbers([slot.spec in specs for slot, each in fitted.items() for _ in each.scores])
+            weights, losses = stack(rounds, allowed, expected / len(specs))
+            # A split takes photos from the very classes that it tests. That must not count against common classes.
+            if (perverse := is_prior & (weights.sum(0) < 0)).any():
+                return stack(rounds, allowed & ~perverse, expected / len(specs))
+            return weights, losses
+
+        specs = [self.reads[0]]
+        weights, losses = weigh(specs)
+        for spec in self.reads[1:]:
+            if helps((tried := weigh([*specs, spec]))[1], losses):
+                specs, (weights, losses) = [*specs, spec], tried
+        return weights, specs
+
+    def _name(self, slot: Slot, score: str) -> str:
+        view = [] if slot.spec.view == "original" else [f"{slot.spec.view} view"]
+        backbone = [self.contexts[slot.spec.backbone].backbone.name] if len(self.contexts) > 1 else []
+        return ", ".join([score, *view, *backbone])
+
+    def encode_labels(self, labels: Sequence[Label]) -> list[tuple[Any, Tensor]]:
+        """For each ingredient, its side of the classes and the weights [P, S] of its scores."""
+        with torch.autocast(self.weights.device.type, enabled=False):
+            classes = self._classes(labels)
+            unseen = (next(iter(classes.values())).rows < 0).long()
+            weights = self.weights[unseen].split([len(each.scores) for each in self.slots.values()], dim=1)
+            sides = (each.encode_labels(classes[slot.spec.backbone]) for slot, each in self.slots.items())
+            return list(zip(sides, weights))
+
+    def encode_images(self, features: Features, classes: list[tuple[Any, Tensor]]) -> list[Any]:
+        with torch.autocast(self.weights.device.type, enabled=False):
+            return [each.encode_images(F.normalize(features[slot.spec], dim=-1)) for slot, each in self.slots.items()]
+
+    def score(self, images: list[Any], classes: list[tuple[Any, Tensor]], columns: Tensor) -> Tensor:
+        total = torch.zeros((), device=columns.device)
+        with torch.autocast(self.weights.device.type, enabled=False):
+            for ingredient, own, (side, weights) in zip(self.slots.values(), images, classes):
+                for score, weight in zip(ingredient.score(own, side, columns), weights[columns].unbind(1)):
+                    total = total + weight * score
+        return total

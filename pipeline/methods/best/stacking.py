@@ -1,0 +1,83 @@
+"""Weigh several scores so that together they best predict held-out photos."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PENALTY, PRIOR_PHOTOS, SPLIT = 1e-3, 2.0, 10.0
+"""Weights are drawn to their expected values by PENALTY + PRIOR_PHOTOS / photos, so few photos move them little.
+Those for unseen classes are drawn SPLIT times as hard to those for seen ones."""
+MOST_SCORES = 1_000_000
+"""Photos × classes that are stacked, over all rounds."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """Photos that the ingredients had not seen, scored against some classes."""
+
+    scores: Tensor
+    """[S, N, P]"""
+    truth: Tensor
+    unseen: Tensor
+    """[P] whether the ingredients had no photo of a class."""
+    share: float
+    """How much this round counts."""
+
+    def blended(self, weights: Tensor, bias: Tensor | float = 0.0) -> Tensor:
+        """[N, P] from `weights` [2, S], whose rows are for seen and for unseen classes."""
+        seen, unseen = torch.tensordot(weights, self.scores, 1)
+        return torch.where(self.unseen, unseen + bias, seen)
+
+    def losses(self, weights: Tensor, bias: Tensor) -> Tensor:
+        """[N], weighted so that the photos of seen and of unseen classes count equally, and all sum to the loss."""
+        kind = self.unseen[self.truth].long()
+        counts = kind.bincount(minlength=2)
+        each = self.share / (counts[kind] * (counts > 0).sum())
+        return each * F.cross_entropy(self.blended(weights, bias), self.truth, reduction="none")
+
+    def sample(self) -> "Round":
+        most = max(128, int(self.share * MOST_SCORES) // len(self.unseen))
+        rows = torch.randperm(len(self.truth), generator=torch.Generator().manual_seed(0))[:most]
+        return Round(self.scores[:, rows], self.truth[rows], self.unseen, self.share)
+
+
+def stack(rounds: Sequence[Round], allowed: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights [2, S] of the `allowed` scores, and every photo's share of the loss under them.
+
+    Each round has its own bias for unseen classes, since evaluation sweeps that bias and calibration fits it later.
+    """
+    scale, penalty = allowed / spreads(rounds), PENALTY + PRIOR_PHOTOS / sum(len(each.truth) for each in rounds)
+    moves = torch.zeros(2, len(allowed), device=allowed.device, requires_grad=True)
+    biases = torch.zeros(len(rounds), device=allowed.device, requires_grad=True)
+    optimizer = torch.optim.LBFGS([moves, biases], max_iter=40, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+
+    def weights() -> Tensor:
+        return (expected + moves.cumsum(0)) * scale
+
+    def losses() -> Tensor:
+        return torch.cat([each.losses(weights(), bias) for each, bias in zip(rounds, biases)])
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        value = losses().sum() + penalty * (moves[0].square().sum() + SPLIT * moves[1].square().sum())
+        value.backward()
+        return value
+
+    optimizer.step(objective)
+    with torch.no_grad():
+        return weights(), losses()
+
+
+def spreads(rounds: Sequence[Round]) -> Tensor:
+    """[S] how much each score varies among one photo's candidates. One that does not vary gets no weight."""
+    spread = torch.stack([each.scores.var(2, correction=0).mean(1) for each in rounds]).mean(0).sqrt()
+    return torch.where(spread > 1e-6, spread, torch.inf)
+
+
+def helps(with_it: Tensor, without: Tensor) -> bool:
+    """Whether the loss fell by over 1%, and by more than the standard error of that fall."""
+    gains = without - with_it
+    return bool(gains.sum() > max(gains.std(correction=0) * len(gains) ** 0.5, 0.01 * without.sum(), 1e-3))

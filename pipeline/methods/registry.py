@@ -1,0 +1,62 @@
+"""The stages that `--stage` names. A new method is one module and one line here. Importing this needs no torch."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import PipelineError, choose
+
+if TYPE_CHECKING:
+    from pipeline.config import Section
+    from pipeline.methods.base import Method
+
+STAGES = {
+    "zero-shot": "salientfusion.stages:ZeroShot",
+    "prompts": "salientfusion.stages:PromptStage",
+    "fusion": "salientfusion.stages:FusionStage",
+    "debias": "salientfusion.stages:DebiasStage",
+    "joint": "salientfusion.stages:Joint",
+    "hdaoe": "hdaoe.model:HdaOe",
+    "coop": "salientfusion.stages:CoOp",
+    "csp": "salientfusion.stages:Csp",
+    "troika": "salientfusion.stages:Troika",
+    "tail": "salientfusion.tail:Tail",
+    "best": "best.blend:Best",
+    "closed-form": "closed_form:ClosedForm",
+}
+
+
+def method_class(stage: str) -> "type[Method]":
+    module, name = choose("stage", stage, STAGES).split(":")
+    return getattr(import_module(f"{__package__}.{module}"), name)
+
+
+def sections() -> "Iterator[type[Section]]":
+    """Every method's settings, imported as late as can be.
+
+    They are in the method's own module. A package keeps them in `settings.py`, so that checking them is quick.
+    """
+    from pipeline.config import Section
+
+    for top in dict.fromkeys(f"{__package__}.{path.split(':')[0].split('.')[0]}" for path in STAGES.values()):
+        package = getattr(find_spec(top), "submodule_search_locations", None)
+        for value in vars(import_module(f"{top}.settings" if package else top)).values():
+            if isinstance(value, type) and issubclass(value, Section) and "key" in vars(value):
+                yield value
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Refuse an unknown key or a bad value, whichever method it is meant for."""
+    from pipeline.config import Config, build
+
+    config = build(settings)
+    unchecked, valid = set(config.model_extra or ()), list(Config.model_fields)
+    for section in sections() if unchecked else ():
+        config.section(section)
+        valid.append(section.key)
+        if unchecked <= set(valid):
+            return
+    if unchecked:
+        key = min(unchecked - set(valid))
+        raise PipelineError(f"Bad setting {key[:80]}: there is no such key. Valid keys: {', '.join(valid)}.")

@@ -1,0 +1,188 @@
+"""`pipeline evaluate`."""
+
+import logging
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from pipeline.config import Section
+from pipeline.data.manifest import Label
+from pipeline.evaluation import feasibility
+from pipeline.evaluation.answers import Answers
+from pipeline.evaluation.calibration import calibration_error
+from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
+from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.metrics import intervals, measure, merit
+from pipeline.evaluation.transduction import adapt, check_size
+from pipeline.features.shards import ShardSource
+from pipeline.methods.scorer import Scorer
+from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.menu import Menu
+from pipeline.recognition.model import Model
+from pipeline.recognition.run import Run
+from pipeline.store.cache import Cache
+
+log = logging.getLogger(__name__)
+
+SHORTLIST, SHORTLIST_FROM = 100, 2000
+Report = dict[str, Any]
+"""What `evaluate --json` prints. docs/evaluation.md lists its keys."""
+
+
+class Protocol(Section):
+    world: Literal["closed", "real", "open"] = "closed"
+    names: bool = False
+    transductive: bool = False
+    feasibility: bool = False
+    shortlist: int | None = Field(None, ge=0)
+    """None: a shortlist only in a large open world. 0: never."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Protocol":
+        if self.world == "open" and (self.names or self.transductive):
+            raise ValueError("--names and --transductive work in the closed and real worlds, not the open one")
+        if self.feasibility and self.world != "open":
+            raise ValueError("--feasibility filters the open world. Add --world open")
+        return self
+
+    @property
+    def marks(self) -> Report:
+        return {flag: True for flag in ("names", "transductive", "feasibility") if getattr(self, flag)}
+
+
+class Evaluator:
+    """Measures a run on the rows that it was trained beside. Use it while the cache is held for reading."""
+
+    def __init__(
+        self, run: Run, cache: Cache, protocol: Protocol | None = None, settings: Mapping[str, Any] | None = None
+    ) -> None:
+        self.run, self.cache, self.protocol = run, cache, protocol or Protocol()
+        self.manifest, self.model = run.entries[0].manifest, Model.load(run, settings, self.protocol.names, True)
+        self._results: dict[str, tuple[EvaluationSet, list[Finalists]]] = {}
+        self._scorer: tuple[list[Label], Scorer] | None = None
+
+    def in_world(self, world: str) -> "Evaluator":
+        """The same loaded model, in another world."""
+        other = copy(self)
+        other.protocol = Protocol.parse(self.protocol.model_dump() | {"world": world}, "Bad option")
+        other._results, other._scorer = {}, None
+        return other
+
+    def source(self, rows: np.ndarray) -> ShardSource:
+        return ShardSource(self.cache, self.run.entries, rows, self.model.contexts[0].hardware)
+
+    def scorer(self, photos: EvaluationSet) -> Scorer:
+        """In the open world validation and test have the same candidates, which are then encoded once."""
+        if not self._scorer or self._scorer[0] != photos.labels:
+            self._scorer = photos.labels, Scorer(self.model.method, photos.labels)
+        return self._scorer[1]
+
+    def log_probabilities(self, photos: EvaluationSet) -> np.ndarray:
+        """[N, P] among the candidates of `photos`, calibrated."""
+        scores = self.scorer(photos).matrix(self.source(photos.rows))
+        return self._adapted(self.model.calibration.log_probabilities(scores, photos.seen), photos.rows)
+
+    def _adapted(self, logs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if not self.protocol.transductive:
+            return logs
+        return adapt(logs, self.model.whitening(self.source(rows).read(self.model.pooled[0])).cpu().numpy())
+
+    def finalists(self, split: str) -> tuple[EvaluationSet, Finalists]:
+        """With the feasibility filter, as many tiers of unseen pairs are admitted as is best on validation."""
+        photos, options = self.options(split)
+        if len(options) == 1:
+            return photos, options[0]
+        val, tried = self.options("val")
+        return photos, options[max(reversed(range(len(options))), key=lambda n: merit(measure(tried[n], val.words)))]
+
+    def validation_bias(self) -> float:
+        return self.finalists("val")[1].best_bias() if self.manifest.rows("val") else 0.0
+
+    def options(self, split: str) -> tuple[EvaluationSet, list[Finalists]]:
+        """The finalists under each setting of the feasibility filter; without the filter there is one."""
+        if split not in self._results:
+            photos = evaluation_set(self.manifest, self.protocol.world, split)
+            if self.protocol.transductive:
+                check_size(len(photos.rows), len(photos.labels))
+                options = [Finalists.of(self.log_probabilities(photos), photos.truth, photos.seen)]
+            else:
+                how = (self._tiers(photos), self._shortlist(photos))
+                options = self.scorer(photos).finalists(self.source(photos.rows), photos.truth, photos.seen, *how)
+            self._results[split] = photos, options
+        return self._results[split]
+
+    def _tiers(self, photos: EvaluationSet) -> list[np.ndarray]:
+        if not self.protocol.feasibility:
+            return []
+        attributes, objects = (vectors.cpu().numpy() for vectors in self.model.method.word_vectors())
+        table = feasibility.feasibility(attributes, objects, photos.words[photos.seen])
+        return feasibility.tiers(table[photos.words[:, 0], photos.words[:, 1]], photos.seen)
+
+    def _shortlist(self, photos: EvaluationSet) -> int | None:
+        large = self.protocol.world == "open" and len(photos.labels) > SHORTLIST_FROM and self.model.method.refines
+        if self.protocol.shortlist is None and large:
+            log.info(
+                "DebiasAT refines each photo's best %d seen and unseen pairs; --shortlist 0 refines all", SHORTLIST
+            )
+            return SHORTLIST
+        return self.protocol.shortlist
+
+    def cross_validated(self, split: str) -> bool:
+        """Whether a split has no photos, and the answers from cross-validation stand in for them."""
+        return self.run.record.calibrated.cross_validated and not self.manifest.rows(
+            split, "real" if split == "test" else split
+        )
+
+    def answers(self, split: str) -> tuple[np.ndarray, list[str], Answers]:
+        """The split's rows, the menu's names, and what `predict` answers for those rows."""
+        if self.cross_validated(split):
+            saved = {name: tensor.numpy() for name, tensor in self.run.tensors("answers").items()}
+            return saved.pop("rows"), self.run.record.spellings, Answers(**saved)
+        rows = evaluation_set(self.manifest, "real" if self.protocol.world == "real" else "closed", split).rows
+        classifier, start, parts = Classifier.of(self.model, Menu(self.run)), 0, []
+        place = {item.label: column for column, item in enumerate(classifier.items)}
+        truth = np.array([place.get(self.manifest.labels[row], -1) for row in rows])
+        batches: Any = (batch[:2] for batch in classifier.stream(self.source(rows)))
+        if self.protocol.transductive:
+            logs, off_menu = map(np.concatenate, zip(*batches))
+            batches = [(self._adapted(logs, rows), off_menu)]
+        for logs, off_menu in batches:
+            parts.append(Answers.of(logs, off_menu, truth[start : (start := start + len(logs))]))
+        return rows, [item.name for item in classifier.items], Answers.join(parts)
+
+    def metrics(self, split: str, detailed: bool = False, dishes: bool = False) -> Report:
+        """The field's metrics among the world's candidates, then `predict`'s accuracy among the whole menu.
+
+        `dishes` adds the details of that accuracy. `detailed` adds those, and the slower intervals.
+        """
+        _, names, answers = self.answers(split)
+        result: Report = (
+            self.run.record.val | {"cross_validated": True}
+            if self.cross_validated(split)
+            else self._field_metrics(split, detailed)
+        )
+        return (
+            result | answers.accuracy() | (answers.details(names) if detailed or dishes else {}) | self.protocol.marks
+        )
+
+    def _field_metrics(self, split: str, detailed: bool) -> Report:
+        photos, finalists = self.finalists(split)
+        bias = self.validation_bias() if detailed else None
+        result: Report = dict(measure(finalists, photos.words, bias=bias))
+        if result["auc"] is None and not photos.seen.all():
+            log.warning("The %s photos are all of seen or all of unseen pairs, so there is no HM or AUC", split)
+        if bias is not None:
+            result["intervals"] = intervals([finalists], photos.words, [bias])
+            if self.protocol.world == "real":
+                logs = self.log_probabilities(photos)
+                result["ece"] = calibration_error(np.exp(logs.max(1)), logs.argmax(1) == photos.truth)
+        return result
+
+
+def curve_points(finalists: Finalists) -> list[dict[str, float]]:
+    """The curve whose area is the AUC, in percent."""
+    points = zip(*finalists.accuracies(finalists.standard_biases()))
+    return [{"unseen": 100 * float(u), "seen": 100 * float(s)} for s, u in points if np.isfinite(s + u)]

@@ -1,0 +1,43 @@
+"""`runs/last.json`: the last run of each stage. Reading it needs no torch."""
+
+import json
+import logging
+from pathlib import Path
+
+from pipeline.errors import Damaged, PipelineError
+from pipeline.files import locked, write_json
+from pipeline.outputs import is_ours
+
+log = logging.getLogger(__name__)
+
+
+def _read(runs: Path) -> dict[str, str]:
+    def is_listing(content: bytes) -> bool:
+        return all(f"/{stage}-" in str(folder) for stage, folder in json.loads(content).items())
+
+    if not (path := runs / "last.json").exists():
+        return {}
+    if not is_ours(path, is_listing):
+        raise Damaged(f"{path} is damaged, or is not ours. Move it away, and name the run with --run or train again.")
+    return json.loads(path.read_bytes())
+
+
+def note_last(runs: Path, stage: str, run: Path) -> None:
+    with locked(runs / "last.lock"):
+        others = {name: folder for name, folder in _read(runs).items() if name != stage}
+        write_json(runs / "last.json", others | {stage: str(run.relative_to(runs))})
+
+
+def last_runs(runs: Path) -> dict[str, Path]:
+    """The last run of each stage, oldest first."""
+    return {stage: runs / folder for stage, folder in _read(runs).items() if (runs / folder / "run.json").exists()}
+
+
+def last_run(runs: Path, stage: str | None = None) -> Path:
+    last = last_runs(runs)
+    if not (path := last.get(stage or next(reversed(last), ""))):
+        raise PipelineError(
+            f"There is no {stage or 'trained'} run in {runs}. Run `pipeline train --stage {stage or 'best'}`."
+        )
+    log.info("Using the run %s", path)
+    return path

@@ -1,0 +1,89 @@
+"""A run folder: everything needed to evaluate or use a trained model. docs/training.md has the format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+from torch import Tensor
+
+from pipeline.errors import Damaged, PipelineError
+from pipeline.features.entry import Entry
+from pipeline.files import UNFINISHED, digest_bytes, digest_file, json_bytes, write_files
+from pipeline.outputs import is_ours, json_with
+from pipeline.recognition.record import RETRAIN, Record
+from pipeline.store.tensors import load_tensors, tensor_bytes
+
+RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
+CHECKPOINTS = "checkpoint*.safetensors"
+ADDITIONS = "additions.safetensors"
+"""The dishes that the first release saved."""
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    record: Record
+
+    @classmethod
+    def open(cls, path: Path | str) -> "Run":
+        path = Path(path)
+        if not (path / RECORD).is_file():
+            unfinished = any(path.glob(CHECKPOINTS))
+            state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RECORD}"
+            raise PipelineError(f"The run {path} {state}.")
+        return cls(path, Record.load(path / RECORD))
+
+    @classmethod
+    def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor] | None) -> "Run":
+        """Without `tensors`, the folder keeps its weights. The record comes last: a folder that has it is whole."""
+        files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
+        if tensors is not None:
+            files[WEIGHTS] = tensor_bytes(tensors)
+            record = record.model_copy(update={"weights": digest_bytes(files[WEIGHTS])})
+        settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
+        files |= {
+            "config.yaml": settings.encode(),
+            "history.json": json_bytes(record.history),
+            RECORD: record.as_bytes(),
+        }
+        write_files({path / name: content for name, content in files.items()})
+        return cls(path, record)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The labels and cache keys that it was trained beside, for each backbone."""
+        return [Entry.load(self.path / _dataset_file(place), RETRAIN) for place in range(len(self.record.backbones))]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors, _ = load_tensors(path := self.path / WEIGHTS, RETRAIN)
+        if self.record.weights and digest_file(path) != self.record.weights:
+            raise Damaged(f"{path} is damaged, or is another run's. {RETRAIN}")
+        return tensors
+
+    def tensors(self, group: str) -> dict[str, Tensor]:
+        """The tensors whose names start with `group` and a dot, under the rest of their names."""
+        prefix = f"{group}."
+        return {name.removeprefix(prefix): value for name, value in self._tensors.items() if name.startswith(prefix)}
+
+    def copy_to(self, folder: Path) -> None:
+        """Copy the run, whole or not at all. A menu that the folder has is kept; otherwise this run's is copied."""
+        if folder.resolve() == self.path.resolve():
+            return
+        check_destination(folder)
+        menu = [MENU] if (self.path / MENU).exists() and not (folder / MENU).exists() else []
+        datasets = map(_dataset_file, range(len(self.entries)))
+        names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
+        write_files({folder / name: (self.path / name).read_bytes() for name in names})
+
+
+def _dataset_file(place: int) -> str:
+    return f"dataset-{place}.json.gz" if place else "dataset.json.gz"
+
+
+def check_destination(folder: Path) -> None:
+    others = folder.exists() and set(folder.iterdir()) - set(folder.glob(UNFINISHED))
+    if others and not is_ours(folder / RECORD, json_with("format_version", "stage", "vocabulary")):
+        raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")

@@ -1,0 +1,1 @@
+"""The HTTP service and its page, over an export. Nothing here imports torch."""

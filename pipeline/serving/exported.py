@@ -1,0 +1,102 @@
+"""An export's format, and how to run one. docs/serving.md describes both."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+from pydantic import BaseModel
+
+from pipeline.errors import Damaged, PipelineError, first_line
+from pipeline.frozen.frame import Frame
+
+FORMAT_VERSION = 1
+GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"
+SEAL = b"\x32\x50pipeline sha256 "
+"""In protobuf, the start of a model's `doc_string` of 80 bytes. The other 64 are the digest of all before it."""
+
+
+def seal(graph: bytes) -> bytes:
+    return graph + SEAL + hashlib.sha256(graph).hexdigest().encode()
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether a file ends as our graphs do, intact or not."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(SEAL) - 64))
+        return file.read(len(SEAL)) == SEAL
+
+
+class Resize(BaseModel, frozen=True):
+    """How an upright RGB photo becomes the square."""
+
+    mode: Literal["squash", "crop"]
+    """The whole photo squeezed, or its centre after its shorter side has been scaled to `short_side`."""
+    filter: str
+    short_side: int
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Resize":
+        name = Image.Resampling(frame.resample).name.lower()
+        return cls(mode="crop" if frame.crop else "squash", filter=name, short_side=frame.short_side or frame.size)
+
+
+class Description(BaseModel, frozen=True):
+    """`model.json`. The graph holds a copy, so that a server never pairs one export's graph with another's labels."""
+
+    format_version: int = FORMAT_VERSION
+    size: int
+    resize: Resize
+    labels: list[str]
+    attributes: list[str]
+    objects: list[str]
+    photos: list[int]
+    unsure_below: float
+    precision: str
+    run: str
+
+    @property
+    def frame(self) -> Frame:
+        short_side, resample = self.resize.short_side, Image.Resampling[self.resize.filter.upper()]
+        return Frame(
+            self.size, self.resize.mode == "crop", int(resample), None if short_side == self.size else short_side
+        )
+
+
+class Exported:
+    def __init__(self, graph: bytes | Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.intra_op_num_threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+        # Between photos the cores are needed for decoding, so idle threads must not spin.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise PipelineError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+        saved = self._session.get_modelmeta().custom_metadata_map[KEY]
+        if (version := json.loads(saved)["format_version"]) > FORMAT_VERSION:
+            raise PipelineError(f"This export has format version {version}, from a newer release. Upgrade pipeline.")
+        self.description = Description.model_validate_json(saved)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Exported":
+        if not (path := folder / GRAPH).is_file():
+            raise PipelineError(f"{folder} holds no {GRAPH}. Write one with `pipeline export --out {folder}`.")
+        digest, left = hashlib.sha256(), path.stat().st_size - len(SEAL) - 64
+        with path.open("rb") as file:
+            while left > 0 and (block := file.read(min(left, 2**20))):
+                digest.update(block)
+                left -= len(block)
+            if file.read() != SEAL + digest.hexdigest().encode():
+                raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` into a new folder.")
+        return cls(path)
+
+    def run(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """Probabilities [N, dishes] and off-menu flags [N], from pixels [N, S, S, 3]."""
+        parts = [self._session.run(None, {"pixels": part}) for part in np.split(pixels, range(4, len(pixels), 4))]
+        return [np.concatenate(column) for column in zip(*parts)]

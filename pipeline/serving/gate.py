@@ -1,0 +1,67 @@
+"""Turn a request away before its body is read: without the key, too large, too slow, or one too many."""
+
+import asyncio
+import hmac
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+OPEN_PATHS = ("/", "/healthz", "/openapi.json")
+UPLOAD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_bytes: int = 20_000_000
+    max_pixels: int = 50_000_000
+    queue: int = 64
+
+
+def refusal(status: int, message: str) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+    return JSONResponse({"error": message}, status, headers)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, limits: Limits, key: str | None) -> None:
+        self.app, self.limits, self.key, self._admitted = app, limits, key, 0
+        self._too_large = f"The upload is past the limit of {limits.max_bytes:,} bytes."
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+            return await self.app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
+        if self.key and not hmac.compare_digest(given.encode("latin-1"), self.key.encode()):
+            return await refusal(401, "Send the API key, as 'Authorization: Bearer KEY'.")(scope, receive, send)
+        if scope["method"] != "POST":
+            return await self.app(scope, receive, send)
+        if int(headers.get("content-length", 0)) > self.limits.max_bytes:
+            return await refusal(413, self._too_large)(scope, receive, send)
+        if self._admitted >= self.limits.queue:
+            return await refusal(503, "The service is busy. Try again in a moment.")(scope, receive, send)
+        self._admitted += 1
+        try:
+            return await self.app(scope, self._limited(receive), send)
+        finally:
+            self._admitted -= 1
+
+    def _limited(self, receive: Receive) -> Receive:
+        """A body need not state its length, and one that never ends must not keep its place in the queue."""
+        size, deadline = 0, asyncio.get_running_loop().time() + UPLOAD_SECONDS
+
+        async def limited() -> Message:
+            nonlocal size
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"The upload took more than {UPLOAD_SECONDS} seconds.") from None
+            if (size := size + len(message.get("body", b""))) > self.limits.max_bytes:
+                raise HTTPException(413, self._too_large)
+            return message
+
+        return limited

@@ -1,0 +1,78 @@
+"""Caches, runs and exports that earlier releases stored, opened in another place."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from pipeline import api
+from pipeline.serving.live import LiveExport
+from tests import tiny
+from tests.formats.make import ARCHIVE, PHOTO, STAGES, inputs, outcome
+
+ARCHIVES = sorted({ARCHIVE, *ARCHIVE.parent.glob("*.tar.xz")})
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as stored:
+        stored.extractall(folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_a_stored_cache_and_its_runs_open_whole(archive, tmp_path, cli):
+    expected = unpack(archive, tmp_path)
+    assert len(expected) == len(STAGES)
+    cli("cache", "verify")
+    for run, figures in expected.items():
+        found = outcome(tmp_path, tmp_path / run)
+        assert found.keys() - figures.keys() <= {"top1", "top5"}
+        assert {key: found[key] for key in figures} == pytest.approx(figures, abs=1e-3)
+    again = api.precompute(settings=inputs(tmp_path))
+    assert (again.images, set(again.computed.values())) == (32, {0})
+
+
+def test_a_stored_export_answers_as_it_did(tmp_path):
+    (figures,) = (figures for run, figures in unpack(ARCHIVE, tmp_path).items() if "/best-" in run)
+    guesses = LiveExport(tmp_path / "export", 10**6).predict((tmp_path / PHOTO).read_bytes(), "", 99).top
+    assert len(guesses) == 13
+    assert [g.probability for g in guesses] == pytest.approx(
+        [figures[f"{g.attribute} {g.object}"] for g in guesses], abs=0.02
+    )
+
+
+def test_a_run_of_format_1_takes_menu_changes_and_exports(tmp_path):
+    (run,) = (tmp_path / run for run in unpack(ARCHIVE.with_name("cache-1-run-1.tar.xz"), tmp_path) if "/best-" in run)
+    here = {"backbone": tmp_path / "model"}
+    recognizer = api.Recognizer.load(run, settings=here)
+    recognizer.rename("brown fox", "Fox")
+    recognizer.add("Lazy Dogs", tmp_path / PHOTO)
+    recognizer.save()
+    assert [(dish.name, dish.photos) for dish in api.Recognizer.load(run, settings=here).menu[-2:]] == [
+        ("Fox", 2),
+        ("Lazy Dogs", 1),
+    ]
+    assert api.export(run, "out", photos=[tmp_path / "images"], settings=here).shift < 1
+
+
+def test_rows_that_the_first_release_called_auto_are_used_and_never_added_to(plain, cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.precompute.run._precision", lambda *_: "auto")
+        patch.setattr("pipeline.hardware.Hardware.frozen_precision", "auto")
+        plain.precompute()
+    (older,) = Path("cache/shards").iterdir()
+    shards = set(older.iterdir())
+    assert plain.precompute().computed == {"tokens-original": 0}
+    tiny.draw(plain.photo(), seed=50)
+    assert plain.precompute().computed == {"tokens-original": 1}
+    (newer,) = set(Path("cache/shards").iterdir()) - {older}
+    assert set(older.iterdir()) == shards
+    assert json.loads((newer / "recipe.json").read_text())["needs"][0]["precision"] in (
+        "float32",
+        "bfloat16",
+        "float16",
+    )
+    cli("cache", "prune", "--yes")
+    cli("cache", "verify")
+    assert plain.evaluate(plain.train("best"))["seen"] == 100
