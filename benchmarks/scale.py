@@ -3,7 +3,49 @@
 Precompute uses a tiny backbone, so that the pipeline's own cost is what shows. Training reads ViT-L/14's full tokens.
 """
 
+import time
+
+import numpy as np
 import support
+
+from pipeline import api
+
+
+def menu_and_predict(adds: int, counts: tuple[int, int]) -> dict[str, float]:
+    """Adding and saving dishes one by one, and then `predict` among all of them on few and on many photos."""
+    result, times = {}, []
+    with support.scratch() as folder:
+        places = {"cache": folder / "cache", "runs": folder / "runs"}
+        api.precompute(
+            support.photos(folder, 64, (64, 48)),
+            backbone=support.model("clip-tiny"),
+            views=["original"],
+            cache=places["cache"],
+        )
+        recognizer = api.Recognizer.load(run := api.train("best", **places))
+        for number in range(adds):
+            started = time.perf_counter()
+            recognizer.add(f"dish {number}", folder / "images/0.jpg")
+            recognizer.save()
+            times.append(1000 * (time.perf_counter() - started))
+        result |= {
+            "first 100 adds, ms each": np.median(times[:100]),
+            f"last 100 of {adds}, ms each": np.median(times[-100:]),
+        }
+        for count in counts:
+            support.photos(folder / str(count), count, (64, 48))
+            line = [
+                "predict",
+                folder / str(count) / "images",
+                "--run",
+                run,
+                "--top",
+                1,
+                "--set",
+                "compute.batch_size=64",
+            ]
+            result[f"predict {count}, s"], result[f"predict {count}, GB"] = support.command(*line)
+    return result
 
 
 def main() -> None:
@@ -11,7 +53,12 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=1000, help="1× for precompute")
     parser.add_argument("--training-photos", type=int, default=512, help="1× for training")
     parser.add_argument("--idle-photos", type=int, default=100_000)
-    options, result = parser.parse_args(), {}
+    parser.add_argument("--menu-only", action="store_true")
+    options = parser.parse_args()
+    result = menu_and_predict(5000, (2000, 20_000))
+    if options.menu_only:
+        support.show(result, options.json)
+        return
     model = ["--backbone", support.model("clip-tiny"), "--views", "original"]
     for count in (options.photos, 10 * options.photos, options.idle_photos):
         with support.scratch() as folder:

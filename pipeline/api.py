@@ -86,7 +86,7 @@ def evaluate(
     cache: Path | str = "cache",
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as `pipeline evaluate` gives them."""
+    """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as the command gives them."""
     from pipeline.recognition.collection import evaluate_on
     from pipeline.recognition.evaluator import Evaluator, Protocol
     from pipeline.store.cache import Cache

@@ -10,7 +10,7 @@ from pipeline.files import write_bytes
 DEPTH_MAPS = "depth"
 SETTINGS: Settings = {
     "backbone": "siglip-b16",
-    "prompts": {"epochs": 4, "validate_every": 4},
+    "prompts": {"batch_size": 8},
     "fusion": {"batch_size": 16},
     "debias": {"batch_size": 16},
     "hdaoe": {"batch_size": 8},

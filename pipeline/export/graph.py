@@ -31,7 +31,7 @@ def build_graph(classifier: Classifier, int8: bool) -> onnx.ModelProto:
     outputs: dict[FeatureSpec, str] = {}
     examples: dict[str, Tensor] = {}
     for place in (spec.backbone for spec in model.pooled):
-        backbone, specs = model.contexts[place].backbone, [spec for spec in model.reads if spec.backbone == place]
+        backbone, specs = model.contexts[place].text.backbone, [spec for spec in model.reads if spec.backbone == place]
         tails, patches = [spec.blocks for spec in specs if spec.blocks], any(spec.kind == "tokens" for spec in specs)
         encoder = onnx.load_from_string(encoder_graph(backbone, tails, patches, int8))
         compose.add_prefix(encoder, prefix := f"backbone{place}/", inplace=True)
@@ -102,7 +102,7 @@ def _reframing(given: Frame, wanted: Frame, prefix: str) -> onnx.ModelProto:
 
 
 def _halved(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Store large fp32 constants in fp16, and equal ones once. They are cast back when the graph is loaded, so only the file shrinks."""
+    """Store large fp32 constants in fp16, and equal ones once. Loading casts them back, so only the file shrinks."""
     constants = [(tensor.name, tensor) for tensor in graph.initializer]
     constants += [(node.output[0], node.attribute[0].t) for node in graph.node if node.op_type == "Constant"]
     halves: dict[str, onnx.TensorProto] = {}

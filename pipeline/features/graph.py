@@ -1,8 +1,8 @@
 """Extractors form a small graph, evaluated on demand for a batch of photos.
 
-Asking a batch for an extractor's arrays reads them from the cache if they are there, and otherwise computes them from the
-extractors they need, once. So each photo is decoded once however many extractors want it, small tokens are made from full
-ones without the backbone, and `predict` runs exactly what `precompute` ran.
+Asking a batch for an extractor's arrays reads them from the cache if they are there, and otherwise computes them from
+the extractors that it needs, once. So each photo is decoded once however many want it, small tokens are made from
+full ones without the backbone, and `predict` runs exactly what `precompute` ran.
 """
 
 from abc import ABC, abstractmethod

@@ -15,6 +15,8 @@ from pipeline.data.manifest import Label
 from pipeline.methods.base import Context
 from pipeline.methods.whitening import Moments, Whitening
 
+MOST_NOISE = 4.0
+
 
 @dataclass(frozen=True)
 class Constants:
@@ -23,9 +25,9 @@ class Constants:
     covariance_ridge: float = 3.0
     text_ridge: float = 2.0
     text_photos: float = 4.0
-    """How many photos the mean predicted from a class's text is worth."""
-    noise: float = 4.0
-    """The cosine to a mean of n photos is smaller by about √((n + text_photos) / (n + text_photos + noise))."""
+    """How many photos the mean predicted from a fully trusted text is worth."""
+    lift: float = 2.0
+    """The cosine to a mean of few photos is smaller for the right class too. This is how strongly that is undone."""
     text_weight: float = 8.0
 
 
@@ -38,6 +40,10 @@ class Prototypes(nn.Module):
     text_centre: Tensor
     slope: Tensor
     intercept: Tensor
+    trust: Tensor
+    """From 0 to 1: how well the training classes' texts pick out their own photos. Some names say little of a look."""
+    noise: Tensor
+    """How much photos vary within a class, as a multiple of how much the classes' means vary."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -45,7 +51,9 @@ class Prototypes(nn.Module):
         seen, width = len(context.vocabulary.seen), context.backbone.width
         self.whitening = Whitening(width)
         shapes = {"sums": (seen, width), "counts": (seen,), "slope": (width, width)}
-        for name, shape in (shapes | {"text_centre": (width,), "intercept": (width,)}).items():
+        for name, shape in (
+            shapes | {"text_centre": (width,), "intercept": (width,), "trust": (), "noise": ()}
+        ).items():
             self.register_buffer(name, torch.zeros(shape))
         self.to(context.hardware.device)
 
@@ -67,6 +75,11 @@ class Prototypes(nn.Module):
         self.slope, self.intercept = regress(
             F.normalize(texts - self.text_centre, dim=-1), means, self.constants.text_ridge
         )
+        matches, whitening = means @ texts.T, self.whitening.whitening
+        beaten = (matches < matches.diagonal()[:, None]).sum() / max(1, len(texts) * (len(texts) - 1))
+        self.trust = (2 * beaten - 1).clamp(min=0) ** 4
+        within = (whitening @ moments.covariance.to(whitening) * whitening).sum()
+        self.noise = (within / (means @ whitening).square().sum(1).mean().clamp(min=1e-12)).clamp(0, MOST_NOISE)
         return self
 
     def trained(self, labels: Sequence[Label]) -> tuple[Tensor, Tensor]:
@@ -77,13 +90,17 @@ class Prototypes(nn.Module):
 
     def directions(self, texts: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
         """[P, 2D], whose product with `evidence` is the score."""
-        prior, counts = self.constants.text_photos, counts[:, None]
+        constants, counts = self.constants, counts[:, None]
+        prior = constants.text_photos * self.trust.clamp(min=0.01)
         predicted = F.normalize(texts - self.text_centre, dim=-1) @ self.slope + self.intercept
         means = F.normalize(
             (sums - counts * self.whitening.centre + prior * predicted) @ self.whitening.whitening, dim=-1
         )
-        lift = (1 + self.constants.noise / (counts + prior)).sqrt()
-        return torch.cat([lift * means, self.constants.text_weight * texts], dim=1)
+        lift = (1 + constants.lift * self.noise / (counts + constants.text_photos)).sqrt()
+        # A mean that is worth less than one photo is little more than a guess, and must not draw photos from others.
+        return torch.cat(
+            [lift * (counts + prior).clamp(0.5, 1) * means, constants.text_weight * self.trust * texts], dim=1
+        )
 
     def evidence(self, pooled: Tensor) -> Tensor:
         """[B, 2D]"""

@@ -133,7 +133,7 @@ class Recognizer:
                 self._ready = None
 
     def embed(self, images: Picture | Iterable[Picture]) -> np.ndarray:
-        """The photos' pooled vectors [N, D] in fp32, as the backbone gives them. Several backbones stand side by side."""
+        """The photos' pooled vectors [N, D] in fp32, as the backbone gives them, or several side by side."""
         pictures, specs = list(expand(images)), self._model.pooled
         if not pictures:
             return np.zeros((0, sum(self._model.contexts[spec.backbone].backbone.width for spec in specs)), np.float32)

@@ -1,4 +1,4 @@
-"""Right and wrong predictions and the worst mistakes, each with its views and where the fusion attends (SalientFusion's Fig. 5)."""
+"""Right and wrong predictions, with their views and where the fusion attends (SalientFusion's Fig. 5)."""
 
 import base64
 import io

@@ -26,10 +26,10 @@ tables:
     worlds: [closed]
     rows:
       - {label: none, stage: hdaoe, set: {hdaoe.pairing: none}}
-      - {label: attribute, stage: hdaoe, set: {hdaoe.pairing: attribute, hdaoe.mixing: false}}
-      - {label: object, stage: hdaoe, set: {hdaoe.pairing: object, hdaoe.mixing: false}}
-      - {label: both, stage: hdaoe, set: {hdaoe.pairing: both, hdaoe.mixing: false}}
-      - {label: "object, with label mixing", stage: hdaoe}
+      - {label: attribute, stage: hdaoe, set: {hdaoe.pairing: attribute}}
+      - {label: object, stage: hdaoe, set: {hdaoe.pairing: object}}
+      - {label: both, stage: hdaoe, set: {hdaoe.pairing: both}}
+      - {label: "object, with label mixing", stage: hdaoe, set: {hdaoe.mixing: true}}
 
   tau:
     title: The temperature τ (HDA-OE's Fig. 3)

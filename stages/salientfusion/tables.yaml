@@ -3,6 +3,7 @@ seeds: [0, 1, 2]
 tables:
   methods:
     title: Methods (SalientFusion's Table 2)
+    against: three prompts
     rows:
       - {label: zero-shot, stage: zero-shot}
       - {label: CoOp, stage: coop}
@@ -15,6 +16,7 @@ tables:
 
   views:
     title: Views, before DebiasAT (SalientFusion's Table 3)
+    against: original
     rows:
       - {label: original, stage: fusion, set: {views: [original]}}
       - {label: original + depth, stage: fusion, set: {views: [original, depth]}}
@@ -23,6 +25,7 @@ tables:
 
   debias:
     title: DebiasAT (SalientFusion's Table 4)
+    against: without DebiasAT
     rows:
       - {label: without DebiasAT, stage: fusion}
       - {label: with DebiasAT, stage: debias}
@@ -35,5 +38,6 @@ tables:
 
   alpha:
     title: The gate α (SalientFusion's Fig. 4)
+    against: "0.7"
     set: {views: [original, foreground, depth]}
     sweep: {stage: fusion, setting: fusion.alpha, values: [0.0, 0.2, 0.4, 0.5, 0.7, 1.0]}

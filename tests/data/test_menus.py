@@ -29,7 +29,7 @@ def outcome(manifest):
 
 
 def lay_out(photo, tables=()):
-    """`photo` is the pattern of a photo's path. Each table is the pattern of its name, its header, and that of a row."""
+    """`photo` is the pattern of a photo's path. Each table is a pattern for its name, a header, and one for a row."""
     for split, (number, dish) in ROWS:
         names = {"split": split, "Split": split.title(), "dish": dish, "n": number, "n1": number + 1}
         tiny.draw(Path("menu", photo.format(**names)))

@@ -70,6 +70,7 @@ def test_a_papers_pipeline_fills_every_row_of_every_table(paper, fresh, cli, mon
         shutil.copytree(REPOSITORY / folder, folder)
     for name, changes in {
         "configs/params.yaml": merge(fresh.settings, {"dataset": "labels.csv"}),
+        "configs/benchmark.yaml": merge(fresh.settings, {"dataset": "labels.csv", "tokens.tail": []}),
         "configs/experiments.yaml": {"tokens.grid": 2, "hdaoe.epochs": 1},
         f"stages/{paper}/tables.yaml": {"seeds": [0]},
     }.items():

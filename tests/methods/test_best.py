@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -91,4 +90,5 @@ def test_its_prompts_follow_the_photos_and_not_the_datasets_name(project):
 
 def test_the_quick_setting_fits_less(project):
     quick, full = (Run.open(project.train("best", {"best.quick": flag})).record for flag in (True, False))
-    assert "class kernel" in full.chosen.keys() - quick.chosen.keys() and quick.val["seen"] == pytest.approx(100)
+    assert "class kernel" in full.chosen.keys() - quick.chosen.keys()
+    assert quick.val["auc"] > Run.open(project.train("zero-shot")).record.val["auc"] + 20

@@ -88,14 +88,18 @@ def test_prototypes_against_numpy(canteen, run):
     t, means = unit(texts - texts[:4].mean(0)), x.mean(1) - centre
     prior = (t - t[:4].mean(0)) * np.linalg.lstsq((t[:4] - t[:4].mean(0)).reshape(-1, 1), means.ravel())[0]
     predicted = prior + t @ t[:4].T @ np.linalg.solve(t[:4] @ t[:4].T + k.text_ridge * np.eye(4), means - prior[:4])
-    counts = np.array([8, 8, 8, 8, 0])[:, None] + k.text_photos
-    shrunk = (8 * np.vstack([means, np.zeros(32)]) + k.text_photos * predicted) / counts
-    question = x[:, 0]
-    visual = unit((question - centre) @ root) @ unit(shrunk @ root).T / np.sqrt(counts / (counts + k.noise)).T
+    within, between = np.trace(root.T @ covariance @ root), ((means @ root) ** 2).sum(1).mean()
+    ranks = (means @ texts[:4].T).argsort(1).argsort(1).diagonal()
+    assert float(prototypes.trust) == pytest.approx(max(0, 2 * ranks.mean() / 3 - 1) ** 4, abs=1e-5)
+    prototypes.trust.fill_(0.5)
+    counts, question = np.array([8, 8, 8, 8, 0]), x[:, 0]
+    shrunk = 8 * np.vstack([means, np.zeros(32)]) + 0.5 * k.text_photos * predicted
+    lift = np.sqrt(1 + k.lift * within / between / (counts + k.text_photos))
+    visual = unit((question - centre) @ root) @ unit(shrunk @ root).T * lift
     every = [*labels, labels[0]._replace(object="stew")]
     directions = prototypes.directions(prototypes.describe(every), *prototypes.trained(every))
     found = prototypes.evidence(prototypes.context.numbers(question).float()) @ directions.T
-    np.testing.assert_allclose(found.cpu(), visual + k.text_weight * question @ texts.T, atol=0.03)
+    np.testing.assert_allclose(found.cpu(), visual + 0.5 * k.text_weight * question @ texts.T, atol=0.03)
 
 
 def test_off_menu_keeps_the_stated_share_and_turns_other_photos_away(run):
@@ -151,7 +155,7 @@ def test_an_add_encodes_one_text_appends_one_line_and_needs_no_tower_later(cante
 def test_evaluate_counts_what_predict_answers(project, stage):
     run = shutil.copytree(project.train(stage), "copy")
     recognizer, manifest = Recognizer.load(run), Run.open(run).entries[0].manifest
-    recognizer.add("rival", others(9, ("green", "ring")))
+    recognizer.add("rival", [project.photo(f"green/ring/{number}.png") for number in range(6)])
     recognizer.save()
     rows = manifest.rows("test")
     predictions = recognizer.predict([manifest.images[row] for row in rows])

@@ -186,7 +186,8 @@ def test_predictions_come_before_all_photos_are_read(project, run):
 
 
 def test_predicting_imports_neither_the_trainer_nor_dask_nor_a_text_tower(canteen):
-    script = "import sys, pipeline; print(pipeline.Recognizer.load(sys.argv[1]).predict(sys.argv[2])[0].top[0].name, *sys.modules)"
+    script = "import sys, pipeline; (found,) = pipeline.Recognizer.load(sys.argv[1]).predict(sys.argv[2])\n"
+    script += "print(found.top[0].name, *sys.modules)"
     line = [sys.executable, "-c", script, canteen.train("best"), canteen.folder / "photos/soup/0.png"]
     name, *modules = subprocess.check_output(line, text=True).split()
     assert name == "soup"

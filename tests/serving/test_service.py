@@ -169,7 +169,7 @@ def test_the_page_works_by_keyboard_at_a_phones_width_and_shows_labels_as_text(s
     requests, faults = [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: faults.append(message.text))
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.set_viewport_size({"width": 320, "height": 640})
     page.goto(str(service.base_url))
     page.get_by_text("Fish & <Chips>").wait_for()

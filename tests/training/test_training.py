@@ -177,7 +177,7 @@ def test_a_diverging_run_ends_with_advice(project, cli):
         "--set",
         "hdaoe.alpha=1e9",
     ]
-    assert "Lower the stage's lr" in cli("train", "--stage", "hdaoe", *line, status=1)
+    assert "lower learning rate" in cli("train", "--stage", "hdaoe", *line, status=1)
 
 
 def test_each_cached_dataset_can_be_trained_by_its_name(plain, cli):

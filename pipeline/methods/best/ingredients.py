@@ -1,4 +1,4 @@
-"""The light models that `best` blends. Each is fitted in a second or so, and gives one or more scores for each class."""
+"""The light models that `best` blends. Each is fitted in about a second, and gives some scores for each class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

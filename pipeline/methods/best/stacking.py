@@ -78,6 +78,6 @@ def spreads(rounds: Sequence[Round]) -> Tensor:
 
 
 def helps(with_it: Tensor, without: Tensor) -> bool:
-    """Whether the loss fell by over 1%, and by more than the standard error of that fall."""
+    """Whether the loss fell by over 1%, and by more than twice the standard error of that fall."""
     gains = without - with_it
-    return bool(gains.sum() > max(gains.std(correction=0) * len(gains) ** 0.5, 0.01 * without.sum(), 1e-3))
+    return bool(gains.sum() > max(2 * gains.std(correction=0) * len(gains) ** 0.5, 0.01 * without.sum(), 1e-3))

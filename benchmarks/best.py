@@ -1,0 +1,55 @@
+"""What each ingredient of `best` is worth on a cached dataset, and how `best` compares with single stages.
+
+It reports on validation unless it is given `--split test`, so that choices can be made without seeing the test.
+"""
+
+from pathlib import Path
+
+import support
+
+from pipeline.evaluation.metrics import measure, paired_difference
+from pipeline.methods.best.settings import BestSettings
+from pipeline.recognition.evaluator import Evaluator, Protocol
+from pipeline.settings_file import read_settings
+from pipeline.store.cache import Cache
+from pipeline.training.train import train
+
+ALL = BestSettings().ingredients
+ABLATIONS = {
+    **{f"without {name}": {"best.ingredients": [other for other in ALL if other != name]} for name in ALL},
+    "without the subject in its prompts": {"best.templates": ["a photo of {}"]},
+    "without folds": {"best.folds": 0},
+    "quick": {"best.quick": True},
+}
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("--cache", type=Path, default="cache")
+    parser.add_argument("--runs", type=Path, default="runs")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="such as dataset=... backbone=...")
+    parser.add_argument("--split", choices=["val", "test"], nargs="+", default=["val"])
+    parser.add_argument("--worlds", nargs="+", default=["closed", "real"])
+    parser.add_argument("--stages", nargs="*", default=["zero-shot", "closed-form", "prompts", "fusion", "hdaoe"])
+    parser.add_argument("--no-ablations", action="store_true")
+    options = parser.parse_args()
+    settings, cache, result, best = read_settings(assignments=options.set), Cache(options.cache), {}, {}
+    rows = {"best": ("best", {})} | {stage: (stage, {}) for stage in options.stages}
+    rows |= {} if options.no_ablations else {name: ("best", change) for name, change in ABLATIONS.items()}
+    for name, (stage, change) in rows.items():
+        evaluator, cells = (
+            Evaluator(train(stage, settings | change, options.cache, options.runs), cache, Protocol()),
+            [],
+        )
+        for split, world in ((split, world) for split in options.split for world in options.worlds):
+            photos, finalists = evaluator.in_world(world).finalists(split)
+            cells.append(f"{split} {world} {measure(finalists, photos.words)['auc']:.1f}")
+            if best.setdefault((split, world), finalists) is not finalists and stage != "best":
+                gain = paired_difference([best[split, world]], [finalists], photos.words)
+                cells[-1] += " (best {:+.1f}, {:+.1f} to {:+.1f})".format(*gain)
+        result[name] = "; ".join(cells)
+    support.show(result, options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""A menu of plain dishes drawn from a cached dataset: accuracy, the harm of adding dishes, and turning others away.
+
+Each draw trains `best` on 24 dishes and then adds 8, as `pipeline train` and `pipeline menu add` would. A dish's
+first 20 photos, in a fixed order, are for training or adding, and the rest are the test's questions. `--tune` tries
+the prototypes' constants within those first 20 alone.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import support
+from sklearn.linear_model import LogisticRegressionCV
+
+from pipeline import api
+from pipeline.data.csv_file import as_csv
+from pipeline.features.catalog import find_dataset
+from pipeline.features.shards import ShardSource
+from pipeline.features.source import FeatureSpec
+from pipeline.hardware import Hardware
+from pipeline.methods.prototypes import Constants
+from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.menu import Menu
+from pipeline.recognition.model import Model
+from pipeline.recognition.run import Run
+from pipeline.settings_file import read_settings
+from pipeline.store.cache import Cache
+
+OLD, NEW, KNOWN, LEAST_QUESTIONS = 24, 8, 20, 5
+TRIED = {"text_photos": (2.0, 4.0, 8.0), "lift": (1.0, 1.5, 3.0), "text_weight": (4.0, 16.0)}
+
+
+class Photos:
+    """The rows of a cached dataset, by dish."""
+
+    def __init__(self, cache: Path, settings: dict) -> None:
+        self.cache, (self.entries, self.config) = Cache(cache), find_dataset(Cache(cache), settings)
+        self.manifest, rows, generator = self.entries[0].manifest, defaultdict(list), np.random.default_rng(0)
+        for row, label in enumerate(self.manifest.labels):
+            rows[self.manifest.spelling(label)].append(row)
+        self.rows = {dish: generator.permutation(own) for dish, own in sorted(rows.items())}
+
+    def source(self, rows: np.ndarray) -> ShardSource:
+        return ShardSource(self.cache, self.entries, rows, Hardware.find())
+
+    def vectors(self, rows: np.ndarray) -> np.ndarray:
+        return self.source(rows).read(FeatureSpec(0)).cpu().numpy()
+
+    def draw(self, seed: int) -> tuple[list[str], list[str], list[str]]:
+        """The menu's dishes, those to add, and all others."""
+        enough = [dish for dish, rows in self.rows.items() if len(rows) >= KNOWN + LEAST_QUESTIONS]
+        chosen = np.random.default_rng(seed).permutation(enough)[: OLD + NEW].tolist()
+        return chosen[:OLD], chosen[OLD:], [dish for dish in self.rows if dish not in chosen]
+
+    def train(self, dishes: list[str], count: int, table: Path, runs: Path) -> Run:
+        rows = [(self.manifest.images[row], dish) for dish in dishes for row in self.rows[dish][:count]]
+        table.write_text(as_csv([("image", "label"), *rows]))
+        fixed = {"backbone": self.config.backbone, "views": ["original"], "precision": self.config.precision}
+        return Run.open(api.train("best", dataset=table, cache=self.cache.root, runs=runs, settings=fixed))
+
+
+def measure(photos: Photos, run: Run, model: Model, draw: tuple, count: int, asked: slice, strangers: slice) -> dict:
+    (old, new, others), result = draw, {}
+
+    def answers(menu: Menu, dishes: list[str], part: slice = asked) -> tuple[float, float]:
+        """Top-1 and the share called off the menu."""
+        classifier = Classifier.of(model, menu)
+        rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
+        logs, off_menu = map(np.concatenate, zip(*(batch[:2] for batch in classifier.stream(photos.source(rows)))))
+        return 100 * np.mean(np.array([item.name for item in menu])[logs.argmax(1)] == truth), 100 * off_menu.mean()
+
+    result["top-1"], away = answers(Menu(run), old)
+    result["on-menu photos kept"], result["others turned away"] = 100 - away, answers(Menu(run), others, strangers)[1]
+    for shots in (0, 1, 5, count):
+        menu = Menu(run)
+        for dish in new:
+            menu.add(*menu.identify(dish), photos.vectors(photos.rows[dish][:count])[:shots], [])
+        result[f"{shots} photos: old dishes' loss"] = result["top-1"] - answers(menu, old)[0]
+        result[f"{shots} photos: new dishes' top-1"] = answers(menu, new)[0]
+    return result
+
+
+def logistic_regression(photos: Photos, dishes: list[str]) -> float:
+    """On the same unit vectors, with its penalty chosen by cross-validation."""
+
+    def table(part: slice) -> tuple[np.ndarray, tuple]:
+        rows, names = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
+        return (vectors := photos.vectors(rows)) / np.linalg.norm(vectors, axis=1, keepdims=True), names
+
+    model = LogisticRegressionCV(Cs=[1, 10, 100], cv=3, max_iter=300).fit(*table(slice(KNOWN)))
+    return 100 * model.score(*table(slice(KNOWN, None)))
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("--cache", type=Path, default="cache")
+    parser.add_argument("--runs", type=Path, default="runs")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="such as dataset=... backbone=...")
+    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--strangers", metavar="DATASET", help="also ask about 1,000 photos of this cached dataset")
+    options, figures = parser.parse_args(), defaultdict(list)
+    photos = Photos(options.cache, read_settings(assignments=options.set))
+    count, asked = (14, slice(14, KNOWN)) if options.tune else (KNOWN, slice(KNOWN, None))
+    with support.scratch() as folder:
+        for seed in range(options.draws):
+            draw = photos.draw(seed + 100 * options.tune)
+            run = photos.train(draw[0], count, folder / "menu.csv", options.runs)
+            model = Model.load(run, keep_texts=True)
+            if options.tune:
+                for name, value in ((name, value) for name, values in TRIED.items() for value in values):
+                    model.prototypes[0].constants = replace(Constants(), **{name: value})
+                    found = measure(photos, run, model, draw, count, asked, slice(0, 1))
+                    figures[f"{name}={value:g}: loss and new top-1 at 0, 1, 5, 14"].append(
+                        [v for k, v in found.items() if "photos:" in k]
+                    )
+                continue
+            found = measure(photos, run, model, draw, count, asked, slice(-5, None))
+            found["logistic regression's top-1"] = logistic_regression(photos, draw[0])
+            if options.strangers:
+                other = Photos(options.cache, {"dataset": options.strangers, "backbone": photos.config.backbone})
+                rows = np.random.default_rng(0).permutation(len(other.manifest))[:1000]
+                batches = Classifier.of(model, Menu(run)).stream(other.source(rows))
+                found[f"{options.strangers} turned away"] = 100 * np.concatenate([off for _, off, _ in batches]).mean()
+            for name, value in found.items():
+                figures[name].append(value)
+    support.show({name: np.mean(values, 0).round(1).tolist() for name, values in figures.items()}, options.json)
+
+
+if __name__ == "__main__":
+    main()

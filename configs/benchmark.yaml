@@ -1,0 +1,11 @@
+# What `dvc repro stages/benchmark/dvc.yaml` runs.
+
+dataset: ut-zappos # or mit-states, cgqa
+data:
+  root: null # The folder that holds images/ and the .t7 file, if it is not data/<dataset>.
+backbone: siglip-b16 # SalientFusion's is clip-l14
+views: [original]
+tokens:
+  grid: 4
+prompts:
+  seed: 0 # Every row and seed starts from one `prompts` run. null trains it for each seed.
