@@ -73,9 +73,14 @@ class Hardware:
         capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
         return cls(torch.device(device), half=capable and precision != "float32")
 
-    def announce(self, asked: str, precision: str) -> None:
-        """Log what a command runs on. `asked` is the setting `compute.device`."""
-        place = torch.cuda.get_device_name() if self.gpu else f"{torch.get_num_threads()} CPU threads"
+    def announce(self, asked: str, precision: str | None = None) -> None:
+        """Log what a command runs on. `asked` is the setting `compute.device`; `precision` defaults to the heads'."""
+        precision = precision or str(self.mixed_dtype if self.gpu else torch.float32).removeprefix("torch.")
+        place = (
+            torch.cuda.get_device_name()
+            if self.gpu and precision != "int8"
+            else f"{torch.get_num_threads()} CPU threads"
+        )
         log.info("Computing on %s, in %s", "mps (untested)" if self.device.type == "mps" else place, precision)
         if asked == "auto" and not self.gpu and (why := why_no_gpu()):
             log.warning("This machine has an NVIDIA GPU that cannot be used: %s", why)

@@ -128,6 +128,8 @@ def cli():
     def run(*arguments, status=0):
         result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
         assert result.exit_code == status, result.output
+        if "--csv" in arguments:
+            return result.stdout
         return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output
 
     return run

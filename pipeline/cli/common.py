@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from pipeline.methods.registry import STAGES, check_settings
+from pipeline.project import in_project
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -40,10 +41,21 @@ def several(*decorators: Decorator) -> Decorator:
     return apply
 
 
-cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="The cache folder.")
+def _shared_folder(name: str, text: str) -> Decorator:
+    return click.option(
+        f"--{name}",
+        type=FOLDER,
+        default=name,
+        show_default=True,
+        help=text,
+        callback=lambda *given: in_project(given[-1]),
+    )
+
+
+cache_option = _shared_folder("cache", "The cache folder.")
 unused_cache_option = click.option("--cache", hidden=True, expose_value=False)
 """Lets a script give the same flags to every command."""
-runs_option = click.option("--runs", type=FOLDER, default="runs", show_default=True, help="The folder of runs.")
+runs_option = _shared_folder("runs", "The folder of runs.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 dataset_options = several(
     click.option("--dataset", help="demo, food101, vireo172, mit-states, ut-zappos, cgqa, a label table or a folder."),

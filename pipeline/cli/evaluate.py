@@ -58,6 +58,8 @@ def evaluate(
     else:
         with (store := Cache(cache)).reading():
             evaluator = Evaluator(opened, store, protocol, settings)
+            context = evaluator.model.contexts[0]
+            context.hardware.announce(context.config.compute.device)
             whole = evaluator.metrics(split, detailed, dishes=True)
             where = "cross-validated" if evaluator.cross_validated(split) else f"{protocol.world} world, {split} split"
             if curve:

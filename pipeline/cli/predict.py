@@ -36,10 +36,12 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     folder: Path = common.find_run(given["stage"], given["run"], given["runs"])
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.data import csv_file
+    from pipeline.features.pixels import expand
     from pipeline.files import read_text
     from pipeline.recognition.recognizer import Recognizer
 
     only = [line for line in read_text(given["only"]).splitlines() if line.strip()] if given["only"] else None
+    pictures = list(expand(photos))  # An empty folder is refused before any output, so that is never half a list.
     recognizer = Recognizer.load(folder, names=given["names"], settings=settings)
     for dish in (*map(_dish, given["add"]), *given["add_name"]):
         recognizer.add(dish)
@@ -49,7 +51,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         recognizer.save()
     maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
     predictions, any_read = (
-        recognizer.stream(photos, top=top, transductive=given["transductive"], only=only, **maps),
+        recognizer.stream(pictures, top=top, transductive=given["transductive"], only=only, **maps),
         False,
     )
     for place, prediction in enumerate(predictions):

@@ -51,6 +51,8 @@ def _number(label: str) -> str:
 
 
 def _by_position(path: Path, names: list[str], labels: Collection[str]) -> list[list[str]]:
+    if any(map(is_number, names)):
+        raise PipelineError(f"{path} has a line that is only a number. Each line needs a name, as in '3 apple pie'.")
     numbers = set(map(_number, labels))
     if ("0" in numbers) == (str(len(names)) in numbers):
         raise PipelineError(

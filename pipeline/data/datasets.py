@@ -11,6 +11,7 @@ from pipeline.data import benchmark, folders
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.own import read_own
 from pipeline.errors import PipelineError
+from pipeline.project import in_project
 
 NAMED = {
     "demo": "demo",
@@ -87,9 +88,9 @@ def _root(dataset: str, root: str | None) -> Path:
 
 
 def _absolute(path: str | Path) -> str:
-    return os.path.abspath(os.path.expanduser(str(path)))
+    return os.path.abspath(in_project(str(path)))
 
 
 def _model(name: str | Path) -> str:
     architecture, colon, source = str(name).rpartition(":")
-    return architecture + colon + _absolute(source) if os.path.exists(os.path.expanduser(source)) else str(name)
+    return architecture + colon + _absolute(source) if os.path.exists(in_project(source)) else str(name)

@@ -72,6 +72,9 @@ class PhotoEncoder:
         return PixelSource(self, pictures, maps or {})
 
     def extractor(self, spec: FeatureSpec) -> Extractor:
+        if not self._extractors:
+            precision = "int8" if self.models[spec.backbone].int8 else self.hardware.frozen_precision
+            self.hardware.announce(self.configs[0].compute.device, precision)
         if spec not in self._extractors:
             self._extractors[spec] = self._plan(spec)
         return self._extractors[spec]
@@ -81,7 +84,7 @@ class PhotoEncoder:
         backbone = find_again(entry.backbone, config.backbone)
         if spec == FeatureSpec(spec.backbone):
             return Pooled(Encoding(backbone, Pixels(backbone.frame), entry.precision))
-        config = config.having({"views": ["original", spec.view]})
+        config = config.having({"views": ["original", spec.view], "precision": entry.header.settings.precision})
         plan = make_plan(config, backbone, entry.precision, format_1=not entry.header.precision)
         wanted, extractor = entry.header.shelves[spec.extractor], plan.get(spec.extractor)
         if not extractor or (wanted != extractor.id and wanted != format_1_ids(config, backbone, plan)[extractor.id]):

@@ -73,6 +73,13 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     model.load_state_dict({key: tensors[key].to(like.dtype) for key, like in wanted.items()}, assign=True)
 
 
+def quiet_transformers() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
 def from_pretrained(
     model_class: Any, weights: Weights, probe: Callable[[Any], Tensor] | None = None, **options: Any
 ) -> Any:
@@ -81,10 +88,7 @@ def from_pretrained(
     With a `probe` that runs the model, tensors may be lacking if the model never uses them. They are set to NaN,
     which would reach the output if it did.
     """
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    quiet_transformers()
     with loading(weights.name), torch.no_grad():
         model, report = model_class.from_pretrained(
             weights.path, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options

@@ -127,7 +127,7 @@ def _run(cache: Cache, work: Work, tasks: Sequence[Task], hardware: Hardware) ->
     if compute.scheduler:
         log.info("Computing on the cluster at %s, in %s", compute.scheduler, work.precision)
     else:
-        (Hardware.find("cpu") if work.precision == "int8" else hardware).announce(compute.device, work.precision)
+        hardware.announce(compute.device, work.precision)
     passes = sum(len(task.photos) * len(task.extractors) for task in tasks)
     compiled = compute.compile == "always" or (compute.compile == "auto" and hardware.gpu and passes >= COMPILE_FROM)
     job = Job(cache.root, compute.device, work.precision, None, compute.batch_size, compiled, tuple(extractors))

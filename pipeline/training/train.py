@@ -84,9 +84,7 @@ class Trainer:
                 checkpoint.unlink()
             if force or not (run := self._reuse(folder)):
                 log.info("Training %s into %s", stage, folder)
-                self.hardware.announce(
-                    self.config.compute.device, "bfloat16 and float32" if self.hardware.half else "float32"
-                )
+                self.hardware.announce(self.config.compute.device)
                 run = self._train(stage, identity, folder, parent)
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()

@@ -175,3 +175,10 @@ def test_a_table_of_ids_is_refused_before_it_is_all_read():
 def test_the_ordinary_collections(shared, cli, path, splits):
     report = cli("check", "--dataset", shared / "ordinary" / path, "--json")
     assert (report["classes"], report["splits"]) == (3, splits)
+
+
+def test_a_table_of_names_that_lacks_the_names_is_refused():
+    lay_out("{split}/{n}/0.jpg")
+    Path("names.csv").write_text("id\n0\n1\n2\n")
+    with pytest.raises(PipelineError, match="only a number"):
+        read(classes="names.csv")

@@ -57,6 +57,9 @@ def test_repro_survives_a_kill_and_alpha_reruns_only_training_from_fusion_on(fre
     again = stages_run(run("dvc", "exp", "run", "-S", "configs/params.yaml:fusion.alpha=0.3"))
     assert again == {"dataset", "fusion", "debias", "evaluate@closed", "evaluate@real", "report"}
     assert "alpha: 0.3" in Path("results/runs/debias/config.yaml").read_text()
+    trained = set(Path("runs").glob("*/*"))
+    said = run("dvc", "exp", "run", "--temp", "zero-shot", "-S", "configs/params.yaml:prompts.prefix=an image of")
+    assert "tokens-original: 0 computed" in said and len(set(Path("runs").glob("labels/*")) - trained) == 1
     assert "auc" in run("dvc", "metrics", "show")
     run("dvc", "plots", "show")
     assert "seen against unseen" in Path("dvc_plots/index.html").read_text()

@@ -199,3 +199,23 @@ def test_cross_validation_never_scores_a_photo_with_its_own_group(plain):
         plain.precompute()
         found.append(plain.evaluate(plain.train("best"))["top1"])
     assert found[0] < 75 < found[1]
+
+
+@pytest.mark.parametrize(("dishes", "photos"), [(1, 2), (2, 1), (4, 1), (2, 2)])
+def test_the_smallest_menus_reach_an_answer(plain, cli, dishes, photos):
+    for name in list(tiny.MENU)[:dishes]:
+        for number in range(photos):
+            tiny.draw(Path("menu", name, f"{number}.png"), *tiny.MENU[name], number)
+    plain.precompute(dataset="menu")
+    assert answers(Recognizer.load(plain.train("best")), "menu/Pho Bò") == ["Pho Bò"] * photos
+    assert cli("evaluate", "--json")["top5"] == 100 and cli("review", "--json")["duplicates"] == []
+
+
+def test_a_test_split_without_validation_is_measured_after_cross_validation(plain, cli):
+    tiny.save_menu(Path("menu/Train"))
+    tiny.draw(tiny.save_menu(Path("menu/Test"), photos=1, start=50) / "soup/misfiled.png")
+    plain.precompute(dataset="menu")
+    assert "Cross-validated" in cli("train", "--stage", "best")
+    found = cli("evaluate", "--detailed", "--json")
+    assert (found["top1"], "cross_validated" in found) == (80, False)
+    assert "soup" in cli("evaluate") and cli("evaluate", "--split", "val", "--json")["cross_validated"]

@@ -17,7 +17,7 @@ from pipeline.files import read_json
 from pipeline.frozen.backbones import hub
 from pipeline.frozen.backbones.base import ImageEncoder, Packed, TextTower, Token
 from pipeline.frozen.description import Backbone, Weights
-from pipeline.frozen.weights import assign, loading, read_tensors
+from pipeline.frozen.weights import assign, loading, quiet_transformers, read_tensors
 
 GELU = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
 DEFAULTS = hub.BASE | {
@@ -146,6 +146,7 @@ class Text(TextTower):
                 self.blocks = nn.ModuleList(Block(config) for _ in range(config["num_hidden_layers"]))
                 self.final_layer_norm, self.head = _norm(config), nn.Linear(width, backbone.width)
             _load(self, backbone, "text_model.")
+            quiet_transformers()
             self.tokenizer = AutoTokenizer.from_pretrained(backbone.weights.path, trust_remote_code=False)
         self.longest = config["max_position_embeddings"] - 1
 
