@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import support
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 
 from pipeline import api
 from pipeline.data.csv_file import as_csv
@@ -88,7 +89,7 @@ def logistic_regression(photos: Photos, dishes: list[str]) -> float:
         rows, names = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
         return (vectors := photos.vectors(rows)) / np.linalg.norm(vectors, axis=1, keepdims=True), names
 
-    model = LogisticRegressionCV(Cs=[1, 10, 100], cv=3, max_iter=300).fit(*table(slice(KNOWN)))
+    model = GridSearchCV(LogisticRegression(max_iter=300), {"C": [1, 10, 100]}, cv=3).fit(*table(slice(KNOWN)))
     return 100 * model.score(*table(slice(KNOWN, None)))
 
 

@@ -54,14 +54,14 @@ def planted(photos: Photos, folder: Path) -> dict[str, float]:
         "other photos listed": len(suggested) - len(caught),
         "groups of near-duplicates as it came": len(found.duplicates),
     }
-    encoder, vectors = (
-        PhotoEncoder(photos.entries, [photos.config], Hardware.find()),
-        photos.source(range(len(images))).read(FeatureSpec(0)),
-    )
+    encoder, spec = PhotoEncoder(photos.entries, [photos.config], Hardware.find()), FeatureSpec(0, kind="tokens")
+    tokens = torch.cat([batch[spec].half() for batch in photos.source(range(len(images))).stream([spec])])
     for name, edit in EDITS.items():
         originals = generator.permutation(len(images))[:COPIES]
-        copies = encoder.source([edit(load_image(images[row])) for row in originals]).read(FeatureSpec(0))
-        cluster = near_duplicates(F.normalize(torch.cat([vectors, copies])))
+        both = torch.cat(
+            [tokens, encoder.source([edit(load_image(images[row])) for row in originals]).read(spec).half()]
+        )
+        cluster = near_duplicates(F.normalize(both[:, 0].float()), lambda rows, both=both: both[rows].float())
         result[f"% of copies found, {name}"] = 100 * float(np.mean(cluster[originals] == cluster[-COPIES:]))
     return result
 

@@ -56,7 +56,10 @@ def _local_cluster(compute: Compute) -> Any:
     else:
         place = {"protocol": "tcp", "host": "127.0.0.1"}
         environments = worker_environments(compute.workers or len(gpus), gpus)
-        workers = [{"cls": Nanny, "options": options | place | {"env": env}} for env in environments]
+        workers = [
+            {"cls": Nanny, "options": options | place | {"env": env, "silence_logs": logging.CRITICAL}}
+            for env in environments
+        ]
     scheduler = {"cls": Scheduler, "options": {**LOOPBACK, **place, "port": 0}}
     return SpecCluster(dict(enumerate(workers)), scheduler, silence_logs=logging.CRITICAL)
 

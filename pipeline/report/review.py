@@ -1,6 +1,6 @@
 """`pipeline review`: near-duplicate photos and doubtful labels, from cached vectors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,11 @@ from pipeline.results import Doubt, Review
 from pipeline.store.cache import Cache
 
 SCORES_AT_ONCE = 2**24
-NEAR = 0.25
-"""Two photos are near-duplicates if their squared distance is under this share of a photo's usual nearest one."""
-LONGEST = 0.03
-"""No squared distance between unit vectors above this is near, however far apart the other photos are."""
+SIMILAR, SAME = 0.5, 0.1
+"""Squared distances between pooled vectors, as shares of the usual one from a photo to its nearest. Photos within
+the first are compared patch by patch. Without patches, they must be within the second."""
+SAME_LAYOUT, CHANCE = 0.2, 1.2
+"""The layouts of near-duplicates have a cosine of at least SAME_LAYOUT + CHANCE / √patches."""
 ODDS = 10.0
 """A label is doubtful if another is this many times as likely."""
 FOLDS = 5
@@ -37,9 +38,10 @@ def review(root: Path, settings: Mapping[str, Any]) -> Review:
         entries, config = find_dataset(cache, settings)
         manifest = entries[0].manifest
         context = make_contexts(config, entries, Vocabulary.of(manifest.labels), None)[0]
-        vectors = ShardSource(cache, entries, range(len(manifest)), context.hardware).read(context.spec())
-    vectors = F.normalize(vectors, dim=-1, out=vectors)
-    cluster, members = near_duplicates(vectors), dict[int, list[int]]()
+        source = ShardSource(cache, entries, range(len(manifest)), context.hardware)
+        vectors, spec = source.read(context.spec()), context.spec("tokens")
+        F.normalize(vectors, dim=-1, out=vectors)
+        cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()
     for row in np.flatnonzero(np.bincount(cluster)[cluster] > 1).tolist():
         members.setdefault(cluster[row], []).append(row)
     groups = sorted(members.values(), key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)
@@ -50,8 +52,12 @@ def review(root: Path, settings: Mapping[str, Any]) -> Review:
     )
 
 
-def near_duplicates(vectors: Tensor) -> np.ndarray:
-    """A cluster number for each unit vector. Each is linked to its nearest earlier one, if that is near enough."""
+def near_duplicates(vectors: Tensor, tokens: Callable[[np.ndarray], Tensor]) -> np.ndarray:
+    """A cluster number for each photo, from the unit pooled vectors and a way to read the tokens of some rows.
+
+    A pooled vector says what a photo shows, and two plates of one dish can be as close as two copies. So each photo
+    is linked to its nearest earlier one only if their patches also show the same things in the same places.
+    """
     count, size = len(vectors), max(1, SCORES_AT_ONCE // len(vectors))
     distances, nearest = np.full(count, np.inf), np.zeros(count, int)
     for start in tqdm(range(0, count, size), "comparing", unit=" blocks", delay=5, leave=False):
@@ -62,7 +68,20 @@ def near_duplicates(vectors: Tensor) -> np.ndarray:
         distances[rows], nearest[rows] = (2 - 2 * best.values).cpu().numpy(), best.indices.cpu().numpy()
     # The upper quartile stays a usual distance even if most photos have a copy.
     usual = np.quantile(distances[1:], 0.75) if count > 1 else 0
-    linked = np.flatnonzero(distances <= max(min(NEAR * usual, LONGEST), 2e-6))
+    sample = tokens(np.arange(count)[:: 1 + count // 128])[:, 1:]
+
+    def layouts(rows: np.ndarray) -> Tensor:
+        """How the patches differ from one another, beyond what all photos have in common."""
+        patches = tokens(rows)[:, 1:] - sample.mean(0)
+        return F.normalize((patches - patches.mean(1, keepdim=True)).flatten(1), dim=-1)
+
+    same = distances <= max(SAME * usual, 2e-6)
+    candidates = np.flatnonzero((distances <= SIMILAR * usual) & ~same & (sample.shape[1] > 1))
+    least = SAME_LAYOUT + CHANCE / sample.shape[1] ** 0.5
+    for start in range(0, len(candidates), 128):
+        some = candidates[start : start + 128]
+        same[some] = ((layouts(some) * layouts(nearest[some])).sum(1) >= least).cpu().numpy()
+    linked = np.flatnonzero(same)
     links = scipy.sparse.coo_array((np.ones(len(linked)), (linked, nearest[linked])), (count, count))
     return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
 

@@ -4,49 +4,37 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from sklearn.kernel_ridge import KernelRidge
 
 from pipeline.api import Recognizer
 from pipeline.data.manifest import Label
-from pipeline.methods.best.ingredients import Classes, Kernel, Words
+from pipeline.methods.best.ingredients import Classes, Prompts, Words
 from pipeline.methods.best.stacking import Round, helps, stack
+from pipeline.methods.closed_form import ClosedFormSettings
 from pipeline.recognition.model import Model
 from pipeline.recognition.run import Run
 
 
-def test_the_kernel_is_kernel_ridge_regression():
-    generator, truth = torch.manual_seed(0), torch.arange(60) % 3
-    vectors = F.normalize(torch.randn(70, 16, generator=generator))
-    words = torch.tensor([[0, 0], [0, 1], [1, 1], [1, 0], [2, 0]])
-    texts, rows, kernel = [torch.zeros(count, 1) for count in (3, 3, 2, 2)], torch.tensor([0, 1, 2, -1, -1]), Kernel()
-    classes = Classes(*texts, words, rows)
-    kernel.fit(vectors[:60], truth, Classes(*texts, words[:3], rows[:3]))
-    attribute, _, own = kernel.score(kernel.encode_images(vectors[60:]), kernel.encode_labels(classes), torch.arange(5))
-    whitened = F.normalize((vectors - kernel.centre) @ kernel.whitening)
-    for found, marks, places in (
-        (attribute, F.one_hot(words[truth, 0]), [0, 0, 1, 1, 2]),
-        (own, F.one_hot(truth), [0, 1, 2, 3, 3]),
-    ):
-        reference = KernelRidge(alpha=Kernel.RIDGE, kernel="rbf", gamma=Kernel.SHARPNESS / 2)
-        expected = reference.fit(whitened[:60], marks - marks.float().mean(0)).predict(whitened[60:])
-        np.testing.assert_allclose(found, np.pad(expected, ((0, 0), (0, 1)))[:, places], atol=2e-3)
-
-
-def test_word_heads_recognise_a_pair_that_they_never_saw_and_are_neutral_about_a_new_word():
-    words, directions = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [2, 0]]), torch.eye(8)
-    truth, texts = torch.arange(400) % 4, [torch.zeros(count, 8) for count in (3, 3, 3, 2)]
-    vectors = (
-        directions[words[truth, 0]]
-        + directions[4 + words[truth, 1]]
-        + 0.1 * torch.randn(400, 8, generator=torch.manual_seed(0))
+@pytest.mark.parametrize("kind", [Words, Prompts])
+def test_learned_words_compose_to_a_pair_that_had_no_photo(kind):
+    generator = torch.manual_seed(0)
+    words, truth = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [2, 0]]), torch.arange(400) % 4
+    directions, rows = torch.eye(64), torch.tensor([0, 1, 2, -1, -1])
+    vectors = F.normalize(
+        directions[words[truth, 0]] + directions[4 + words[truth, 1]] + 0.02 * torch.randn(400, 64, generator=generator)
     )
-    (heads := Words()).fit(vectors[truth < 3], truth[truth < 3], Classes(*texts, words[:3], torch.arange(3)))
-    classes = heads.encode_labels(Classes(*texts, words, torch.tensor([0, 1, 2, -1, -1])))
-    attribute, object_ = heads.score(heads.encode_images(vectors), classes, torch.arange(5))
-    assert torch.equal((attribute + object_).argmax(1), truth) and not attribute[:, 4].any()
+
+    def classes(count):
+        """All texts are the same, so they say nothing."""
+        return Classes(*(directions[[9] * size] for size in (count, count, 3, 2)), words[:count], rows[:count])
+
+    (ingredient := kind(ClosedFormSettings())).fit(vectors[truth < 3], truth[truth < 3], classes(3))
+    scores = ingredient.score(ingredient.encode_images(vectors), ingredient.encode_labels(classes(5)), torch.arange(5))
+    assert torch.equal(sum(scores).argmax(1), truth)
+    assert not ingredient.attributes[2].any()
 
 
 def test_stacking_recovers_known_weights_and_gives_noise_none():
@@ -90,5 +78,5 @@ def test_its_prompts_follow_the_photos_and_not_the_datasets_name(project):
 
 def test_the_quick_setting_fits_less(project):
     quick, full = (Run.open(project.train("best", {"best.quick": flag})).record for flag in (True, False))
-    assert "class kernel" in full.chosen.keys() - quick.chosen.keys()
+    assert "learned prompts" in full.chosen.keys() - quick.chosen.keys()
     assert quick.val["auc"] > Run.open(project.train("zero-shot")).record.val["auc"] + 20

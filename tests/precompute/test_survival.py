@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
+import torch
 from distributed import Client
 
 from pipeline.config import Compute
@@ -134,6 +135,21 @@ def test_the_default_cluster_listens_on_loopback_only():
     with cluster.connect(Compute(device="cpu")):
         listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
     assert listening <= {"127.0.0.1"}
+
+
+def test_a_worker_takes_its_share_of_the_cores_whatever_its_environment_said(plain, monkeypatch):
+    def spy(job, task, advance):
+        report = worker.run_task(job, task, advance)
+        threads.append(torch.get_num_threads())
+        return report
+
+    threads, connect = [], cluster.connect
+    monkeypatch.setattr(cluster, "connect", lambda _: connect(Compute(device="cpu")))
+    monkeypatch.setattr(cluster, "cores", lambda: 4)
+    monkeypatch.setattr(cluster, "run_task", spy)
+    plain.precompute({"compute.workers": 2, "compute.shard_size": 88})
+    torch.set_num_threads(1)
+    assert threads == [2]
 
 
 def test_each_worker_gets_a_gpu_in_turn():

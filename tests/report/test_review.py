@@ -31,6 +31,14 @@ def test_clusters_do_not_depend_on_the_size_of_the_blocks(monkeypatch):
     vectors = F.normalize(torch.randn(50, 16, generator=torch.manual_seed(0)))
     vectors[[7, 31, 49]], vectors[20] = vectors[3].clone(), vectors[19]
     monkeypatch.setattr(review, "SCORES_AT_ONCE", 50 * 6)
-    clusters = review.near_duplicates(vectors)
+    clusters = review.near_duplicates(vectors, lambda rows: vectors[rows, None].expand(-1, 2, -1))
     assert np.flatnonzero(np.bincount(clusters)[clusters] > 1).tolist() == [3, 7, 19, 20, 31, 49]
     assert len(set(clusters)) == 46
+
+
+def test_similar_photos_are_duplicates_only_if_their_layouts_agree():
+    tokens = torch.randn(50, 17, 16, generator=torch.manual_seed(0))
+    tokens[[10, 20], 0] = F.normalize(tokens[[1, 2], 0]) + 0.12 * tokens[[10, 20], 0]
+    tokens[10, 1:] = tokens[1, 1:] + 0.5 * tokens[10, 1:]
+    clusters = review.near_duplicates(F.normalize(tokens[:, 0]), lambda rows: tokens[rows])
+    assert clusters[1] == clusters[10] and len(set(clusters)) == 49

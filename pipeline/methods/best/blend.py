@@ -20,6 +20,7 @@ from pipeline.methods.best.rounds import HoldOut, Slot
 from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.best.stacking import Round, helps, spreads, stack
 from pipeline.methods.best.wording import Wording
+from pipeline.methods.closed_form import ClosedFormSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ LARGEST_WORLD = 256
 
 class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     version = 2
-    sections = (BestSettings,)
+    sections = (BestSettings, ClosedFormSettings)
     compares_backbones = True
 
     weights: Tensor
@@ -40,9 +41,10 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def __init__(self, *contexts: Context) -> None:
         super().__init__(contexts[0])
         self.contexts, self.settings = contexts, contexts[0].config.section(BestSettings)
+        self.ridges = self.context.config.section(ClosedFormSettings)
         self._wordings = list(map(Wording, contexts))
         self.wordings = nn.ModuleList(self._wordings)
-        self._use({slot: INGREDIENTS[slot.ingredient]() for slot in self._possible()}, torch.zeros(2, 0))
+        self._use({slot: INGREDIENTS[slot.ingredient](self.ridges) for slot in self._possible()}, torch.zeros(2, 0))
         self.register_load_state_dict_pre_hook(Best._keep_saved)
 
     @classmethod
@@ -56,10 +58,9 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def _possible(self) -> Iterator[Slot]:
         quick = self.settings.quick
         for context, name in ((context, name) for context in self.contexts for name in self.settings.ingredients):
-            if (name == "text" and not context.backbone.has_text) or (name == "prior" and context.place):
-                continue
-            if not (quick and name in ("kernel", "words")):
-                views = context.config.views if name in ("means", "kernel") and not quick else ["original"]
+            lacks_text = name in ("text", "prompts") and not context.backbone.has_text
+            if not (lacks_text or (name == "prior" and context.place) or (quick and name in ("words", "prompts"))):
+                views = context.config.views if name == "means" and not quick else ["original"]
                 yield from (Slot(name, context.spec(view=view)) for view in views)
 
     def _use(self, ingredients: Mapping[Slot, Ingredient], weights: Tensor) -> None:
@@ -88,7 +89,9 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         small = compositional and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
         labels = words.open_world() if small else words.labels
         truths = (self.context.numbers(data.train.truth(classes)) for classes in (words.seen, labels))
-        hold_out = HoldOut(list(self.slots), vectors, self._classes(words.seen), self._classes(labels), *truths)
+        hold_out = HoldOut(
+            list(self.slots), self.ridges, vectors, self._classes(words.seen), self._classes(labels), *truths
+        )
 
         most, whole = max(256, MOST_SCORES // len(labels)), hold_out.fit(slice(None))
         folds = [(kept, held[:: 1 + len(held) // most]) for kept, held in self._folds(data, compositional)]

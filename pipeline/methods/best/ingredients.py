@@ -1,7 +1,7 @@
 """The light models that `best` blends. Each is fitted in about a second, and gives some scores for each class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.methods.closed_form import ClosedFormSettings
 from pipeline.methods.prototypes import regress
 from pipeline.methods.whitening import Moments, Whitening
 
-COVARIANCE_RIDGE, TEXT_RIDGE, TEXT_PHOTOS = 3.0, 2.0, 2.0
+BATCH = 128
+TEXT_PHOTOS = 2.0
+"""How many photos the mean predicted from a class's text is worth."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,9 @@ class Ingredient(nn.Module, ABC):
     expected: ClassVar[float] = 0.0
     """The weight that its first score is given until held-out photos show otherwise, in standard deviations."""
 
-    def __init__(self) -> None:
+    def __init__(self, ridges: ClosedFormSettings) -> None:
         super().__init__()
+        self.ridges = ridges
         self.register_load_state_dict_pre_hook(_take_shapes)
 
     def keep(self, **tensors: Tensor) -> None:
@@ -73,12 +77,20 @@ def _take_shapes(module: Ingredient, state: Mapping[str, Tensor], prefix: str, *
 def _lookup(table: Tensor, places: Tensor) -> Tensor:
     """Rows of a table, with zeros for places outside it."""
     inside = (places >= 0) & (places < len(table))
-    return F.pad(table, (0, 0) * (table.ndim - 1) + (0, 1))[torch.where(inside, places, len(table))]
+    return F.pad(table, (0, 0) * (table.ndim - 1) + (0, 1)).index_select(0, torch.where(inside, places, len(table)))
 
 
-def _whiten(vectors: Tensor, truth: Tensor, classes: int) -> tuple[Moments, Whitening]:
-    moments = Moments.of(vectors.split(4096), truth.cpu(), classes)
-    return moments, Whitening(vectors.shape[1]).fit(moments, COVARIANCE_RIDGE).to(vectors.device)
+def _minimize(
+    loss: Callable[[Tensor], Tensor], parameters: list[Tensor], photos: int, rate: float, least_steps: int
+) -> None:
+    """Adam on seeded batches of row numbers, for two epochs or `least_steps`, with a rate that falls to zero."""
+    optimizer, generator = torch.optim.Adam(parameters, fused=True), torch.Generator().manual_seed(0)
+    steps = max(least_steps, 2 * photos // BATCH)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
+        optimizer.zero_grad()
+        loss(torch.randint(photos, (BATCH,), generator=generator)).backward()
+        optimizer.step()
 
 
 class Means(Ingredient):
@@ -87,11 +99,12 @@ class Means(Ingredient):
     scores, expected = ("class means",), 1.5
 
     def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
-        moments, space = _whiten(vectors, truth, len(seen.rows))
+        moments = Moments.of(vectors.split(4096), truth.cpu(), len(seen.rows))
+        space = Whitening(vectors.shape[1]).fit(moments, self.ridges.covariance_ridge).to(vectors.device)
         counts, means = moments.counts.to(vectors), moments.means.to(vectors) - space.centre
         text_centre = seen.leaning[counts > 0].mean(0)
         slope, intercept = regress(
-            F.normalize(seen.leaning[counts > 0] - text_centre, dim=-1), means[counts > 0], TEXT_RIDGE
+            F.normalize(seen.leaning[counts > 0] - text_centre, dim=-1), means[counts > 0], self.ridges.text_ridge
         )
         self.keep(centre=space.centre, whitening=space.whitening, sums=means * counts[:, None])
         self.keep(text_centre=text_centre, slope=slope, intercept=intercept)
@@ -128,64 +141,14 @@ class Text(Ingredient):
         return [images @ own[columns].T, *((images @ side.T)[:, words[columns, i]] for i, side in enumerate(sides))]
 
 
-class Kernel(Ingredient):
-    """Kernel ridge regression onto the attribute, the object and the class, in the whitened space.
-
-    It follows classes that have several looks, as a mean cannot. Beyond `LANDMARKS` photos, the kernel is taken to
-    a sample of them (Nyström's method).
-    """
-
-    scores = ("attribute kernel", "object kernel", "class kernel")
-    SHARPNESS, RIDGE, LANDMARKS = 3.0, 0.3, 2048
-
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
-        _, space = _whiten(vectors, truth, len(seen.rows))
-        whitened, generator = space(vectors), torch.Generator().manual_seed(0)
-        landmarks = whitened[torch.randperm(len(truth), generator=generator)[: self.LANDMARKS]]
-        sizes = [len(seen.attributes), len(seen.objects), len(seen.rows)]
-        marks = torch.cat(
-            [F.one_hot(places, size) for places, size in zip((*seen.words.T, seen.rows), sizes)], dim=1
-        ).float()
-        marks -= truth.bincount(minlength=sizes[2]).float() @ marks / len(truth)
-        inner = self._kernel(landmarks, landmarks)
-        inner.diagonal().add_(1e-3)
-        # In the coordinates of this factor, the problem is an ordinary and well-conditioned ridge regression.
-        factor = torch.linalg.cholesky(inner)
-        products, sums = self.RIDGE * torch.eye(len(inner), device=inner.device), inner.new_zeros(sizes[2], len(inner))
-        for part, right in zip(whitened.split(4096), truth.split(4096)):
-            mapped = torch.linalg.solve_triangular(factor.T, self._kernel(part, landmarks), upper=True, left=False)
-            products.addmm_(mapped.T, mapped)
-            sums.index_add_(0, right, mapped)
-        solved = torch.cholesky_solve(sums.T @ marks, torch.linalg.cholesky(products))
-        attributes, objects, classes = torch.linalg.solve_triangular(factor.T, solved, upper=True).T.split(sizes)
-        self.keep(centre=space.centre, whitening=space.whitening, landmarks=landmarks)
-        self.keep(attributes=attributes, objects=objects, classes=classes)
-
-    def _kernel(self, whitened: Tensor, landmarks: Tensor) -> Tensor:
-        return (self.SHARPNESS * (whitened @ landmarks.T - 1)).exp()
-
-    def encode_labels(self, classes: Classes) -> list[Tensor]:
-        """Each class's column in the three outputs. The last column of each is zero, for what training never saw."""
-        tables = (self.attributes, self.objects, self.classes)
-        places = (*classes.words.T, classes.rows)
-        return [torch.where(each < 0, len(table), each.clamp(max=len(table))) for each, table in zip(places, tables)]
-
-    def encode_images(self, vectors: Tensor) -> list[Tensor]:
-        kernel = self._kernel(F.normalize((vectors - self.centre) @ self.whitening, dim=-1), self.landmarks)
-        return [F.pad(kernel @ table.T, (0, 1)) for table in (self.attributes, self.objects, self.classes)]
-
-    def score(self, images: list[Tensor], classes: list[Tensor], columns: Tensor) -> list[Tensor]:
-        return [output[:, places[columns]] for output, places in zip(images, classes)]
-
-
 class Words(Ingredient):
     """Logistic heads for the attribute and the object, trained alone and together with the match to the class's text.
 
-    Unlike the other ingredients it is discriminative, so it learns what sets similar words apart.
+    They start from zero, so they also serve a backbone without a text tower.
     """
 
     scores = ("attribute head", "object head")
-    STEPS, BATCH, RATE, SCALE, DROPOUT = 150, 128, 3e-3, 20.0, 0.2
+    RATE, SCALE, DROPOUT = 3e-3, 20.0, 0.2
 
     @torch.enable_grad()
     def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
@@ -197,25 +160,17 @@ class Words(Ingredient):
             for words in (seen.attributes, seen.objects)
         ]
         text_weight, generator = inputs.new_full((), 0.3, requires_grad=True), torch.Generator().manual_seed(0)
-        optimizer, steps = (
-            torch.optim.Adam([*heads, text_weight], fused=True),
-            max(self.STEPS, 2 * len(truth) // self.BATCH),
-        )
-        for step in range(steps):
-            rows = torch.randint(len(truth), (self.BATCH,), generator=generator)
-            kept = torch.rand(self.BATCH, inputs.shape[1], generator=generator) > self.DROPOUT
+
+        def loss(rows: Tensor) -> Tensor:
+            kept = torch.rand(len(rows), inputs.shape[1], generator=generator) > self.DROPOUT
             batch, right = inputs[rows] * kept.to(inputs.device) * (self.SCALE / (1 - self.DROPOUT)), truth[rows]
-            logits, joint, loss = (
-                [batch @ head.T for head in heads],
-                text_weight * (batch[:, :-1] @ texts.T),
-                torch.zeros(()),
-            )
-            for own, places in zip(logits, seen.words.T):
-                joint, loss = joint + own.index_select(1, places), loss + F.cross_entropy(own, places[right])
-            optimizer.zero_grad()
-            (loss + F.cross_entropy(joint.masked_fill(~pictured, -1e4), right)).backward()
-            optimizer.param_groups[0]["lr"] = self.RATE * (1 - step / steps)
-            optimizer.step()
+            joint, total = text_weight * (batch[:, :-1] @ texts.T), torch.zeros(())
+            for head, places in zip(heads, seen.words.T):
+                own = batch @ head.T
+                joint, total = joint + own.index_select(1, places), total + F.cross_entropy(own, places[right])
+            return total + F.cross_entropy(joint.masked_fill(~pictured, -1e4), right)
+
+        _minimize(loss, [*heads, text_weight], len(truth), self.RATE, least_steps=150)
         for name, head, places in zip(("attributes", "objects"), heads, seen.words.T):
             # A word without photos was only ever wrong. It is put level with the average word instead.
             trained = places[pictured].bincount(minlength=len(head)) > 0
@@ -236,6 +191,48 @@ class Words(Ingredient):
     def score(self, images: Tensor, classes: tuple[list[Tensor], Tensor], columns: Tensor) -> list[Tensor]:
         heads, words = classes
         return [(images @ head.T)[:, words[columns, side]] for side, head in enumerate(heads)]
+
+
+class Prompts(Ingredient):
+    """The `prompts` stage in small: each word's learned offset moves the text of every class that has the word."""
+
+    scores = ("learned prompts",)
+    RATE, SCALE = 6e-4, 100.0
+
+    @torch.enable_grad()
+    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+        plain, absent = (seen.attributes, seen.objects), truth.bincount(minlength=len(seen.rows)) == 0
+        moves = [torch.zeros_like(texts, requires_grad=True) for texts in plain]
+        prefixes = vectors.new_zeros(3, vectors.shape[1], requires_grad=True)
+
+        def loss(rows: Tensor) -> Tensor:
+            batch, right = self.SCALE * vectors[rows], truth[rows]
+            total = F.cross_entropy((batch @ _moved(seen, moves, prefixes[2]).T).masked_fill(absent, -1e4), right)
+            for texts, move, prefix, places in zip(plain, moves, prefixes, seen.words.T):
+                unused = places[~absent].bincount(minlength=len(texts)) == 0
+                logits = batch @ F.normalize(texts + move + prefix, dim=-1).T
+                total = total + F.cross_entropy(logits.masked_fill(unused, -1e4), places[right])
+            return total
+
+        _minimize(loss, [*moves, prefixes], len(truth), self.RATE, least_steps=300)
+        centre = _moved(seen, moves, prefixes[2])[~absent].mean(0)
+        self.keep(
+            attributes=moves[0].detach(), objects=moves[1].detach(), prefix=prefixes[2].detach(), centre=centre.detach()
+        )
+
+    def encode_labels(self, classes: Classes) -> Tensor:
+        return _moved(classes, (self.attributes, self.objects), self.prefix) - self.centre
+
+    def encode_images(self, vectors: Tensor) -> Tensor:
+        return vectors
+
+    def score(self, images: Tensor, classes: Tensor, columns: Tensor) -> list[Tensor]:
+        return [images @ classes[columns].T]
+
+
+def _moved(classes: Classes, moves: Sequence[Tensor], prefix: Tensor) -> Tensor:
+    attributes, objects = map(_lookup, moves, classes.words.T)
+    return F.normalize(classes.texts + attributes + objects + prefix, dim=-1)
 
 
 class Prior(Ingredient):
@@ -274,7 +271,7 @@ class Prior(Ingredient):
 INGREDIENTS: dict[str, type[Ingredient]] = {
     "means": Means,
     "text": Text,
-    "kernel": Kernel,
     "words": Words,
+    "prompts": Prompts,
     "prior": Prior,
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.methods.best.ingredients import INGREDIENTS, Classes, Ingredient, Prior
 from pipeline.methods.best.stacking import Round
+from pipeline.methods.closed_form import ClosedFormSettings
 
 Rows = np.ndarray | slice
 
@@ -29,6 +30,7 @@ class Slot:
 @dataclass(frozen=True)
 class HoldOut:
     slots: Sequence[Slot]
+    ridges: ClosedFormSettings
     vectors: Features
     """The unit vectors of all training photos."""
     seen: Mapping[int, Classes]
@@ -41,7 +43,7 @@ class HoldOut:
     """And its place among the candidates."""
 
     def fit(self, rows: Rows) -> dict[Slot, Ingredient]:
-        fitted = {slot: INGREDIENTS[slot.ingredient]() for slot in self.slots}
+        fitted = {slot: INGREDIENTS[slot.ingredient](self.ridges) for slot in self.slots}
         for slot, each in fitted.items():
             each.fit(self.vectors[slot.spec][rows], self.truth[rows], self.seen[slot.spec.backbone])
         return fitted

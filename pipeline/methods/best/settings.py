@@ -7,7 +7,7 @@ from pydantic import Field
 from pipeline.config import Section, Weight
 
 Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
-Name = Literal["means", "text", "kernel", "words", "prior"]
+Name = Literal["means", "text", "words", "prompts", "prior"]
 
 
 class BestSettings(Section):
