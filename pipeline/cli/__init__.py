@@ -40,7 +40,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except (PipelineError, OSError) as error:
-            raise click.ClickException(printable(str(error))) from error
+            raise click.ClickException(printable(str(error) or type(error).__name__)) from error
         except ModuleNotFoundError as error:
             extra = "'.[serve]'" if context.invoked_subcommand == "serve" else "."
             raise click.ClickException(

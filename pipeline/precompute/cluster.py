@@ -6,7 +6,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -64,6 +64,12 @@ def _local_cluster(compute: Compute) -> Any:
     return SpecCluster(dict(enumerate(workers)), scheduler, silence_logs=logging.CRITICAL)
 
 
+def _close(cluster: Any) -> None:
+    """On a busy machine, workers can take longer to exit than dask waits. Their shards are written by then."""
+    with suppress(TimeoutError):
+        cluster.close()
+
+
 @contextmanager
 def _children_ignore_ctrl_c() -> Iterator[None]:
     """A terminal sends Ctrl-C to every process. Workers that start meanwhile leave it to this one to stop them."""
@@ -91,7 +97,8 @@ def connect(compute: Compute) -> Iterator[Any]:
             stack.enter_context(dask.config.set(DASK_SETTINGS))
             stack.callback(release_models)
             with _children_ignore_ctrl_c():
-                cluster = stack.enter_context(_local_cluster(compute))
+                cluster = _local_cluster(compute)
+            stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
 

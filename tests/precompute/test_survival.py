@@ -152,6 +152,18 @@ def test_a_worker_takes_its_share_of_the_cores_whatever_its_environment_said(pla
     assert threads == [2]
 
 
+def test_workers_that_are_slow_to_exit_do_not_fail_a_finished_job(plain, monkeypatch):
+    close = cluster.SpecCluster.close
+
+    def too_slow(self):
+        close(self)
+        raise TimeoutError
+
+    monkeypatch.setattr(cluster.SpecCluster, "close", too_slow)
+    plain.precompute()
+    assert len(list((plain.cache / "datasets").iterdir())) == 1
+
+
 def test_each_worker_gets_a_gpu_in_turn():
     environments = cluster.worker_environments(3, ["4", "6"])
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in environments] == ["4", "6", "4"]
