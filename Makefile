@@ -9,7 +9,7 @@ run: install
 	dvc metrics show
 
 test: install
-	pytest -n auto --maxprocesses 8 --dist loadfile
+	pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	ruff check .

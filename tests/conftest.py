@@ -27,6 +27,13 @@ hypothesis.register_profile(
 hypothesis.load_profile("seeded")
 
 
+@pytest.fixture
+def tmp_path(tmp_path):
+    """One level down, since a table whose photos are missing is looked for in the neighbouring folders."""
+    (folder := tmp_path / "own").mkdir()
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -75,8 +75,9 @@ def fitting_root(cells: Sequence[str], base: str) -> str | None:
     sample = cells[:: max(1, len(cells) // 20)][:20]
     above = [os.getcwd(), *map(str, Path(base).parents)]
     beside = (folder for top in (base, os.path.dirname(base)) for folder, *_ in islice(walk(top), 2000))
+    finder = Finder(base)
     for root in (*above, *beside):
-        finder = Finder(root)
+        finder.base = root
         if os.path.isfile(finder(sample[0])) and sum(map(os.path.isfile, map(finder, sample))) * 2 > len(sample):
             return root
     return None

@@ -52,7 +52,17 @@ def trace(model: nn.Module, call: Callable[..., Any], inputs: Mapping[str, Tenso
             )
     except RuntimeError as error:
         raise PipelineError(f"This model cannot be written as one ONNX graph: {first_line(error)}") from error
-    return out.getvalue()
+    return _with_positive_axes(out.getvalue())
+
+
+def _with_positive_axes(graph: bytes) -> bytes:
+    """The exporter keeps a `permute` that counts axes from the end, which ONNX does not allow."""
+    import onnx
+
+    model = onnx.load_from_string(graph)
+    for order in (each.ints for node in model.graph.node for each in node.attribute if each.name == "perm"):
+        order[:] = [axis % len(order) for axis in order]
+    return model.SerializeToString()
 
 
 def sample_pixels(size: int, count: int = 4) -> Tensor:

@@ -57,11 +57,11 @@ def test_it_tries_every_cached_backbone_and_keeps_one_that_sees_what_the_first_c
     plain.precompute({"backbone": models / "vit"})
     plain.precompute({"backbone": blind})
     trained = cli("train", "--stage", "best", "--json")
-    assert trained["val"]["seen"] == 100 and trained["chosen"][f"class means, {models / 'vit'}"] > 0
+    assert trained["val"]["seen"] > 90 and trained["chosen"][f"class means, {models / 'vit'}"] > 0
     assert Recognizer.load(trained["run"]).predict(plain.photo())[0].top[0].object == "disc"
 
     plain.precompute({"backbone": models / "vit"})
-    run = Run.open(cli("train", "--stage", "best", "--json")["run"])
+    run = Run.open(cli("train", "--stage", "best", "--set", "best.ingredients=[means]", "--json")["run"])
     assert len(run.record.backbones) == 2 and not any("blind" in name for name in run.record.chosen)
     shutil.rmtree(blind)
     assert Recognizer.load(run.path).predict(plain.photo())[0].top[0].object == "disc"

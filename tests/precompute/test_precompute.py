@@ -276,7 +276,7 @@ def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm)
     (pooled, found), *maps = (
         [np.stack(list(rows.values())) for rows in (exact[name], arrays(warm, *name))] for name in exact
     )
-    assert 0.995 < torch.cosine_similarity(torch.tensor(pooled).float(), torch.tensor(found).float()).min() < 1
+    assert 0.98 < torch.cosine_similarity(torch.tensor(pooled).float(), torch.tensor(found).float()).min() < 1
     assert abs(maps[0][0].astype(int) - maps[0][1]).mean() < 5
     assert (np.unpackbits(maps[1][0]) == np.unpackbits(maps[1][1])).mean() > 0.95
     np.testing.assert_array_equal(

@@ -75,6 +75,8 @@ def test_a_few_photos_teach_a_dish_and_are_saved_with_the_run(project, run, dish
         )
 
     recognizer = Recognizer.load(run)
+    if pair != dish:
+        recognizer.remove("green ring")
     recognizer.add(dish)
     before = probability(recognizer)
     recognizer.add(dish, examples)
