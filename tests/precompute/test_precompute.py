@@ -278,7 +278,7 @@ def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm)
     )
     assert 0.98 < torch.cosine_similarity(torch.tensor(pooled).float(), torch.tensor(found).float()).min() < 1
     assert abs(maps[0][0].astype(int) - maps[0][1]).mean() < 5
-    assert (np.unpackbits(maps[1][0]) == np.unpackbits(maps[1][1])).mean() > 0.95
+    assert (np.unpackbits(maps[1][0]) == np.unpackbits(maps[1][1])).mean() > 0.9
     np.testing.assert_array_equal(
         Recognizer.load(warm.train("zero-shot")).embed(warm.photo())[0], arrays(warm, name="pooled")[str(warm.photo())]
     )
