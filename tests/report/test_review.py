@@ -18,9 +18,10 @@ def test_review_finds_a_resaved_copy_and_a_wrong_label(plain, cli, tmp_path):
     shutil.move("menu/train/soup/1.png", "menu/train/红烧肉/misfiled.png")
     plain.precompute(dataset="menu")
     found = cli("review", "--json")
-    # These drawings differ only by noise, so a few more may look like copies too.
-    groups = [{Path(image).name for image in group} for group in found["duplicates"]]
-    assert {"copy.jpg", "0.png"} in groups and len(groups) <= 3
+    # One dish's drawings differ only by noise, so they may be copies too. Those of two dishes never are.
+    groups = [{Path(image).relative_to(tmp_path / "menu") for image in group} for group in found["duplicates"]]
+    assert any({Path("test/soup/copy.jpg"), Path("train/soup/0.png")} <= group for group in groups)
+    assert all(len({"soup" if p.stem == "misfiled" else p.parent.name for p in group}) == 1 for group in groups)
     assert found["doubtful"] == [
         {"image": str(tmp_path / "menu/train/红烧肉/misfiled.png"), "label": "红烧肉", "suggested": "soup"}
     ]
