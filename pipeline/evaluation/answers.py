@@ -1,17 +1,19 @@
 """What `predict` answered for some labelled photos, and how often it was right."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from pipeline.evaluation.columns import Columns
 
 TOP = 5
 SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5)
 
 
 @dataclass(frozen=True)
-class Answers:
+class Answers(Columns):
     choices: np.ndarray
     """[N, TOP] the likeliest dishes, by their place on the menu."""
     probabilities: np.ndarray
@@ -25,13 +27,6 @@ class Answers:
     def of(cls, logs: np.ndarray, off_menu: np.ndarray, truth: np.ndarray) -> "Answers":
         choices = np.argsort(-logs, axis=1, kind="stable")[:, :TOP].copy()
         return cls(choices, np.exp(np.take_along_axis(logs, choices, 1)), off_menu, truth)
-
-    @classmethod
-    def join(cls, parts: Sequence["Answers"]) -> "Answers":
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
-    def __getitem__(self, rows: np.ndarray) -> "Answers":
-        return Answers(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @property
     def right(self) -> np.ndarray:

@@ -1,15 +1,17 @@
 """Seen against unseen accuracy, as a bias is added to the scores of unseen pairs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
+
+from pipeline.evaluation.columns import Columns
 
 STEPS = 20
 SLACK = 1e-4
 
 
 @dataclass(frozen=True)
-class Finalists:
+class Finalists(Columns):
     """Each image's best seen and best unseen candidate. No bias can make any other candidate win.
 
     Every field is [N]. Candidates are numbered; with none of a kind, its number is -1 and its score -inf.
@@ -30,13 +32,6 @@ class Finalists:
             choice = columns[scores.take(columns, axis=1).argmax(1)] if len(columns) else np.full(len(truth), -1)
             parts += [np.where(choice >= 0, scores[np.arange(len(truth)), choice].astype(float), -np.inf), choice]
         return cls(*parts, truth, seen[truth])  # type: ignore[call-arg]
-
-    @classmethod
-    def join(cls, parts: list["Finalists"]) -> "Finalists":
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
-    def __getitem__(self, rows: np.ndarray) -> "Finalists":
-        return Finalists(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @property
     def margins(self) -> np.ndarray:
