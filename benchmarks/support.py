@@ -22,6 +22,7 @@ import numpy as np
 
 ROOT = Path(__file__).absolute().parent.parent
 sys.path.insert(0, str(ROOT))
+os.environ.setdefault("TQDM_DISABLE", "1")  # tqdm reads it when it is imported.
 
 MODELS = Path(tempfile.gettempdir()) / f"pipeline-benchmark-models-{os.getuid()}"
 SIZES = {"food": (16, 118, 54), "mit-states": (115, 245, 1262), "cgqa": (413, 674, 5592)}
@@ -29,7 +30,6 @@ SIZES = {"food": (16, 118, 54), "mit-states": (115, 245, 1262), "cgqa": (413, 67
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    os.environ.setdefault("TQDM_DISABLE", "1")
     logging.getLogger("pipeline").setLevel(logging.ERROR)
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--json", action="store_true", help="print one JSON value")

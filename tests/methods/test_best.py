@@ -11,15 +11,69 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
 from pipeline.data.manifest import Label
-from pipeline.methods.best.ingredients import Classes, Prompts, Words
+from pipeline.methods.best.ingredients.base import Classes, even_sample
+from pipeline.methods.best.ingredients.counts import Plausibility, Prior
+from pipeline.methods.best.ingredients.photos import Neighbours
+from pipeline.methods.best.ingredients.texts import Hubs, Words
 from pipeline.methods.best.stacking import Round, helps, stack
 from pipeline.methods.closed_form import ClosedFormSettings
 from pipeline.recognition.model import Model
 from pipeline.recognition.run import Run
 
 
-@pytest.mark.parametrize("kind", [Words, Prompts])
-def test_learned_words_compose_to_a_pair_that_had_no_photo(kind):
+@pytest.fixture
+def drawn():
+    """300 photos of the seen classes 0, 1 and 3, a seen class without photos, and an unseen one."""
+    torch.manual_seed(0)
+    texts, words = F.normalize(torch.randn(5, 8)), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [2, 0]])
+    rows, truth = torch.tensor([0, 1, 2, 3, -1]), torch.tensor([0] * 200 + [1] * 90 + [3] * 10)
+    seen, every = (Classes(texts[:n], texts[:n], texts[:3], texts[:2], words[:n], rows[:n]) for n in (4, 5))
+    vectors, asked = F.normalize(torch.randn(300, 8) + texts[truth]), F.normalize(torch.randn(6, 8))
+
+    def scores(kind):
+        (fitted := kind(ClosedFormSettings())).fit(vectors, truth, seen)
+        return fitted.score(fitted.encode_images(asked), fitted.encode_labels(every), torch.arange(5))[0].numpy()
+
+    return scores, vectors.double().numpy(), truth.numpy(), asked.double().numpy(), texts.double().numpy()
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def test_neighbours_are_the_nearest_photos_under_the_shared_covariance(drawn):
+    scores, vectors, truth, asked, _ = drawn
+    means = {c: vectors[truth == c].mean(0) for c in (0, 1, 3)}
+    covariance = np.cov((vectors - [means[c] for c in truth]).T, bias=True)
+    root = np.linalg.cholesky(np.linalg.inv(covariance + 3 * np.trace(covariance) / 8 * np.eye(8)))
+    photos, questions = (unit((each - np.mean([*means.values()], 0)) @ root) for each in (vectors, asked))
+    nearest, expected = np.array([(questions @ photos[truth == c].T).max(1) for c in means]).T, np.zeros((6, 5))
+    expected[:, [0, 1, 3]] = nearest - nearest.mean(1, keepdims=True)
+    np.testing.assert_allclose(scores(Neighbours), expected, atol=1e-5)
+
+
+def test_a_hub_is_measured_on_the_photos_of_other_classes(drawn):
+    scores, vectors, truth, _, texts = drawn
+    cosines = unit(texts - texts[[0, 1, 3]].mean(0)) @ unit(vectors - vectors.mean(0)).T
+    best = np.array([np.sort(cosines[c, truth != c])[-3:].mean() for c in range(5)])
+    np.testing.assert_allclose(scores(Hubs), best - best[:4].mean(), atol=1e-5)
+
+
+def test_a_pictured_class_is_as_likely_as_its_photos_and_another_as_its_words(drawn):
+    own = np.log([200, 90, 10]) - np.log([200, 90, 10]).mean()
+    np.testing.assert_allclose(drawn[0](Prior), [own[0], own[1], 0, own[2], 0], atol=1e-5)
+    attributes, objects = (each - each.mean() for each in map(np.log1p, ([290, 10, 0], [200, 100])))
+    expected = [0, 0, attributes[1] + objects[0], 0, attributes[2] + objects[0]]
+    np.testing.assert_allclose(drawn[0](Plausibility), expected, atol=1e-5)
+
+
+def test_a_sample_of_photos_keeps_the_rare_classes():
+    truth = torch.tensor([4] * 90 + [0] * 2 + [2] * 8)
+    rows = even_sample(truth, 14)
+    assert len(rows.unique()) == 14 and truth[rows].bincount().tolist() == [2, 0, 6, 0, 6]
+
+
+def test_learned_words_compose_to_a_pair_that_had_no_photo():
     generator = torch.manual_seed(0)
     words, truth = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [2, 0]]), torch.arange(400) % 4
     directions, rows = torch.eye(64), torch.tensor([0, 1, 2, -1, -1])
@@ -31,7 +85,7 @@ def test_learned_words_compose_to_a_pair_that_had_no_photo(kind):
         """All texts are the same, so they say nothing."""
         return Classes(*(directions[[9] * size] for size in (count, count, 3, 2)), words[:count], rows[:count])
 
-    (ingredient := kind(ClosedFormSettings())).fit(vectors[truth < 3], truth[truth < 3], classes(3))
+    (ingredient := Words(ClosedFormSettings())).fit(vectors[truth < 3], truth[truth < 3], classes(3))
     scores = ingredient.score(ingredient.encode_images(vectors), ingredient.encode_labels(classes(5)), torch.arange(5))
     assert torch.equal(sum(scores).argmax(1), truth)
     assert not ingredient.attributes[2].any()
@@ -78,5 +132,5 @@ def test_its_prompts_follow_the_photos_and_not_the_datasets_name(project):
 
 def test_the_quick_setting_fits_less(project):
     quick, full = (Run.open(project.train("best", {"best.quick": flag})).record for flag in (True, False))
-    assert "learned prompts" in full.chosen.keys() - quick.chosen.keys()
+    assert "learned words" in full.chosen.keys() - quick.chosen.keys()
     assert quick.val["auc"] > Run.open(project.train("zero-shot")).record.val["auc"] + 20

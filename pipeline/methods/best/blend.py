@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,11 @@ from pipeline.config import Config
 from pipeline.data.manifest import Label
 from pipeline.data.splitting import deal_folds
 from pipeline.errors import PipelineError
-from pipeline.features.source import Features, FeatureSpec
+from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.best.ingredients import INGREDIENTS, Classes, Ingredient, Prior
+from pipeline.methods.best.ingredients import INGREDIENTS
+from pipeline.methods.best.ingredients.base import Classes, Ingredient
+from pipeline.methods.best.ingredients.counts import Prior
 from pipeline.methods.best.rounds import HoldOut, Slot
 from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.best.stacking import Round, helps, spreads, stack
@@ -31,7 +35,7 @@ LARGEST_WORLD = 256
 
 
 class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
-    version = 2
+    version = 3
     sections = (BestSettings, ClosedFormSettings)
     compares_backbones = True
 
@@ -55,13 +59,22 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def seed(cls, config: Config) -> None:
         return None
 
+    @cached_property
+    def _meets_open_world(self) -> bool:
+        words = self.context.vocabulary
+        return len(words.seen) < len(words.labels) and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
+
     def _possible(self) -> Iterator[Slot]:
         quick = self.settings.quick
-        for context, name in ((context, name) for context in self.contexts for name in self.settings.ingredients):
-            lacks_text = name in ("text", "prompts") and not context.backbone.has_text
-            if not (lacks_text or (name == "prior" and context.place) or (quick and name in ("words", "prompts"))):
-                views = context.config.views if name == "means" and not quick else ["original"]
-                yield from (Slot(name, context.spec(view=view)) for view in views)
+        for context, name in product(self.contexts, self.settings.ingredients):
+            kind = INGREDIENTS[name]
+            if (kind.needs_text and not context.backbone.has_text) or (context.place and not kind.reads_photo):
+                continue
+            # Only rounds that hold pairs which do not exist can say what plausibility is worth.
+            if (name == "plausibility" and not self._meets_open_world) or (quick and name in ("neighbours", "words")):
+                continue
+            views = context.config.views if name == "means" and not quick else ["original"]
+            yield from (Slot(name, context.spec(view=view)) for view in views)
 
     def _use(self, ingredients: Mapping[Slot, Ingredient], weights: Tensor) -> None:
         if not ingredients:
@@ -75,27 +88,33 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         saved = {key.split(".")[1] for key in state if key.startswith("ingredients.")}
         self._use({slot: each for slot, each in self.slots.items() if slot.key in saved}, state["weights"])
 
-    def _classes(self, labels: Sequence[Label]) -> dict[int, Classes]:
+    def classes(self, labels: Sequence[Label]) -> dict[int, Classes]:
         """For each backbone in use."""
         return {place: self._wordings[place].classes(labels) for place in {slot.spec.backbone for slot in self.slots}}
+
+    def candidates(self) -> list[Label]:
+        """The classes that held-out photos are ranked among."""
+        words = self.context.vocabulary
+        return words.open_world() if self._meets_open_world else words.labels
+
+    def choose_wording(self, vectors: Features) -> None:
+        for context, wording in zip(self.contexts, self._wordings):
+            if context.spec() in vectors and (subject := wording.choose(vectors[context.spec()])):
+                log.info("%s takes these for photos of %s", context.backbone.name, subject)
 
     def fit(self, data: TrainingData) -> Fit:
         words = self.context.vocabulary
         vectors = {spec: F.normalize(data.train.source.read(spec), dim=-1) for spec in self.reads}
-        for context, wording in zip(self.contexts, self._wordings):
-            if context.spec() in vectors and (subject := wording.choose(vectors[context.spec()])):
-                log.info("%s takes these for photos of %s", context.backbone.name, subject)
-        compositional = len(words.seen) < len(words.labels)
-        small = compositional and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
-        labels = words.open_world() if small else words.labels
+        self.choose_wording(vectors)
+        compositional, labels = len(words.seen) < len(words.labels), self.candidates()
         truths = (self.context.numbers(data.train.truth(classes)) for classes in (words.seen, labels))
         hold_out = HoldOut(
-            list(self.slots), self.ridges, vectors, self._classes(words.seen), self._classes(labels), *truths
+            list(self.slots), self.ridges, vectors, self.classes(words.seen), self.classes(labels), *truths
         )
 
         most, whole = max(256, MOST_SCORES // len(labels)), hold_out.fit(slice(None))
-        folds = [(kept, held[:: 1 + len(held) // most]) for kept, held in self._folds(data, compositional)]
-        rounds = [hold_out.fold(kept, held, 1 / len(folds) / (2 if data.val else 1)) for kept, held in folds]
+        folds = [(rest, held[:: 1 + len(held) // most]) for rest, held in self._folds(data, compositional)]
+        rounds = [hold_out.fold(rest, held, 1 / len(folds) / (2 if data.val else 1)) for rest, held in folds]
         if val := data.val and data.val.sample(most):
             features = {spec: F.normalize(val.source.read(spec), dim=-1) for spec in self.reads}
             truth = self.context.numbers(val.truth(labels))
@@ -106,9 +125,9 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             )
 
         owners = [(slot, score) for slot, each in whole.items() for score in each.scores]
-        weights, specs = self._choose([each.sample() for each in rounds], whole)
-        used = [index for index, (slot, _) in enumerate(owners) if slot.spec in specs]
-        self._use({slot: each for slot, each in whole.items() if slot.spec in specs}, weights[:, used])
+        weights, kept = self._choose([each.sample() for each in rounds], whole)
+        used = [index for index, (slot, _) in enumerate(owners) if slot in kept]
+        self._use({slot: each for slot, each in whole.items() if slot in kept}, weights[:, used])
         shown = (weights.mean(0) * spreads(rounds)).nan_to_num(0).tolist()
         fit = Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight})
         asked = np.concatenate([held for _, held in folds]) if folds else np.zeros(0)
@@ -135,27 +154,31 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             if held.any() and not held.all():
                 yield np.flatnonzero(~held), np.flatnonzero(held)
 
-    def _choose(self, rounds: Sequence[Round], fitted: Mapping[Slot, Ingredient]) -> tuple[Tensor, list[FeatureSpec]]:
-        """Start from the first backbone's original view. Each other feature costs time, so it must clearly help."""
-
+    def _choose(self, rounds: Sequence[Round], fitted: Mapping[Slot, Ingredient]) -> tuple[Tensor, list[Slot]]:
+        """Start from the first backbone's original view. Another feature, or a bulky ingredient, must clearly help."""
         numbers, owners = self.context.numbers, [(each, i) for each in fitted.values() for i in range(len(each.scores))]
         expected = numbers([0.0 if index else each.expected for each, index in owners])
         is_prior = numbers([isinstance(each, Prior) for each, _ in owners])
 
-        def weigh(specs: Sequence[FeatureSpec]) -> tuple[Tensor, Tensor]:
-            allowed = numbers([slot.spec in specs for slot, each in fitted.items() for _ in each.scores])
-            weights, losses = stack(rounds, allowed, expected / len(specs))
+        def weigh(slots: Sequence[Slot]) -> tuple[Tensor, Tensor]:
+            allowed = numbers([slot in slots for slot, each in fitted.items() for _ in each.scores])
+            shared = expected / len({slot.spec for slot in slots})
+            weights, losses = stack(rounds, allowed, shared)
             # A split takes photos from the very classes that it tests. That must not count against common classes.
             if (perverse := is_prior & (weights.sum(0) < 0)).any():
-                return stack(rounds, allowed & ~perverse, expected / len(specs))
+                return stack(rounds, allowed & ~perverse, shared)
             return weights, losses
 
-        specs = [self.reads[0]]
-        weights, losses = weigh(specs)
-        for spec in self.reads[1:]:
-            if helps((tried := weigh([*specs, spec]))[1], losses):
-                specs, (weights, losses) = [*specs, spec], tried
-        return weights, specs
+        groups = (
+            [slot for slot, each in fitted.items() if (slot.spec, each.bulky) == key]
+            for key in product(self.reads, (False, True))
+        )
+        kept, *extras = filter(None, groups)
+        weights, losses = weigh(kept)
+        for extra in extras:
+            if helps((tried := weigh(kept + extra))[1], losses):
+                kept, (weights, losses) = kept + extra, tried
+        return weights, kept
 
     def _name(self, slot: Slot, score: str) -> str:
         view = [] if slot.spec.view == "original" else [f"{slot.spec.view} view"]
@@ -165,7 +188,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def encode_labels(self, labels: Sequence[Label]) -> list[tuple[Any, Tensor]]:
         """For each ingredient, its side of the classes and the weights [P, S] of its scores."""
         with torch.autocast(self.weights.device.type, enabled=False):
-            classes = self._classes(labels)
+            classes = self.classes(labels)
             unseen = (next(iter(classes.values())).rows < 0).long()
             weights = self.weights[unseen].split([len(each.scores) for each in self.slots.values()], dim=1)
             sides = (each.encode_labels(classes[slot.spec.backbone]) for slot, each in self.slots.items())

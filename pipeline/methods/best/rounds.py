@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from pipeline.features.source import Features, FeatureSpec
-from pipeline.methods.best.ingredients import INGREDIENTS, Classes, Ingredient, Prior
+from pipeline.methods.best.ingredients import INGREDIENTS
+from pipeline.methods.best.ingredients.base import Classes, Ingredient
+from pipeline.methods.best.ingredients.counts import Prior
 from pipeline.methods.best.stacking import Round
 from pipeline.methods.closed_form import ClosedFormSettings
 
@@ -59,11 +61,14 @@ class HoldOut:
         self, fitted: Mapping[Slot, Ingredient], rows: Rows, features: Features, truth: Tensor, share: float
     ) -> Round:
         """`rows` are those that the ingredients were fitted on."""
-        count, scores = len(next(iter(self.candidates.values())).rows), []
-        for slot, each in fitted.items():
-            classes = each.encode_labels(self.candidates[slot.spec.backbone])
-            scores += each.score(
-                each.encode_images(features[slot.spec]), classes, torch.arange(count, device=truth.device)
-            )
-        table = torch.stack([score.expand(len(truth), -1) for score in scores])
-        return Round(table, truth, self.column[rows].bincount(minlength=count) == 0, share)
+        columns = torch.arange(len(next(iter(self.candidates.values())).rows), device=truth.device)
+
+        def scores(slot: Slot, each: Ingredient) -> Tensor:
+            classes, parts = each.encode_labels(self.candidates[slot.spec.backbone]), []
+            for batch in features[slot.spec].split(512):
+                own = each.score(each.encode_images(batch), classes, columns)
+                parts.append(torch.stack([score.expand(len(batch), -1) for score in own]))
+            return torch.cat(parts, dim=1)
+
+        table = torch.cat([scores(slot, each) for slot, each in fitted.items()])
+        return Round(table, truth, self.column[rows].bincount(minlength=len(columns)) == 0, share)

@@ -7,7 +7,7 @@ from pydantic import Field
 from pipeline.config import Section, Weight
 
 Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
-Name = Literal["means", "text", "words", "prompts", "prior"]
+Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility"]
 
 
 class BestSettings(Section):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Label
 from pipeline.methods.base import Context
-from pipeline.methods.best.ingredients import Classes
+from pipeline.methods.best.ingredients.base import Classes
 from pipeline.methods.best.settings import BestSettings
 
 SUBJECTS = (

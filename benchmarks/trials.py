@@ -1,0 +1,41 @@
+"""Train one stage under several settings, and show how each validates. It never looks at the test photos.
+
+python benchmarks/trials.py hdaoe "" "hdaoe.mixing=true" "hdaoe.lr=1e-4 hdaoe.patience=2" --worlds closed open
+"""
+
+from pathlib import Path
+
+import support
+
+from pipeline.evaluation.metrics import measure
+from pipeline.recognition.evaluator import Evaluator, Protocol
+from pipeline.settings_file import read_settings
+from pipeline.store.cache import Cache
+from pipeline.training.train import train
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("stage")
+    parser.add_argument("trials", nargs="+", help="each is some KEY=VALUE, parted by spaces")
+    parser.add_argument("--cache", type=Path, default="cache")
+    parser.add_argument("--runs", type=Path, default="runs")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="what all the trials share")
+    parser.add_argument("--worlds", nargs="+", default=["closed", "real"])
+    options, result = parser.parse_args(), {}
+    for trial in options.trials:
+        settings = read_settings(assignments=[*options.set, *trial.split()])
+        run = train(options.stage, settings, options.cache, options.runs)
+        evaluator, record, cells = Evaluator(run, Cache(options.cache), Protocol()), run.record, []
+        for world in options.worlds:
+            photos, finalists = evaluator.in_world(world).finalists("val")
+            cells.append(f"{world} {measure(finalists, photos.words)['auc']:.1f}")
+        epochs = " ".join(f"{epoch['auc']:.1f}" for epoch in record.history if epoch.get("auc") is not None)
+        result[trial or "defaults"] = (
+            f"{', '.join(cells)}; {record.seconds:.0f} s; epoch {record.best_epoch} of [{epochs}]"
+        )
+    support.show(result, options.json)
+
+
+if __name__ == "__main__":
+    main()
