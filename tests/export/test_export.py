@@ -47,6 +47,13 @@ def test_every_stage_on_the_original_view_exports_with_its_menu(project, stage):
     assert json.loads(Path("out/model.json").read_text())["labels"][-2:] == ["Paella", "braised tofu"]
 
 
+def test_the_nearest_photo_exports(project):
+    run = project.train("best", {"views": ["original"], "best.ingredients": ["neighbours"]})
+    api.export(run, "out", cache=project.cache)
+    assert compare(run, sorted(project.folder.glob("images/*/*/0.png")), 0.03) > 0.9
+    assert {node.domain for node in onnx.load("out/model.onnx").graph.node} == {""}
+
+
 def test_several_backbones_and_smaller_tokens_export(plain, models):
     both = {"backbone": f"{models / 'siglip'}+{models / 'siglip2'}", "tokens.grid": 3}
     plain.precompute(both)
