@@ -4,19 +4,13 @@ It reports on validation unless it is given `--split test`, so that choices can 
 Validation has few unseen classes, so `--redraws` is the steadier guide to an ingredient's worth.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import support
-import torch
-import torch.nn.functional as F
+from redraws import Redraws
 
-from pipeline.evaluation.curve import Finalists
 from pipeline.evaluation.metrics import measure, paired_difference
-from pipeline.methods.best.rounds import HoldOut
 from pipeline.methods.best.settings import BestSettings
-from pipeline.methods.best.stacking import stack
 from pipeline.recognition.evaluator import Evaluator, Protocol
 from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
@@ -31,42 +25,12 @@ ABLATIONS = {
 
 
 def redrawn(trainer: Trainer, draws: int) -> dict[str, str]:
-    """Mean AUC over splits of the training and validation photos, each without a fifth of the classes and of the rest.
-
-    The first figure is among the classes that have photos there, the second among all that `best` ranks when fitting.
-    """
-    best, pool = trainer.build("best"), trainer.examples(trainer.manifest.rows("train", "val"))
-    vectors = {spec: F.normalize(pool.source.read(spec), dim=-1) for spec in best.reads}
-    best.choose_wording(vectors)
-    labels, rounds = best.candidates(), []
-    truth, rows = pool.truth(labels), torch.arange(len(labels))
-    classes = {place: replace(each, rows=rows) for place, each in best.classes(labels).items()}
-    hold_out = HoldOut(list(best.slots), best.ridges, vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
-    for draw in range(draws):
-        generator = np.random.default_rng(draw // 5)
-        unseen = generator.permutation(np.unique(truth))[draw % 5 :: 5]
-        held = np.isin(truth, unseen) | (generator.permutation(len(truth)) % 5 == draw % 5)
-        rounds.append(
-            hold_out.fold(np.flatnonzero(~held), generator.permutation(np.flatnonzero(held))[:1000], 1 / draws)
-        )
-    owners, result = [slot.ingredient for slot, each in best.slots.items() for _ in each.scores], {}
-    worlds = (np.where(np.isin(rows, truth), 0, -1e9), 0)
-    for name in (None, *dict.fromkeys(owner for owner in owners if owner != "prior")):
-        allowed = torch.tensor([owner != name for owner in owners])
-        weights = stack([each.sample() for each in rounds], allowed, torch.zeros(len(owners)))[0]
-        aucs = [
-            [
-                measure(
-                    Finalists.of(r.blended(weights).numpy() + world, r.truth.numpy(), ~r.unseen.numpy()),
-                    np.zeros((len(rows), 2)),
-                    exact=True,
-                )["auc"]
-                for world in worlds
-            ]
-            for r in rounds
-        ]
-        result[f"without {name}" if name else "everything"] = "{:.1f}, {:.1f}".format(*np.mean(aucs, 0))
-    return result
+    """`prior` has no row, since only validation can say what it is worth."""
+    splits = Redraws(trainer)
+    splits.draw(draws, slots := list(splits.best.slots))
+    names = dict.fromkeys(slot.ingredient for slot in slots if slot.ingredient != "prior")
+    rows = {f"without {name}": [slot for slot in slots if slot.ingredient != name] for name in names}
+    return {name: splits.auc(kept) for name, kept in ({"everything": slots} | rows).items()}
 
 
 def main() -> None:

@@ -1,0 +1,55 @@
+"""Splits of the training and validation photos, each without a fifth of the classes and a fifth of the other photos.
+
+Validation has few unseen classes. Here every class is unseen in its turn, and no test photo is read.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.metrics import measure
+from pipeline.methods.best.ingredients import INGREDIENTS
+from pipeline.methods.best.rounds import HoldOut, Slot
+from pipeline.methods.best.stacking import stack
+from pipeline.training.train import Trainer
+
+PHOTOS = 1000
+
+
+class Redraws:
+    def __init__(self, trainer: Trainer) -> None:
+        self.best, self.pool = trainer.build("best"), trainer.examples(trainer.manifest.rows("train", "val"))
+        self.vectors = {spec: F.normalize(self.pool.source.read(spec), dim=-1) for spec in self.best.reads}
+        self.best.choose_wording(self.vectors)
+        self.truth = self.pool.truth(self.best.candidates())
+
+    def draw(self, count: int, slots: Sequence[Slot]) -> None:
+        labels, truth = self.best.candidates(), self.truth
+        rows = torch.arange(len(labels))
+        classes = {place: replace(each, rows=rows) for place, each in self.best.classes(labels).items()}
+        hold_out = HoldOut(slots, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
+        self.owners, self.rounds = [slot for slot in slots for _ in INGREDIENTS[slot.ingredient].scores], []
+        for draw in range(count):
+            generator = np.random.default_rng(draw // 5)
+            unseen = generator.permutation(np.unique(truth))[draw % 5 :: 5]
+            held = np.isin(truth, unseen) | (generator.permutation(len(truth)) % 5 == draw % 5)
+            asked = generator.permutation(np.flatnonzero(held))[:PHOTOS]
+            self.rounds.append(hold_out.fold(np.flatnonzero(~held), asked, 1 / count))
+
+    def auc(self, kept: Sequence[Slot]) -> str:
+        """The mean AUC of one blend of `kept`: among the classes that have photos here, then among all candidates."""
+        allowed, count = torch.tensor([owner in kept for owner in self.owners]), len(self.best.candidates())
+        weights = stack([each.sample() for each in self.rounds], allowed, torch.zeros(len(allowed)))[0]
+
+        def mean(outside: np.ndarray | int) -> float:
+            finalists = (
+                Finalists.of(each.blended(weights).numpy() + outside, each.truth.numpy(), ~each.unseen.numpy())
+                for each in self.rounds
+            )
+            return np.mean([measure(each, np.zeros((count, 2)), exact=True)["auc"] for each in finalists])
+
+        return f"{mean(np.where(np.isin(range(count), self.truth), 0, -1e9)):.1f}, {mean(0):.1f}"

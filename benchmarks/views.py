@@ -1,0 +1,55 @@
+"""What the foreground and depth views know that the original does not, and where the trained fusion attends.
+
+It reads a cache of all three views, and no test photo. The backbone must not crop.
+"""
+
+import math
+from pathlib import Path
+
+import support
+import torch
+import torch.nn.functional as F
+from redraws import Redraws
+
+from pipeline.features.source import FeatureSpec
+from pipeline.frozen.views import unpack_mask
+from pipeline.methods.best.rounds import Slot
+from pipeline.recognition.model import Model
+from pipeline.settings_file import read_settings
+from pipeline.store.cache import Cache
+from pipeline.training.train import Trainer
+
+
+def main() -> None:
+    parser = support.parser(__doc__)
+    parser.add_argument("--cache", type=Path, default="cache")
+    parser.add_argument("--runs", type=Path, default="runs")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    trainer = Trainer(Cache(options.cache), options.runs, read_settings(assignments=options.set))
+    splits, result = Redraws(trainer), {}
+    source, original = splits.pool.source, FeatureSpec(0, "original", "tokens")
+    patches = torch.cat([batch[original][:, 1:].float() for batch in source.stream([original])])
+    masks = unpack_mask(torch.from_numpy(trainer.entries[0].rows(trainer.cache, "masks")[source.rows].read("mask")))
+    covered = F.adaptive_avg_pool2d(masks.float(), math.isqrt(patches.shape[1])).flatten(1)
+    for name, weights in {"all patches": torch.ones_like(covered), "patches under the mask": covered + 1e-3}.items():
+        splits.vectors[FeatureSpec(0, name)] = F.normalize((weights[..., None] * patches).sum(1), dim=-1)
+
+    means = [Slot("means", spec) for spec in splits.vectors]
+    usual = [slot for slot in splits.best.slots if slot.spec.view == "original"]
+    splits.draw(10, list(dict.fromkeys(usual + means)))
+    for slot in means:
+        result[slot.spec.view] = f"alone {splits.auc([slot])}; beside the original's blend {splits.auc([*usual, slot])}"
+
+    method = Model.load(trainer.run("fusion")).method.eval()
+    with torch.no_grad():
+        looks = torch.cat([method.fusion.summary(method.by_view(batch))[1] for batch in source.stream(method.reads)])
+    result["the mask's share of the photo"] = covered.mean().item()
+    result["its share of the patches' attention"] = (F.normalize(looks[:, 1:], 1) * covered).sum(1).mean().item()
+    result["the most attended token's share"] = looks.amax(1).mean().item()
+    result["an even share"] = 1 / looks.shape[1]
+    support.show(result, options.json)
+
+
+if __name__ == "__main__":
+    main()
