@@ -122,7 +122,6 @@ class Schedule(Section):
     decay: Share = 0.1
     validate_every: Count = 1
     patience: Count | None = None
-    average: bool = False
 
 
 class Config(Section):

@@ -117,8 +117,7 @@ def descend(
                 raise PipelineError(f"The loss is not finite in epoch {progress.epoch + 1}. Lower the stage's lr.")
             stepper.total.zero_()
             progress.epoch, progress.step = progress.epoch + 1, 0
-            with stepper.averaged(steps):
-                review(mean, time.monotonic() - started)
+            review(mean, time.monotonic() - started)
             note = f", best validation {merit(progress.best):.1f} in epoch {progress.best_epoch}" if validate else ""
             bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:

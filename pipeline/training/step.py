@@ -1,8 +1,5 @@
 """One step of Adam. On a GPU it is replayed as a CUDA graph, since launching it costs more than running it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -25,7 +22,6 @@ class Stepper:
         )
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
-        self._sums = {name: torch.zeros_like(p) for name, p in self.parameters.items() if schedule.average}
         self._graphed, self._steps = graphed and gpu, 0
         self._graph: tuple[torch.cuda.CUDAGraph, Features, Tensor] | None = None
         self._stream = torch.cuda.Stream() if gpu else None
@@ -57,19 +53,6 @@ class Stepper:
         loss.backward()
         self.optimizer.step()
         self.total += loss.detach()
-        for name, total in self._sums.items():
-            total += self.parameters[name].detach()
-
-    @contextmanager
-    def averaged(self, steps: int) -> Iterator[None]:
-        """With `average`, the parameters are for a while their mean over the last `steps`. Then a new mean starts."""
-        own = {name: self.parameters[name].detach().clone() for name in self._sums}
-        for name, total in self._sums.items():
-            self.parameters[name].data.copy_(total / steps)
-            total.zero_()
-        yield
-        for name, weights in own.items():
-            self.parameters[name].data.copy_(weights)
 
     def _replay(self, features: Features, truth: Tensor) -> None:
         if not self._graph:
@@ -95,7 +78,6 @@ class Stepper:
         }
         random = torch.cuda.get_rng_state() if self.hardware.gpu else torch.get_rng_state()
         weights = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
-        weights |= {f"sum/{name}": total for name, total in self._sums.items()}
         return moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -104,8 +86,6 @@ class Stepper:
             if f"step/{name}" in state:
                 kinds = ("step", "exp_avg", "exp_avg_sq")
                 self.optimizer.state[parameter] = {kind: state[f"{kind}/{name}"].to(parameter.device) for kind in kinds}
-        for name, total in self._sums.items():
-            total.copy_(state[f"sum/{name}"])
         self.total.copy_(state["total"])
         if (random := state.get(f"random/{self.hardware.device.type}")) is not None:
             (torch.cuda.set_rng_state if self.hardware.gpu else torch.set_rng_state)(random)

@@ -65,22 +65,8 @@ def test_the_best_epoch_on_validation_is_kept(project, tmp_path):
     torch.testing.assert_close(best.state_dict(), after_one.state_dict())
 
 
-def test_averaging_keeps_the_mean_of_an_epochs_weights_and_does_not_steer_training(project, monkeypatch):
-    path, step, schedule = [], loop.Stepper._step, Schedule(epochs=2, batch_size=8, lr=1e-3)
-    averaged, _, source, _ = fitted(project, "fusion", None, schedule.model_copy(update={"average": True}))
-
-    def record(stepper, *batch):
-        step(stepper, *batch)
-        path.append(stepper.parameters["fusion.attention.out.weight"].detach().clone())
-
-    monkeypatch.setattr(loop.Stepper, "_step", record)
-    fitted(project, "fusion", None, schedule)
-    assert len(path) == 2 * -(-len(source) // 8) > 2
-    torch.testing.assert_close(averaged.fusion.attention.out.weight, torch.stack(path[len(path) // 2 :]).mean(0))
-
-
 def test_an_interruption_in_mid_epoch_changes_nothing(project, tmp_path, monkeypatch):
-    schedule, cpu = Schedule(epochs=3, batch_size=5, lr=1e-3, decay_every=1, average=True), {"compute.device": "cpu"}
+    schedule, cpu = Schedule(epochs=3, batch_size=5, lr=1e-3, decay_every=1), {"compute.device": "cpu"}
     whole, *_ = fitted(project, "hdaoe", tmp_path / "a", schedule, settings=cpu)
     saves, save = iter(range(10)), loop.write_bytes
 
