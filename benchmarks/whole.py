@@ -53,10 +53,10 @@ def from_photos(options, folder: Path) -> dict[str, float]:
     import torch
 
     photos = sorted(path.absolute() for path in options.photos.rglob("*.jpg"))[: options.count]
-    rows = (f"{path},{path.parent.name}" for path in photos)
+    rows, few = (f"{path},{path.parent.name}" for path in photos), photos if options.views else photos[:8]
     (table := folder / "menu.csv").write_text("\n".join(["image,label", *rows]))
     (pairs := folder / "pairs.csv").write_text(
-        "\n".join(["image,attribute,object", *(f"{p},{'ab'[i % 2]},{'xy'[i // 2 % 2]}" for i, p in enumerate(photos))])
+        "\n".join(["image,attribute,object", *(f"{p},{'ab'[i % 2]},{'xy'[i // 2 % 2]}" for i, p in enumerate(few))])
     )
     result = {"photos": len(photos)}
 
@@ -66,10 +66,13 @@ def from_photos(options, folder: Path) -> dict[str, float]:
         return folder / name
 
     if options.views:
-        flags = ["--set", f"depth.model={options.views}", "--set", "depth.resolution=256", "--set", "tokens.grid=4"]
+        depth = support.model("depth-small") if options.views == "random" else options.views
+        flags = ["--set", f"depth.model={depth}", "--set", "tokens.grid=4"]
         for name, source in options.sources.items():
             precompute(f"three views, {name}", pairs, *flags, source=source)
-        precompute("three views, int8", pairs, *flags, "--set", "precision=int8")
+        # The first use of int8 on a machine converts the models, and later ones do not.
+        for name in ("three views, int8, first", "three views, int8"):
+            precompute(name, pairs, *flags, "--set", "precision=int8")
         return result
     for dtype in ("float32", "bfloat16")[: 1 + torch.cpu._is_avx512_bf16_supported()]:
         line = ["--plain", table, dtype, folder / "fitted.json"]
@@ -79,7 +82,8 @@ def from_photos(options, folder: Path) -> dict[str, float]:
         0
     ]
     for name, source in options.sources.items():
-        cache, runs = precompute(name, pairs, "--views", "original", source=source), folder / f"runs-{name}"
+        cache = precompute(f"8 photos, {name}", pairs, "--views", "original", source=source)
+        runs = folder / f"runs-{name}"
         support.command("train", "--stage", "closed-form", "--cache", cache, "--runs", runs, source=source)
         result[f"predict, {name}, s"] = min(
             support.command("predict", photos[0], "--runs", runs, source=source)[0] for _ in range(2)
@@ -99,7 +103,11 @@ def main() -> None:
     parser.add_argument("--worlds", nargs="*", default=["closed"])
     parser.add_argument("--photos", type=absolute, help="time precompute and predict on this folder of <dish>/*.jpg")
     parser.add_argument("--count", type=int, default=480)
-    parser.add_argument("--views", metavar="DEPTH_MODEL", help="with --photos, time all three views instead")
+    parser.add_argument(
+        "--views",
+        metavar="DEPTH_MODEL",
+        help="with --photos, time three views; `random` is the default model with random weights",
+    )
     options = parser.parse_args()
     options.sources = {"now": support.ROOT} | ({"earlier": options.earlier} if options.earlier else {})
     with support.scratch() as folder:
