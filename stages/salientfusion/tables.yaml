@@ -14,9 +14,11 @@ tables:
       - {label: closed-form, stage: closed-form}
       - {label: best, stage: best}
 
+  # Fully trained prompts leave the fusion nothing to learn, so these tables hand over early (docs/results.md).
   views:
     title: Views, before DebiasAT (SalientFusion's Table 3)
     against: original
+    set: {prompts.epochs: 3, fusion.lr: 5.0e-4}
     rows:
       - {label: original, stage: fusion, set: {views: [original]}}
       - {label: original + depth, stage: fusion, set: {views: [original, depth]}}
@@ -26,12 +28,14 @@ tables:
   debias:
     title: DebiasAT (SalientFusion's Table 4)
     against: without DebiasAT
+    set: {prompts.epochs: 3, fusion.lr: 5.0e-4}
     rows:
       - {label: without DebiasAT, stage: fusion}
       - {label: with DebiasAT, stage: debias}
 
   residual:
     title: Eq. 8 as printed, and as a residual
+    set: {prompts.epochs: 3, fusion.lr: 5.0e-4}
     rows:
       - {label: as printed, stage: fusion, set: {fusion.residual: false}}
       - {label: residual, stage: fusion, set: {fusion.residual: true}}
@@ -39,5 +43,5 @@ tables:
   alpha:
     title: The gate α (SalientFusion's Fig. 4)
     against: "0.7"
-    set: {views: [original, foreground, depth]}
+    set: {prompts.epochs: 3, fusion.lr: 5.0e-4, views: [original, foreground, depth]}
     sweep: {stage: fusion, setting: fusion.alpha, values: [0.0, 0.2, 0.4, 0.5, 0.7, 1.0]}
