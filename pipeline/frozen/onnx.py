@@ -4,6 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -73,6 +74,7 @@ def sample_pixels(size: int, count: int = 4) -> Tensor:
     return (128 + 22 * torch.as_tensor(total)).clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)
 
 
+@torch.autocast("cpu", enabled=False)  # A caller's bfloat16 would be traced into the graph.
 def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *arguments: Any) -> bytes:
     """The graph of `load()(pixels, *arguments)`, from `pixels` to `output0` and so on. It is made once a machine."""
     path = user_cache() / "graphs" / digest_value([VERSION, identity, size, int8, arguments])
@@ -109,12 +111,12 @@ class Session:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, pixels: Tensor) -> list[Tensor]:
-        # One photo at a time stays in the processor's cache, and suits a model whose trace fixed the batch size.
+        # A photo for each core stays in its cache, waits for no other, and suits a trace that fixed the batch size.
         photos = np.ascontiguousarray(pixels.cpu().numpy())[:, None]
-        outputs = zip(*(self._session.run(None, {"pixels": photo}) for photo in photos))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            outputs = zip(*pool.map(lambda photo: self._session.run(None, {"pixels": photo}), photos))
         return [torch.from_numpy(np.concatenate(column)).to(pixels.device) for column in outputs]

@@ -268,6 +268,17 @@ def test_rows_of_two_precisions_never_share_a_shard_set(plain, monkeypatch):
     assert {recipe["needs"][0]["precision"] for recipe in recipes} == {"float32", "bfloat16"}
 
 
+def test_int8_rows_are_the_same_with_and_without_bfloat16_instructions(plain, monkeypatch, tmp_path):
+    def on_a_cpu_with(bfloat16):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"graphs-{bfloat16}"))
+        shutil.rmtree(plain.cache, ignore_errors=True)
+        plain.precompute({"precision": "int8", "compute.device": "cpu"})
+        return arrays(plain, name="pooled")
+
+    np.testing.assert_equal(on_a_cpu_with(True), on_a_cpu_with(False))
+
+
 def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm):
     exact = {
         name: arrays(warm, *name) for name in [("tokens-original", "pooled"), ("depth", "depth"), ("masks", "mask")]
