@@ -14,7 +14,7 @@ tables:
       - {label: closed-form, stage: closed-form}
       - {label: best, stage: best}
 
-  # Fully trained prompts leave the fusion nothing to learn, so these tables hand over early (docs/results.md).
+  # Fully trained prompts leave the fusion little to learn, so these tables hand over early (docs/results.md).
   views:
     title: Views, before DebiasAT (SalientFusion's Table 3)
     against: original
