@@ -1,5 +1,6 @@
 """Whole commands as a user waits for them, with real weights, beside an earlier checkout or a plain script."""
 
+import csv
 import json
 import sys
 from pathlib import Path
@@ -11,8 +12,6 @@ MODEL = "google/siglip-base-patch16-224"
 
 def plain_script(table: str, dtype: str, out: str) -> None:
     """What one would write without this package: a transformers loop, then scikit-learn's logistic regression."""
-    import csv
-
     import torch
     from PIL import Image
     from sklearn.linear_model import LogisticRegression
@@ -49,15 +48,19 @@ def training(options, folder: Path) -> dict[str, float]:
     return result
 
 
+def write_table(path: Path, *rows: tuple[object, ...]) -> Path:
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
 def from_photos(options, folder: Path) -> dict[str, float]:
     import torch
 
     photos = sorted(path.absolute() for path in options.photos.rglob("*.jpg"))[: options.count]
-    rows, few = (f"{path},{path.parent.name}" for path in photos), photos if options.views else photos[:8]
-    (table := folder / "menu.csv").write_text("\n".join(["image,label", *rows]))
-    (pairs := folder / "pairs.csv").write_text(
-        "\n".join(["image,attribute,object", *(f"{p},{'ab'[i % 2]},{'xy'[i // 2 % 2]}" for i, p in enumerate(few))])
-    )
+    table = write_table(folder / "menu.csv", ("image", "label"), *((path, path.parent.name) for path in photos))
+    few = ((path, "ab"[i % 2], "xy"[i // 2 % 2]) for i, path in enumerate(photos if options.views else photos[:8]))
+    pairs = write_table(folder / "pairs.csv", ("image", "attribute", "object"), *few)
     result = {"photos": len(photos)}
 
     def precompute(name: str, dataset: Path, *flags: object, source: Path = support.ROOT) -> Path:
