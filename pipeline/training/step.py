@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from pipeline.config import Schedule
 from pipeline.features.source import Features
@@ -9,17 +10,22 @@ from pipeline.methods.base import Loss, Method
 
 WARM_UP = 3
 RUN_AHEAD = 4
+MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class Stepper:
+    """It calls Adam as a function, because making any `torch.optim` class spends seconds importing the compiler."""
+
     def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool) -> None:
-        self.loss, self.hardware = loss, method.context.hardware
+        self.loss, self.hardware, self.weight_decay = loss, method.context.hardware, schedule.weight_decay
         self.parameters = {name: p for name, p in method.named_parameters() if p.requires_grad}
         gpu = self.hardware.gpu
         self.rate = torch.tensor(schedule.lr, device=self.hardware.device)
-        self.optimizer = torch.optim.Adam(
-            self.parameters.values(), self.rate, weight_decay=schedule.weight_decay, fused=True, capturable=gpu
-        )
+        self._moments = {
+            f"{kind}/{name}": torch.zeros_like(self.rate if kind == "step" else parameter)
+            for name, parameter in self.parameters.items()
+            for kind in MOMENTS
+        }
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
         self._graphed, self._steps = graphed and gpu, 0
@@ -47,12 +53,34 @@ class Stepper:
                 self._queued.pop(0).synchronize()
 
     def _step(self, features: Features, truth: Tensor) -> None:
-        self.optimizer.zero_grad()
+        for parameter in self.parameters.values():
+            parameter.grad = None
         with self.hardware.heads():
             loss = self.loss(features, truth)
         loss.backward()
-        self.optimizer.step()
+        self._update({name: p.grad for name, p in self.parameters.items() if p.grad is not None})
         self.total += loss.detach()
+
+    @torch.no_grad()
+    def _update(self, gradients: dict[str, Tensor]) -> None:
+        means, squares, steps = ([self._moments[f"{kind}/{name}"] for name in gradients] for kind in MOMENTS)
+        adam(
+            [self.parameters[name] for name in gradients],
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            steps,
+            lr=self.rate,
+            weight_decay=self.weight_decay,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+            capturable=self.hardware.gpu,
+        )
 
     def _replay(self, features: Features, truth: Tensor) -> None:
         if not self._graph:
@@ -71,21 +99,15 @@ class Stepper:
         graph.replay()
 
     def state(self) -> dict[str, Tensor]:
-        moments = {
-            f"{kind}/{name}": value
-            for name, parameter in self.parameters.items()
-            for kind, value in self.optimizer.state.get(parameter, {}).items()
-        }
         random = torch.cuda.get_rng_state() if self.hardware.gpu else torch.get_rng_state()
         weights = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
-        return moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
+        return self._moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             parameter.data.copy_(state[f"weight/{name}"])
-            if f"step/{name}" in state:
-                kinds = ("step", "exp_avg", "exp_avg_sq")
-                self.optimizer.state[parameter] = {kind: state[f"{kind}/{name}"].to(parameter.device) for kind in kinds}
+        for key in self._moments.keys() & state.keys():
+            self._moments[key].copy_(state[key])
         self.total.copy_(state["total"])
         if (random := state.get(f"random/{self.hardware.device.type}")) is not None:
             (torch.cuda.set_rng_state if self.hardware.gpu else torch.set_rng_state)(random)

@@ -30,6 +30,14 @@ def test_help_and_usage_errors_import_nothing_heavy(arguments):
     assert not re.search(r"\| +(torch|numpy|dask|h5py)$", result.stderr, re.MULTILINE)
 
 
+def test_training_on_a_cpu_does_not_import_the_compiler(canteen, tmp_path):
+    where = ["--cache", canteen.cache, "--runs", tmp_path, "--set", "compute.device=cpu"]
+    line = [sys.executable, "-X", "importtime", "-m", "pipeline", "train", "--stage", "debias", *where]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 0 and "pipeline.training.step" in result.stderr
+    assert "torch._dynamo" not in result.stderr
+
+
 def test_the_main_job_from_the_command_line(fresh, cli):
     computed = cli(
         "precompute", "--dataset", "labels.csv", "--views", "Original, foreground", "--config", fresh.config, "--json"

@@ -51,6 +51,23 @@ def test_at_the_papers_learning_rate_every_gate_moves_and_every_view_counts(proj
         assert (scorer(features) - scorer(features | {spec: features[spec].roll(3, 0)})).abs().max() > 1e-6
 
 
+def test_the_steps_are_those_of_torchs_adam(project):
+    schedule = Schedule(epochs=2, batch_size=16, lr=0.01, weight_decay=0.1)
+    method, before, source, _ = fitted(project, "fusion", None, schedule)
+    ours = {name: value.clone() for name, value in method.state_dict().items()}
+    trainer = Trainer(Cache(project.cache), project.runs, {})
+    truth = trainer.examples(trainer.manifest.rows("train")).truth(trainer.manifest.vocabulary.seen)
+    method.load_state_dict(before)
+    optimizer = torch.optim.Adam(method.parameters(), 0.01, weight_decay=0.1, fused=True)
+    batches = [rows for epoch in range(2) for rows in loop.plan_epoch(truth, 16, 0, epoch, None)]
+    for rows, features in zip(batches, source.batches(method.reads, batches)):
+        optimizer.zero_grad()
+        method.loss(features, torch.from_numpy(truth[rows])).backward()
+        optimizer.step()
+    assert any(not torch.equal(ours[name], before[name]) for name in ours)
+    torch.testing.assert_close(ours, dict(method.state_dict()), atol=1e-4, rtol=1e-4)
+
+
 def test_training_stops_once_validation_has_stopped_improving(project):
     results, schedule = iter([10, 30, 20, 25, 99]), Schedule(epochs=9, batch_size=1, patience=2)
     *_, progress = fitted(project, "fusion", None, schedule, lambda: {"auc": next(results)})
