@@ -13,12 +13,13 @@ from pipeline.errors import PipelineError
 from pipeline.features.graph import Arrays, Batch, Extractor
 from pipeline.features.imported import Imported
 from pipeline.features.models import Frozen
+from pipeline.features.text import TextEncoder
 from pipeline.features.tokens import Encoding, Pixels, Tokens
-from pipeline.frozen.backbones import find_backbone, load_text_tower
+from pipeline.files import user_cache
+from pipeline.frozen.backbones import find_backbone
 from pipeline.frozen.foreground import relevance, select
 from pipeline.frozen.frame import Frame
 from pipeline.frozen.sam import Segmenter
-from pipeline.frozen.text import embed
 from pipeline.frozen.views import MAP_SIZE, pack_mask
 from pipeline.frozen.weights import find_weights
 from pipeline.hardware import Hardware
@@ -64,8 +65,10 @@ class Masks(Extractor):
 
     def _words(self, hardware: Hardware) -> Tensor:
         texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]
-        with hardware.mixed():
-            return embed(load_text_tower(self.scorer, hardware), texts)
+        try:
+            return TextEncoder(self.scorer, hardware, user_cache() / "texts").embed(texts)
+        except OSError:  # Keeping them only saves time.
+            return TextEncoder(self.scorer, hardware).embed(texts)
 
 
 class ImportedMasks(Imported):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.api import Recognizer
 from pipeline.data import fingerprints
 from pipeline.errors import PipelineError
-from pipeline.features import graph
+from pipeline.features import graph, text
 from pipeline.features.catalog import find_dataset
 from pipeline.store.cache import Cache
 from pipeline.store.rows import Rows
@@ -111,6 +111,25 @@ def test_each_photo_is_decoded_once_for_all_stages(fresh, monkeypatch):
     fresh.table.write_text("\n".join(fresh.table.read_text().splitlines()[:7]))
     assert work(fresh.precompute()) == dict.fromkeys(ALL, 6)
     assert len(opened) == len(set(opened)) == 6
+
+
+def test_the_words_that_choose_masks_are_encoded_once_a_machine_or_each_time_if_they_cannot_be_kept(
+    plain, monkeypatch, tmp_path
+):
+    loads, load = [], text.load_text_tower
+    monkeypatch.setattr(text, "load_text_tower", lambda *given: loads.append(1) or load(*given))
+
+    def masks(user_cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(user_cache))
+        shutil.rmtree(plain.cache, ignore_errors=True)
+        plain.precompute({"views": ["original", "foreground"]})
+        return arrays(plain, "masks", "mask")
+
+    first = masks(tmp_path / "user")
+    np.testing.assert_equal(masks(tmp_path / "user"), first)
+    assert len(loads) == 1
+    np.testing.assert_equal(masks(plain.table), first)
+    assert len(loads) > 1
 
 
 def test_the_views_and_maps_of_real_loaders_are_not_blank(project):
