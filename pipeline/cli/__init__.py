@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import atexit
+import gc
 import logging
 from typing import Any
 
@@ -32,6 +34,7 @@ class Stderr(logging.Handler):
 
 class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        atexit.register(gc.freeze)  # Taking torch's objects apart at exit costs most of a second.
         log = logging.getLogger("pipeline")
         log.handlers, log.propagate = [Stderr()], False
         log.setLevel(logging.INFO)

@@ -70,9 +70,11 @@ class Block(nn.Module):
         self.self_attn = nn.ModuleDict({name: nn.Linear(self.width, self.width) for name in names})
         self.mlp, self.layer_norm1, self.layer_norm2 = Mlp(config), _norm(config), _norm(config)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, last: bool = False) -> Tensor:
+        """With `last`, only the last position is computed."""
         normed = self.layer_norm1(hidden)
-        queries, keys, values = (self.self_attn[f"{part}_proj"](normed) for part in "qkv")
+        hidden, asking = (hidden[:, -1:], normed[:, -1:]) if last else (hidden, normed)
+        queries, keys, values = (self.self_attn[f"{p}_proj"](x) for p, x in zip("qkv", (asking, normed, normed)))
         hidden = hidden + self.self_attn["out_proj"](_attend(queries, keys, values, self.heads, self.width))
         return hidden + self.mlp(self.layer_norm2(hidden))
 
@@ -163,5 +165,5 @@ class Text(TextTower):
     def forward(self, embeddings: Tensor, packed: Packed) -> Tensor:
         hidden = embeddings + self.position_embedding.weight
         for block in self.blocks:
-            hidden = block(hidden)
+            hidden = block(hidden, last=block is self.blocks[-1])
         return self.head(self.final_layer_norm(hidden[:, -1]))
