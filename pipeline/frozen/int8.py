@@ -51,7 +51,7 @@ def quantize(graph: bytes, samples: Sequence[Mapping[str, np.ndarray]]) -> bytes
             prepared[source] = smoothing, peak, emit("QuantizeLinear", emit("Div", smooth, peak), step, zero)
         smoothing, peak, activations = prepared[source]
         weights = numpy_helper.to_array(constants[node.input[1]]) * smoothing[:, None]
-        scales = abs(weights).max(0).clip(1e-12) / 127
+        scales = _weight_scales(weights)
         product = emit("MatMulInteger", activations, constant((weights / scales).round().astype(np.int8)), zero)
         scaled = emit("Mul", emit("Cast", product, to=onnx.TensorProto.FLOAT), emit("Mul", step, constant(scales)))
         emit("Mul", scaled, peak, output=node.output[0])
@@ -61,6 +61,15 @@ def quantize(graph: bytes, samples: Sequence[Mapping[str, np.ndarray]]) -> bytes
     return helper.make_model(
         rewritten, opset_imports=model.opset_import, ir_version=model.ir_version
     ).SerializeToString()
+
+
+def _weight_scales(weights: np.ndarray) -> np.ndarray:
+    """A scale for each column, at which every weight fits in 8 bits, and so does the sum of rows 2k and 2k + 1.
+
+    An x86 processor without VNNI adds those two rows' products in 16 bits, and silently clips a sum that is larger.
+    """
+    sums = np.add.reduceat(weights, range(0, len(weights), 2))
+    return abs(np.concatenate([weights, sums])).max(0).clip(1e-12) / 127
 
 
 def _channel_peaks(

@@ -21,8 +21,8 @@ from pipeline.frozen.description import Backbone
 log = logging.getLogger(__name__)
 
 OPSET = 20
-VERSION = 1
-"""Of the graphs that are kept in the user's cache folder. The rows of `precision=int8` depend on it too."""
+VERSION = 2
+"""Of the graphs that are kept in the user's cache folder."""
 
 
 class _Traced(nn.Module):
