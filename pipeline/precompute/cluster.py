@@ -37,6 +37,8 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.admin.large-graph-warning-threshold": "1GB",
 }
 LOOPBACK = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+SILENT = logging.CRITICAL + 1
+"""dask logs a critical traceback if Ctrl-C closes a connection mid-message. Real faults reach us as exceptions."""
 
 
 def worker_environments(workers: int, gpus: Sequence[str]) -> list[dict[str, str]]:
@@ -57,11 +59,10 @@ def _local_cluster(compute: Compute) -> Any:
         place = {"protocol": "tcp", "host": "127.0.0.1"}
         environments = worker_environments(compute.workers or len(gpus), gpus)
         workers = [
-            {"cls": Nanny, "options": options | place | {"env": env, "silence_logs": logging.CRITICAL}}
-            for env in environments
+            {"cls": Nanny, "options": options | place | {"env": env, "silence_logs": SILENT}} for env in environments
         ]
     scheduler = {"cls": Scheduler, "options": {**LOOPBACK, **place, "port": 0}}
-    return SpecCluster(dict(enumerate(workers)), scheduler, silence_logs=logging.CRITICAL)
+    return SpecCluster(dict(enumerate(workers)), scheduler, silence_logs=SILENT)
 
 
 def _close(cluster: Any) -> None:

@@ -285,3 +285,17 @@ def test_ctrl_c_stops_workers_without_a_traceback(plain):
         assert process.wait(60) == 1
     (log,) = plain.folder.glob("output-*")
     assert "Aborted" in log.read_text() and "Traceback" not in log.read_text()
+
+
+def test_the_local_scheduler_does_not_log_a_client_that_left_mid_message():
+    script = """
+import logging
+from pipeline.config import Compute
+from pipeline.precompute.cluster import connect
+with connect(Compute()):
+    logging.getLogger("distributed.scheduler").critical("Closed comm")
+"""
+    assert (
+        "Closed comm"
+        not in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+    )
