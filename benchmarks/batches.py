@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import support
 
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
 from pipeline.evaluation.transduction import adapt
-from pipeline.recognition.evaluator import Evaluator, Protocol
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 DRAWS = 50

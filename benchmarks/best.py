@@ -9,9 +9,9 @@ from pathlib import Path
 import support
 from redraws import Redraws
 
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.evaluation.metrics import measure, paired_difference
 from pipeline.methods.best.settings import BestSettings
-from pipeline.recognition.evaluator import Evaluator, Protocol
 from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
 from pipeline.training.train import Trainer, train

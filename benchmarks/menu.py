@@ -20,11 +20,11 @@ from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import FeatureSpec
 from pipeline.hardware import Hardware
+from pipeline.menu.menu import Menu
 from pipeline.methods.prototypes import Constants
 from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.menu import Menu
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
 

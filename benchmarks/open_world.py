@@ -10,10 +10,10 @@ import support
 import torch
 
 from pipeline import api
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.evaluation.candidates import evaluation_set
-from pipeline.recognition.evaluator import Evaluator, Protocol
-from pipeline.recognition.last import last_run
-from pipeline.recognition.run import Run
+from pipeline.runs.last import last_run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 

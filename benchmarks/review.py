@@ -11,12 +11,12 @@ from menu import Photos
 from PIL import Image, ImageEnhance
 
 from pipeline import api
+from pipeline.curation.review import near_duplicates
 from pipeline.data.csv_file import as_csv
 from pipeline.data.images import load_image
 from pipeline.features.pixels import PhotoEncoder
 from pipeline.features.source import FeatureSpec
 from pipeline.hardware import Hardware
-from pipeline.report.review import near_duplicates
 from pipeline.settings_file import read_settings
 
 FLIPPED, COPIES = 0.05, 10

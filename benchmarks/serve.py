@@ -14,9 +14,9 @@ import numpy as np
 import support
 
 from pipeline import api
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.data.images import load_image
-from pipeline.recognition.evaluator import Evaluator, Protocol
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.serving.exported import Exported
 from pipeline.store.cache import Cache
 

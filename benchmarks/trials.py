@@ -7,8 +7,8 @@ from pathlib import Path
 
 import support
 
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.evaluation.metrics import measure
-from pipeline.recognition.evaluator import Evaluator, Protocol
 from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
 from pipeline.training.train import train

@@ -11,11 +11,11 @@ from typing import Any
 from pipeline.config import merge
 from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import score
+from pipeline.menu.menu import Dish
 from pipeline.methods.registry import check_settings
-from pipeline.recognition.menu import Dish
 from pipeline.recognition.recognizer import Guess, Prediction, Recognizer
-from pipeline.recognition.run import Run
 from pipeline.results import Doubt, Export, Match, Precomputed, Review
+from pipeline.runs.run import Run
 
 __all__ = [
     "Dish",
@@ -87,8 +87,8 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as the command gives them."""
-    from pipeline.recognition.collection import evaluate_on
-    from pipeline.recognition.evaluator import Evaluator, Protocol
+    from pipeline.assessment.collection import evaluate_on
+    from pipeline.assessment.evaluator import Evaluator, Protocol
     from pipeline.store.cache import Cache
 
     options = {"names": names, "transductive": transductive, "feasibility": feasibility, "shortlist": shortlist}
@@ -108,7 +108,7 @@ def search(
     settings: Mapping[str, Any] | None = None,
 ) -> list[Match]:
     """The cached photos that match a text best, by a run if the text is one of its pairs."""
-    from pipeline.recognition.search import search
+    from pipeline.curation.search import search
 
     return search(text, Path(cache), Run.open(run) if run else None, _settings(settings), top)
 
@@ -117,7 +117,7 @@ def review(
     dataset: Path | str | None = None, *, cache: Path | str = "cache", settings: Mapping[str, Any] | None = None
 ) -> Review:
     """The near-duplicate photos and doubtful labels of a cached dataset."""
-    from pipeline.report.review import review
+    from pipeline.curation.review import review
 
     return review(Path(cache), _settings(settings, dataset=dataset))
 

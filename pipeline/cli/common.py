@@ -109,7 +109,7 @@ def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags
 def find_run(stage: str | None, run: Path | None, runs: Path) -> Path:
     if stage and run:
         raise click.UsageError("Give --stage or --run, not both.")
-    from pipeline.recognition.last import last_run
+    from pipeline.runs.last import last_run
 
     return run or last_run(runs, stage)
 

@@ -46,10 +46,10 @@ def evaluate(
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
     folder, settings = common.find_run(stage, run, runs), common.gather(config, assignments)
+    from pipeline.assessment.collection import evaluate_on
+    from pipeline.assessment.evaluator import Evaluator, Protocol, curve_points
     from pipeline.files import write_json
-    from pipeline.recognition.collection import evaluate_on
-    from pipeline.recognition.evaluator import Evaluator, Protocol, curve_points
-    from pipeline.recognition.run import Run
+    from pipeline.runs.run import Run
     from pipeline.store.cache import Cache
 
     opened, protocol = Run.open(folder), Protocol.parse(options, "Bad option")

@@ -21,7 +21,7 @@ def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json:
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.export.write import export
     from pipeline.files import size_text
-    from pipeline.recognition.run import Run
+    from pipeline.runs.run import Run
 
     done = export(Run.open(folder), out, int8, photos or None, cache, settings)
     text = (

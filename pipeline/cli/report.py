@@ -19,9 +19,9 @@ def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path
     By default: the last run of every stage, on the dataset that was trained last.
     """
     outputs.claim(out, outputs.is_report)
-    from pipeline.recognition.last import last_run, last_runs
-    from pipeline.recognition.run import Run
     from pipeline.report.page import write_report
+    from pipeline.runs.last import last_run, last_runs
+    from pipeline.runs.run import Run
 
     chosen = [Run.open(path) for path in (*(last_run(runs, name) for name in stage), *run)]
     if not chosen:

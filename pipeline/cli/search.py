@@ -25,9 +25,9 @@ def search(
 
     check_query(text, top)
     settings = common.gather(**flags)
-    from pipeline.recognition.last import last_runs
-    from pipeline.recognition.run import Run
-    from pipeline.recognition.search import search
+    from pipeline.curation.search import search
+    from pipeline.runs.last import last_runs
+    from pipeline.runs.run import Run
 
     use_run = stage or run or (not flags["dataset"] and last_runs(runs))
     opened = Run.open(common.find_run(stage, run, runs)) if use_run else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.config import merge
 from pipeline.errors import choose
 from pipeline.evaluation.curve import Finalists
@@ -17,7 +18,6 @@ from pipeline.experiments.results import MeasuredRow, MeasuredTable, Summary
 from pipeline.features.catalog import find_dataset
 from pipeline.files import json_bytes, write_files
 from pipeline.outputs import claim, json_with
-from pipeline.recognition.evaluator import Evaluator, Protocol
 from pipeline.store.cache import Cache
 from pipeline.training.train import train
 

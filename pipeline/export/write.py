@@ -15,12 +15,12 @@ from pipeline.export.graph import build_graph, input_frame
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.shards import ShardSource
 from pipeline.files import digest_file, write_files
+from pipeline.menu.menu import Menu
 from pipeline.outputs import claim, json_with
 from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.menu import Menu
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
 from pipeline.results import Export
+from pipeline.runs.run import Run
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, Exported, Resize, is_sealed, seal
 from pipeline.store.cache import Cache
 

@@ -1,1 +1,1 @@
-"""A saved run, its menu, and the one path from features to answers. It needs neither the trainer nor dask."""
+"""From features to scores over a menu. It needs neither the trainer nor dask."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from pipeline.data.manifest import Label
 from pipeline.errors import PipelineError
 from pipeline.features.source import Features, FeatureSource
+from pipeline.formats.run_1 import apply_examples
+from pipeline.menu.menu import Item, Menu, unpack
 from pipeline.methods.scorer import Scorer, finite
-from pipeline.recognition.format_1 import apply_examples
-from pipeline.recognition.menu import Item, Menu, unpack
 from pipeline.recognition.model import Model
 
 

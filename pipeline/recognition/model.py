@@ -18,15 +18,15 @@ from pipeline.evaluation.calibration import Calibration
 from pipeline.features.entry import Entry, fixed_settings
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.features.text import TextEncoder
+from pipeline.formats.run_1 import Best1
 from pipeline.hardware import Hardware
 from pipeline.methods.base import Context, Method
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.whitening import Whitening
-from pipeline.recognition.format_1 import Best1
 from pipeline.recognition.names import Named
-from pipeline.recognition.record import RETRAIN, Calibrated
-from pipeline.recognition.run import Run
+from pipeline.runs.record import RETRAIN, Calibrated
+from pipeline.runs.run import Run
 
 TEXTS = ".texts"
 """In the folder of runs, the store of encoded texts."""

@@ -13,11 +13,11 @@ import torch
 from pipeline.errors import PipelineError
 from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.pixels import MapFolders, PhotoEncoder, Picture, expand, picture_name
+from pipeline.menu.menu import Dish, Menu
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier, method_scores
-from pipeline.recognition.menu import Dish, Menu
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 
 PHOTOS_AT_ONCE = 64
 

@@ -11,11 +11,11 @@ import torch
 from matplotlib import colormaps
 from PIL import Image
 
+from pipeline.assessment.evaluator import Evaluator
 from pipeline.data.images import Unreadable, load_image
 from pipeline.evaluation.answers import Answers
 from pipeline.frozen.views import depth_view, foreground_view, unpack_mask
 from pipeline.methods.salientfusion.model import SalientFusion
-from pipeline.recognition.evaluator import Evaluator
 
 EACH = 6
 

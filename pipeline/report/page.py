@@ -10,13 +10,13 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from pipeline.assessment.evaluator import Evaluator, Report, curve_points
 from pipeline.data.manifest import Manifest
 from pipeline.evaluation.answers import Answers
 from pipeline.files import digest_value, write_bytes
-from pipeline.recognition.evaluator import Evaluator, Report, curve_points
-from pipeline.recognition.run import Run
 from pipeline.report.gallery import gallery
 from pipeline.report.plots import COLOURS, Line, chart
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 GRID_ATTRIBUTES, GRID_OBJECTS, CONFUSIONS, DISHES = 30, 72, 10, 100

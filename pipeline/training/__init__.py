@@ -1,1 +1,1 @@
-"""The gradient loop, runs' identities, and calibration."""
+"""The gradient loop, held-out scores, and the calibration that is fitted on them."""

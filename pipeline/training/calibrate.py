@@ -16,7 +16,7 @@ from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.model import Model
 from pipeline.recognition.names import WEIGHTS, NameMatch
-from pipeline.recognition.record import Calibrated, MenuFit, NamesFit
+from pipeline.runs.record import Calibrated, MenuFit, NamesFit
 
 MOST_SCORES = 100_000_000
 """Of more held-out photos × classes than this, a sample of the photos is scored."""

@@ -27,13 +27,13 @@ from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
 from pipeline.methods.whitening import Moments, Whitening
-from pipeline.recognition.last import note_last
 from pipeline.recognition.model import TEXTS, Model, backbones_of, make_contexts
-from pipeline.recognition.record import Record
-from pipeline.recognition.run import CHECKPOINTS, LOCK, RECORD, Run
+from pipeline.runs.identity import resolved_sections, run_identity
+from pipeline.runs.last import note_last
+from pipeline.runs.record import Record
+from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run
 from pipeline.store.cache import Cache
 from pipeline.training.calibrate import MOST_SCORES, HeldOut, fit_calibration, summarize
-from pipeline.training.identity import resolved_sections, run_identity
 from pipeline.training.loop import descend
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from pipeline.methods.best.ingredients.texts import Hubs, Words
 from pipeline.methods.best.stacking import Round, helps, stack
 from pipeline.methods.closed_form import ClosedFormSettings
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 
 
 @pytest.fixture

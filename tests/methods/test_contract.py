@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline import api, methods
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.config import Schedule, merge
 from pipeline.evaluation.candidates import evaluation_set
 from pipeline.methods.base import Fit, TrainingData
 from pipeline.methods.registry import STAGES, method_class
-from pipeline.recognition.evaluator import Evaluator, Protocol
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 from pipeline.training.loop import plan_epoch
 from pipeline.training.train import Trainer

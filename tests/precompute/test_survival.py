@@ -20,7 +20,7 @@ from distributed import Client
 from pipeline.config import Compute
 from pipeline.errors import PipelineError
 from pipeline.precompute import cluster, worker
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 from tests import tiny
 from tests.precompute.test_precompute import arrays, work

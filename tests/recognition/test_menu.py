@@ -12,7 +12,7 @@ from pipeline import api
 from pipeline.api import Recognizer
 from pipeline.features.text import TextEncoder
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from tests import tiny
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.api import PipelineError, Recognizer
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from tests import tiny
 from tests.conftest import REPOSITORY
 from tests.precompute.test_precompute import arrays, save_maps

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline.features.catalog import find_dataset
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pipeline.api import Recognizer, score
+from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.config import Schedule
 from pipeline.errors import PipelineError
 from pipeline.evaluation.candidates import evaluation_set
@@ -15,12 +16,11 @@ from pipeline.frozen.backbones import clip
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion.prompts import OutputPrompts
 from pipeline.methods.scorer import Scorer
-from pipeline.recognition.evaluator import Evaluator, Protocol
-from pipeline.recognition.run import Run
+from pipeline.runs.identity import run_identity
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 from pipeline.training import loop
 from pipeline.training import train as training
-from pipeline.training.identity import run_identity
 from pipeline.training.train import Trainer
 from tests import tiny
 

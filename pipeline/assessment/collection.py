@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from pipeline.assessment.evaluator import Protocol, Report
 from pipeline.config import build
 from pipeline.data.datasets import anchor, read_dataset
 from pipeline.data.manifest import Vocabulary
@@ -16,11 +17,10 @@ from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.curve import Finalists
 from pipeline.evaluation.metrics import measure
 from pipeline.features.pixels import PhotoEncoder
+from pipeline.menu.menu import Menu
 from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.evaluator import Protocol, Report
-from pipeline.recognition.menu import Menu
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 
 log = logging.getLogger(__name__)
 

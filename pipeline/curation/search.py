@@ -13,8 +13,8 @@ from pipeline.features.shards import ShardSource
 from pipeline.methods.parts import cosine
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.model import Model, make_contexts
-from pipeline.recognition.run import Run
 from pipeline.results import Match
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pipeline.data.manifest import Label
 from pipeline.errors import Damaged
 from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.closed_form import ClosedForm
-from pipeline.recognition.record import ExampleWeights
+from pipeline.runs.record import ExampleWeights
 from pipeline.store.tensors import load_tensors
 
 SHOTS = (1, 5)

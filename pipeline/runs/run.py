@@ -12,7 +12,7 @@ from pipeline.errors import Damaged, PipelineError
 from pipeline.features.entry import Entry
 from pipeline.files import UNFINISHED, digest_bytes, digest_file, json_bytes, write_files
 from pipeline.outputs import is_ours, json_with
-from pipeline.recognition.record import RETRAIN, Record
+from pipeline.runs.record import RETRAIN, Record
 from pipeline.store.tensors import load_tensors, tensor_bytes
 
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"

@@ -18,11 +18,11 @@ from pipeline.evaluation.curve import Finalists
 from pipeline.evaluation.metrics import intervals, measure, merit
 from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.shards import ShardSource
+from pipeline.menu.menu import Menu
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.menu import Menu
 from pipeline.recognition.model import Model
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)

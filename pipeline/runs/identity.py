@@ -7,7 +7,7 @@ from pipeline.features.entry import Entry
 from pipeline.files import digest_file, digest_value
 from pipeline.methods.base import Method
 from pipeline.methods.registry import method_class
-from pipeline.recognition.run import Run
+from pipeline.runs.run import Run
 
 
 def resolved_sections(stage: str, config: Config) -> Settings:

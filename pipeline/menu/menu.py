@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from pipeline.data.manifest import MAX_LABEL, Label, as_spelt, spelling_key, tidy
 from pipeline.errors import Damaged, PipelineError, some
 from pipeline.files import digest_value, locked
-from pipeline.recognition.format_1 import read_additions
-from pipeline.recognition.run import ADDITIONS, LOCK, MENU, Run
+from pipeline.formats.run_1 import read_additions
+from pipeline.runs.run import ADDITIONS, LOCK, MENU, Run
 from pipeline.store.journal import Journal
 
 

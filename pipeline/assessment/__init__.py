@@ -1,0 +1,1 @@
+"""A run's answers beside the truth."""

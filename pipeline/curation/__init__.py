@@ -1,0 +1,1 @@
+"""Questions about photos, not about a run."""
