@@ -41,7 +41,7 @@ def shortlists(evaluator: Evaluator, count: int) -> dict[str, float]:
     photos = evaluation_set(evaluator.manifest, "open", "test")
     drawn = np.random.default_rng(0).permutation(len(photos.rows))[:count]
     asked = evaluator.source(photos.rows[drawn]), photos.truth[drawn], photos.seen
-    found = {size: evaluator.scorer(photos).finalists(*asked, shortlist=size)[0] for size in (None, 1, 5, 20, 100)}
+    found = {size: evaluator.scorer(photos).top_candidates(*asked, shortlist=size)[0] for size in (None, 1, 5, 20, 100)}
     exact = found.pop(None)
     return {
         f"shortlist of {size}: % changed": 100

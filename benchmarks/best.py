@@ -27,10 +27,12 @@ ABLATIONS = {
 def redrawn(trainer: Trainer, draws: int) -> dict[str, str]:
     """`prior` has no row, since only validation can say what it is worth."""
     splits = Redraws(trainer)
-    splits.draw(draws, slots := list(splits.best.slots))
-    names = dict.fromkeys(slot.ingredient for slot in slots if slot.ingredient != "prior")
-    rows = {f"without {name}": [slot for slot in slots if slot.ingredient != name] for name in names}
-    return {name: splits.auc(kept) for name, kept in ({"everything": slots} | rows).items()}
+    splits.draw(draws, components := list(splits.best.components))
+    names = dict.fromkeys(component.ingredient for component in components if component.ingredient != "prior")
+    rows = {
+        f"without {name}": [component for component in components if component.ingredient != name] for name in names
+    }
+    return {name: splits.auc(kept) for name, kept in ({"everything": components} | rows).items()}
 
 
 def main() -> None:
@@ -55,10 +57,10 @@ def main() -> None:
             [],
         )
         for split, world in ((split, world) for split in options.split for world in options.worlds):
-            photos, finalists = evaluator.in_world(world).finalists(split)
-            cells.append(f"{split} {world} {measure(finalists, photos.words)['auc']:.1f}")
-            if best.setdefault((split, world), finalists) is not finalists and stage != "best":
-                gain = paired_difference([best[split, world]], [finalists], photos.words)
+            photos, top_candidates = evaluator.in_world(world).top_candidates(split)
+            cells.append(f"{split} {world} {measure(top_candidates, photos.words)['auc']:.1f}")
+            if best.setdefault((split, world), top_candidates) is not top_candidates and stage != "best":
+                gain = paired_difference([best[split, world]], [top_candidates], photos.words)
                 cells[-1] += " (best {:+.1f}, {:+.1f} to {:+.1f})".format(*gain)
         result[name] = "; ".join(cells)
     return support.show(result, options.json)

@@ -35,7 +35,7 @@ def step(folder: Path, stage: str, name: str, shortlist: int | None) -> dict[str
         )
         photos = evaluation_set(evaluator.manifest, "open", "test")
         encoding = support.seconds(lambda: evaluator.scorer(photos))
-        rate = len(photos.rows) / support.seconds(lambda: evaluator.finalists("test"))
+        rate = len(photos.rows) / support.seconds(lambda: evaluator.top_candidates("test"))
         result = {"pairs": len(photos.labels), "seconds to encode the pairs": encoding, "images per second": rate}
     result["peak host GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return result | ({"peak GPU GB": torch.cuda.max_memory_reserved() / 1e9} if torch.cuda.is_available() else {})

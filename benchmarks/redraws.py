@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.metrics import measure
 from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.rounds import HoldOut, Slot
+from pipeline.methods.best.rounds import Component, HoldOut
 from pipeline.methods.best.stacking import stack
 from pipeline.training.train import Trainer
 
@@ -27,12 +27,15 @@ class Redraws:
         self.best.choose_wording(self.vectors)
         self.truth = self.pool.truth(self.best.candidates())
 
-    def draw(self, count: int, slots: Sequence[Slot]) -> None:
+    def draw(self, count: int, components: Sequence[Component]) -> None:
         labels, truth = self.best.candidates(), self.truth
         rows = torch.arange(len(labels))
         classes = {place: replace(each, rows=rows) for place, each in self.best.classes(labels).items()}
-        hold_out = HoldOut(slots, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
-        self.owners, self.rounds = [slot for slot in slots for _ in INGREDIENTS[slot.ingredient].scores], []
+        hold_out = HoldOut(components, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
+        self.owners, self.rounds = (
+            [component for component in components for _ in INGREDIENTS[component.ingredient].scores],
+            [],
+        )
         for draw in range(count):
             generator = np.random.default_rng(draw // 5)
             unseen = generator.permutation(np.unique(truth))[draw % 5 :: 5]
@@ -40,16 +43,16 @@ class Redraws:
             asked = generator.permutation(np.flatnonzero(held))[:PHOTOS]
             self.rounds.append(hold_out.fold(np.flatnonzero(~held), asked, 1 / count))
 
-    def auc(self, kept: Sequence[Slot]) -> str:
+    def auc(self, kept: Sequence[Component]) -> str:
         """The mean AUC of one blend of `kept`: among the classes that have photos here, then among all candidates."""
         allowed, count = torch.tensor([owner in kept for owner in self.owners]), len(self.best.candidates())
         weights = stack([each.sample() for each in self.rounds], allowed, torch.zeros(len(allowed)))[0]
 
         def mean(outside: np.ndarray | int) -> float:
-            finalists = (
-                Finalists.of(each.blended(weights).numpy() + outside, each.truth.numpy(), ~each.unseen.numpy())
+            top_candidates = (
+                TopCandidates.of(each.blended(weights).numpy() + outside, each.truth.numpy(), ~each.unseen.numpy())
                 for each in self.rounds
             )
-            return np.mean([measure(each, np.zeros((count, 2)), exact=True)["auc"] for each in finalists])
+            return np.mean([measure(each, np.zeros((count, 2)), exact=True)["auc"] for each in top_candidates])
 
         return f"{mean(np.where(np.isin(range(count), self.truth), 0, -1e9)):.1f}, {mean(0):.1f}"

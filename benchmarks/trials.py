@@ -28,8 +28,8 @@ def main() -> None:
         run = train(options.stage, settings, options.cache, options.runs)
         evaluator, record, cells = Evaluator(run, Cache(options.cache), Protocol()), run.record, []
         for world in options.worlds:
-            photos, finalists = evaluator.in_world(world).finalists("val")
-            cells.append(f"{world} {measure(finalists, photos.words)['auc']:.1f}")
+            photos, top_candidates = evaluator.in_world(world).top_candidates("val")
+            cells.append(f"{world} {measure(top_candidates, photos.words)['auc']:.1f}")
         epochs = " ".join(f"{epoch['auc']:.1f}" for epoch in record.history if epoch.get("auc") is not None)
         result[trial or "defaults"] = (
             f"{', '.join(cells)}; {record.seconds:.0f} s; epoch {record.best_epoch} of [{epochs}]"

@@ -13,7 +13,7 @@ from redraws import Redraws
 
 from pipeline.features.source import FeatureSpec
 from pipeline.frozen.views import unpack_mask
-from pipeline.methods.best.rounds import Slot
+from pipeline.methods.best.rounds import Component
 from pipeline.recognition.model import Model
 from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
@@ -35,11 +35,13 @@ def main() -> None:
     for name, weights in {"all patches": torch.ones_like(covered), "patches under the mask": covered + 1e-3}.items():
         splits.vectors[FeatureSpec(0, name)] = F.normalize((weights[..., None] * patches).sum(1), dim=-1)
 
-    means = [Slot("means", spec) for spec in splits.vectors]
-    usual = [slot for slot in splits.best.slots if slot.spec.view == "original"]
+    means = [Component("means", spec) for spec in splits.vectors]
+    usual = [component for component in splits.best.components if component.spec.view == "original"]
     splits.draw(10, list(dict.fromkeys(usual + means)))
-    for slot in means:
-        result[slot.spec.view] = f"alone {splits.auc([slot])}; beside the original's blend {splits.auc([*usual, slot])}"
+    for component in means:
+        result[component.spec.view] = (
+            f"alone {splits.auc([component])}; beside the original's blend {splits.auc([*usual, component])}"
+        )
 
     method = Model.load(trainer.run("fusion")).method.eval()
     with torch.no_grad():

@@ -14,7 +14,7 @@ from pipeline.data.datasets import anchor, read_dataset
 from pipeline.data.manifest import Vocabulary
 from pipeline.errors import PipelineError, some
 from pipeline.evaluation.answers import Answers
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.metrics import measure
 from pipeline.features.pixels import PhotoEncoder
 from pipeline.menu.menu import Menu
@@ -49,7 +49,7 @@ def evaluate_on(
 
     encoder = PhotoEncoder(run.entries, [context.config for context in model.contexts], model.contexts[0].hardware)
     seen = np.array([bool(item.trained) for item in classifier.items])
-    answers, finalists, skipped = [], [], list[str]()
+    answers, top_candidates, skipped = [], [], list[str]()
     for start in tqdm(range(0, len(truth), PHOTOS_AT_ONCE), unit_scale=PHOTOS_AT_ONCE, unit=" photos", delay=5):
         images = manifest.images[start : start + PHOTOS_AT_ONCE]
         source = encoder.source(images, {"masks": own.masks.folder, "depth": own.depth.folder})
@@ -59,7 +59,7 @@ def evaluate_on(
             logs, off_menu = map(np.concatenate, zip(*batches))
             right = np.delete(truth[start : start + PHOTOS_AT_ONCE], list(source.faults))
             answers.append(Answers.of(logs, off_menu, right))
-            finalists.append(Finalists.of(logs[right >= 0], right[right >= 0], seen))
+            top_candidates.append(TopCandidates.of(logs[right >= 0], right[right >= 0], seen))
     if not answers:
         raise PipelineError(f"No photo of {manifest.name} can be read: {some(skipped, 3)}.")
     if skipped:
@@ -67,7 +67,7 @@ def evaluate_on(
     whole, labels = Answers.join(answers), list(place)
     result: Report = dict.fromkeys(("seen", "unseen", "hm", "auc", "attr", "obj"))
     if (whole.truth >= 0).any():
-        result |= measure(Finalists.join(finalists), np.array(Vocabulary.of(labels).number(labels)))
+        result |= measure(TopCandidates.join(top_candidates), np.array(Vocabulary.of(labels).number(labels)))
     counts = {
         "photos": int((whole.truth >= 0).sum()),
         "unmatched": int((whole.truth < 0).sum()),

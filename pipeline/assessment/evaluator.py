@@ -14,8 +14,8 @@ from pipeline.evaluation import feasibility
 from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.calibration import calibration_error
 from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
-from pipeline.evaluation.curve import Finalists
-from pipeline.evaluation.metrics import intervals, measure, merit
+from pipeline.evaluation.curve import TopCandidates
+from pipeline.evaluation.metrics import auc_or_accuracy, intervals, measure
 from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.shards import ShardSource
 from pipeline.menu.menu import Menu
@@ -61,7 +61,7 @@ class Evaluator:
     ) -> None:
         self.run, self.cache, self.protocol = run, cache, protocol or Protocol()
         self.manifest, self.model = run.entries[0].manifest, Model.load(run, settings, self.protocol.names, True)
-        self._results: dict[str, tuple[EvaluationSet, list[Finalists]]] = {}
+        self._results: dict[str, tuple[EvaluationSet, list[TopCandidates]]] = {}
         self._scorer: tuple[list[Label], Scorer] | None = None
 
     def in_world(self, world: str) -> "Evaluator":
@@ -90,27 +90,29 @@ class Evaluator:
             return logs
         return adapt(logs, self.model.whitening(self.source(rows).read(self.model.pooled[0])).cpu().numpy())
 
-    def finalists(self, split: str) -> tuple[EvaluationSet, Finalists]:
+    def top_candidates(self, split: str) -> tuple[EvaluationSet, TopCandidates]:
         """With the feasibility filter, as many tiers of unseen pairs are admitted as is best on validation."""
         photos, options = self.options(split)
         if len(options) == 1:
             return photos, options[0]
         val, tried = self.options("val")
-        return photos, options[max(reversed(range(len(options))), key=lambda n: merit(measure(tried[n], val.words)))]
+        return photos, options[
+            max(reversed(range(len(options))), key=lambda n: auc_or_accuracy(measure(tried[n], val.words)))
+        ]
 
     def validation_bias(self) -> float:
-        return self.finalists("val")[1].best_bias() if self.manifest.rows("val") else 0.0
+        return self.top_candidates("val")[1].best_bias() if self.manifest.rows("val") else 0.0
 
-    def options(self, split: str) -> tuple[EvaluationSet, list[Finalists]]:
-        """The finalists under each setting of the feasibility filter; without the filter there is one."""
+    def options(self, split: str) -> tuple[EvaluationSet, list[TopCandidates]]:
+        """The top candidates under each setting of the feasibility filter; without the filter there is one."""
         if split not in self._results:
             photos = evaluation_set(self.manifest, self.protocol.world, split)
             if self.protocol.transductive:
                 check_size(len(photos.rows), len(photos.labels))
-                options = [Finalists.of(self.log_probabilities(photos), photos.truth, photos.seen)]
+                options = [TopCandidates.of(self.log_probabilities(photos), photos.truth, photos.seen)]
             else:
                 how = (self._tiers(photos), self._shortlist(photos))
-                options = self.scorer(photos).finalists(self.source(photos.rows), photos.truth, photos.seen, *how)
+                options = self.scorer(photos).top_candidates(self.source(photos.rows), photos.truth, photos.seen, *how)
             self._results[split] = photos, options
         return self._results[split]
 
@@ -169,20 +171,20 @@ class Evaluator:
         )
 
     def _field_metrics(self, split: str, detailed: bool) -> Report:
-        photos, finalists = self.finalists(split)
+        photos, top_candidates = self.top_candidates(split)
         bias = self.validation_bias() if detailed else None
-        result: Report = dict(measure(finalists, photos.words, bias=bias))
+        result: Report = dict(measure(top_candidates, photos.words, bias=bias))
         if result["auc"] is None and not photos.seen.all():
             log.warning("The %s photos are all of seen or all of unseen pairs, so there is no HM or AUC", split)
         if bias is not None:
-            result["intervals"] = intervals([finalists], photos.words, [bias])
+            result["intervals"] = intervals([top_candidates], photos.words, [bias])
             if self.protocol.world == "real":
                 logs = self.log_probabilities(photos)
                 result["ece"] = calibration_error(np.exp(logs.max(1)), logs.argmax(1) == photos.truth)
         return result
 
 
-def curve_points(finalists: Finalists) -> list[dict[str, float]]:
+def curve_points(top_candidates: TopCandidates) -> list[dict[str, float]]:
     """The curve whose area is the AUC, in percent."""
-    points = zip(*finalists.accuracies(finalists.standard_biases()))
+    points = zip(*top_candidates.accuracies(top_candidates.standard_biases()))
     return [{"unseen": 100 * float(u), "seen": 100 * float(s)} for s, u in points if np.isfinite(s + u)]

@@ -63,7 +63,7 @@ def evaluate(
             whole = evaluator.metrics(split, detailed, dishes=True)
             where = "cross-validated" if evaluator.cross_validated(split) else f"{protocol.world} world, {split} split"
             if curve:
-                write_json(curve, curve_points(evaluator.finalists(split)[1]))
+                write_json(curve, curve_points(evaluator.top_candidates(split)[1]))
     metrics = {key: value for key, value in whole.items() if detailed or key not in DETAILS}
     if out:
         write_json(out, metrics)

@@ -13,13 +13,13 @@ Written = tuple[str, str, str]
 """An attribute, an object and a name, as a user wrote them. Either the first two or the last may be empty."""
 
 
-class Classes(NamedTuple):
+class Naming(NamedTuple):
     labels: dict[Written, Label]
     spellings: dict[Label, str]
     names: dict[Label, str]
 
 
-def classes_of(counts: Mapping[Written, int]) -> Classes:
+def classes_of(counts: Mapping[Written, int]) -> Naming:
     """Spellings of one word become one, the commonest. Dishes that share a composition stay apart."""
     _refuse_ids(counts)
     key = cache(spelling_key)
@@ -43,7 +43,7 @@ def classes_of(counts: Mapping[Written, int]) -> Classes:
     # A name beats a composition, and then the commoner spelling wins.
     ranked = sorted(uses, key=lambda use: (use[1], uses[use], use[2]))
     names = {label: key(text) for label, named, text in ranked if named and label.composed}
-    return Classes(labels, {label: text for label, _, text in ranked}, dict(sorted(names.items())))
+    return Naming(labels, {label: text for label, _, text in ranked}, dict(sorted(names.items())))
 
 
 def labelled(manifest: Manifest, written: Sequence[Written]) -> Manifest:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 
 BINS = 15
 
@@ -24,7 +24,7 @@ class Calibration:
 
 def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
     """The bias with the best HM, then the likeliest temperature, then the cut that best parts right from wrong."""
-    bias, rows = Finalists.of(scores, truth, seen).best_bias(), np.arange(len(truth))
+    bias, rows = TopCandidates.of(scores, truth, seen).best_bias(), np.arange(len(truth))
     # A pinch of uniform target keeps a small validation set that is all right from implying certainty.
     doubt = 1 / (len(truth) + 2)
 

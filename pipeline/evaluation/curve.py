@@ -11,7 +11,7 @@ SLACK = 1e-4
 
 
 @dataclass(frozen=True)
-class Finalists(Columns):
+class TopCandidates(Columns):
     """Each image's best seen and best unseen candidate. No bias can make any other candidate win.
 
     Every field is [N]. Candidates are numbered; with none of a kind, its number is -1 and its score -inf.
@@ -25,7 +25,7 @@ class Finalists(Columns):
     truth_seen: np.ndarray
 
     @classmethod
-    def of(cls, scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> "Finalists":
+    def of(cls, scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> "TopCandidates":
         """From scores [N, P], each image's true candidate [N], and which candidates are seen [P]."""
         parts: list[np.ndarray] = []
         for columns in (np.flatnonzero(seen), np.flatnonzero(~seen)):
@@ -35,7 +35,7 @@ class Finalists(Columns):
 
     @property
     def margins(self) -> np.ndarray:
-        """The bias above which the unseen finalist wins."""
+        """The bias above which the unseen candidate wins."""
         return self.seen_score - self.unseen_score
 
     def choices(self, bias: float = 0.0) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.errors import PipelineError
-from pipeline.evaluation.curve import Finalists, harmonic_mean
+from pipeline.evaluation.curve import TopCandidates, harmonic_mean
 
 Metrics = dict[str, float | None]
 """A metric is None when the images cannot define it: without an unseen image there is no U, HM or AUC."""
@@ -15,10 +15,12 @@ RESAMPLES = 1000
 BLOCK_CELLS = 2**20
 
 
-def measure(finalists: Finalists, pairs: np.ndarray, exact: bool = False, bias: float | None = None) -> Metrics:
+def measure(
+    top_candidates: TopCandidates, pairs: np.ndarray, exact: bool = False, bias: float | None = None
+) -> Metrics:
     """`pairs` [P, 2] numbers each candidate's attribute and object. A `bias` adds `hm_fixed`, the HM there."""
-    seen, unseen = finalists.accuracies(finalists.every_bias() if exact else finalists.standard_biases())
-    attribute, object_ = (pairs[finalists.choices()] == pairs[finalists.truth]).mean(0)
+    seen, unseen = top_candidates.accuracies(top_candidates.every_bias() if exact else top_candidates.standard_biases())
+    attribute, object_ = (pairs[top_candidates.choices()] == pairs[top_candidates.truth]).mean(0)
     values = {
         "seen": seen.max(),
         "unseen": unseen.max(),
@@ -28,23 +30,25 @@ def measure(finalists: Finalists, pairs: np.ndarray, exact: bool = False, bias: 
         "obj": object_,
     }
     if bias is not None:
-        values["hm_fixed"] = harmonic_mean(*finalists.accuracies(np.array([bias])))[0]
+        values["hm_fixed"] = harmonic_mean(*top_candidates.accuracies(np.array([bias])))[0]
     return {name: None if np.isnan(value) else 100 * float(value) for name, value in values.items()}
 
 
-def merit(metrics: Mapping[str, float | None]) -> float:
+def auc_or_accuracy(metrics: Mapping[str, float | None]) -> float:
     """The AUC; for photos that are all seen or all unseen, the accuracy that they have."""
     return next((value for name in ("auc", "unseen", "seen") if (value := metrics.get(name)) is not None), 0.0)
 
 
-def worth(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> float:
-    """The merit of scores [N, P] among all candidates, plus that among the seen ones and those with photos.
+def swept_auc(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> float:
+    """The AUC of scores [N, P] among all candidates, plus that among the seen ones and those with photos.
 
     It sweeps every bias, and is steadier than one AUC on few photos.
     """
     outside = np.where(seen | (np.bincount(truth, minlength=len(seen)) > 0), 0, -np.inf)
-    worlds = (Finalists.of(matrix, truth, seen) for matrix in (scores, scores + outside))
-    return sum(merit(measure(finalists, np.zeros((len(seen), 2)), exact=True)) for finalists in worlds)
+    worlds = (TopCandidates.of(matrix, truth, seen) for matrix in (scores, scores + outside))
+    return sum(
+        auc_or_accuracy(measure(top_candidates, np.zeros((len(seen), 2)), exact=True)) for top_candidates in worlds
+    )
 
 
 def _resamples(is_seen: np.ndarray) -> Iterator[np.ndarray]:
@@ -54,18 +58,20 @@ def _resamples(is_seen: np.ndarray) -> Iterator[np.ndarray]:
         yield np.concatenate([generator.choice(stratum, len(stratum)) for stratum in strata])
 
 
-def paired_difference(runs: list[Finalists], others: list[Finalists], pairs: np.ndarray) -> list[float]:
-    """The mean merit of `runs` less that of `others`, then its 95% interval with both on the same resampled images."""
+def paired_difference(runs: list[TopCandidates], others: list[TopCandidates], pairs: np.ndarray) -> list[float]:
+    """The mean AUC of `runs` less that of `others`, then its 95% interval with both on the same resampled images."""
 
     def difference(rows: np.ndarray) -> float:
-        first, second = (np.mean([merit(measure(run[rows], pairs)) for run in side]) for side in (runs, others))
+        first, second = (
+            np.mean([auc_or_accuracy(measure(run[rows], pairs)) for run in side]) for side in (runs, others)
+        )
         return float(first - second)
 
     draws = [difference(rows) for rows in _resamples(runs[0].truth_seen)]
     return [difference(np.arange(len(runs[0].truth))), *np.percentile(draws, [2.5, 97.5]).tolist()]
 
 
-def intervals(runs: list[Finalists], pairs: np.ndarray, biases: list[float]) -> dict[str, list[float]]:
+def intervals(runs: list[TopCandidates], pairs: np.ndarray, biases: list[float]) -> dict[str, list[float]]:
     """95% bootstrap intervals for the mean over `runs` on the same images."""
     resamples = _resamples(runs[0].truth_seen)
     draws = [measure(run[rows], pairs, bias=bias) for rows in resamples for run, bias in zip(runs, biases)]
@@ -119,10 +125,10 @@ def score_blocks(
         raise PipelineError("seen must hold true or false for each pair.")
     parts, start = [], 0
     for block in blocks:
-        parts.append(Finalists.of(block, truth[start : start + len(block)].astype(int), seen.astype(bool)))
+        parts.append(TopCandidates.of(block, truth[start : start + len(block)].astype(int), seen.astype(bool)))
         start += len(block)
-    finalists = Finalists.join(parts)
+    top_candidates = TopCandidates.join(parts)
     # argmax takes NaN for the largest value, so any NaN in a row has come through.
-    if len(bad := np.flatnonzero(~np.isfinite(np.maximum(finalists.seen_score, finalists.unseen_score)))):
+    if len(bad := np.flatnonzero(~np.isfinite(np.maximum(top_candidates.seen_score, top_candidates.unseen_score)))):
         raise PipelineError(f"Row {bad[0]} of scores holds NaN or +inf, or nothing but -inf.")
-    return measure(finalists, pairs, exact)
+    return measure(top_candidates, pairs, exact)

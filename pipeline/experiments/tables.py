@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.config import merge
 from pipeline.errors import choose
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.metrics import intervals, measure, paired_difference
 from pipeline.experiments.description import Experiments
 from pipeline.experiments.render import markdown, plot
@@ -32,7 +32,7 @@ def run_table(
     paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "svg")}
     claim(paths["json"], json_with("title", "dataset", "backbone", "rows"), [paths["md"], paths["svg"]])
     measured: list[MeasuredRow] = []
-    finalists: dict[tuple[str, str], tuple[list[Finalists], np.ndarray]] = {}
+    top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
     with cache.reading():
         entries, config = find_dataset(cache, settings)
         manifest = entries[0].manifest
@@ -50,13 +50,16 @@ def run_table(
             for world in (world for world in worlds if world in (row.worlds or worlds)):
                 protocol = Protocol.parse({"world": world, **row.protocol.model_dump()}, f"In the row {row.label}")
                 evaluators = [Evaluator(run, cache, protocol) for run in distinct]
-                words, each = evaluators[0].finalists("test")[0].words, [e.finalists("test")[1] for e in evaluators]
+                words, each = (
+                    evaluators[0].top_candidates("test")[0].words,
+                    [e.top_candidates("test")[1] for e in evaluators],
+                )
                 result.worlds[world] = _summarize(each, words, [e.validation_bias() for e in evaluators])
-                finalists[row.label, world] = each, words
+                top_candidates[row.label, world] = each, words
     for result in (result for result in measured if result.label != table.against):
         for measured_in in result.worlds:
-            if other := finalists.get((table.against or "", measured_in)):
-                result.difference[measured_in] = paired_difference(finalists[result.label, measured_in][0], *other)
+            if other := top_candidates.get((table.against or "", measured_in)):
+                result.difference[measured_in] = paired_difference(top_candidates[result.label, measured_in][0], *other)
     backbone = "+".join(entry.backbone.name for entry in entries)
     whole = MeasuredTable(title=table.title, dataset=manifest.name, backbone=backbone, rows=measured)
     text = markdown(whole, worlds, table.columns, table.against)
@@ -65,7 +68,7 @@ def run_table(
     return whole, text
 
 
-def _summarize(runs: list[Finalists], words: np.ndarray, biases: Sequence[float]) -> dict[str, Summary]:
+def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[float]) -> dict[str, Summary]:
     each, summary = [measure(run, words, bias=bias) for run, bias in zip(runs, biases)], {}
     for name, interval in intervals(runs, words, list(biases)).items():
         values = np.array([metrics[name] for metrics in each])

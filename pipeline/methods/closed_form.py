@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.config import Config, Section
 from pipeline.data.manifest import Label
-from pipeline.evaluation.metrics import worth
+from pipeline.evaluation.metrics import swept_auc
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
 from pipeline.methods.parts import cosine
@@ -31,13 +31,13 @@ class ClosedFormSettings(Section):
     text_ridge: float = Field(2.0, ge=1e-6, le=1e9)
 
 
-class Classes(NamedTuple):
+class MeansAndTexts(NamedTuple):
     means: Tensor
     texts: Tensor
     weights: Tensor
 
 
-class ClosedForm(Method[Classes, tuple[Tensor, Tensor]]):
+class ClosedForm(Method[MeansAndTexts, tuple[Tensor, Tensor]]):
     """A class's score is the cosine to its mean in the whitened space, plus a weight times the cosine to its text.
 
     Both cosines are taken after centring, and divided by their spread over the training photos.
@@ -108,7 +108,7 @@ class ClosedForm(Method[Classes, tuple[Tensor, Tensor]]):
         # Scores are linear in the weight, so two passes over the photos serve every option.
         visual, truth, is_seen = scores(0), val.truth(words.labels), np.array([each in seen for each in words.labels])
         textual = scores(1) - visual
-        self.weights.fill_(max(TEXT_WEIGHTS, key=lambda weight: worth(visual + weight * textual, truth, is_seen)))
+        self.weights.fill_(max(TEXT_WEIGHTS, key=lambda weight: swept_auc(visual + weight * textual, truth, is_seen)))
 
     def _centred_texts(self, labels: Sequence[Label]) -> Tensor:
         known = {label: row for row, label in enumerate(self.context.vocabulary.labels)}
@@ -120,18 +120,18 @@ class ClosedForm(Method[Classes, tuple[Tensor, Tensor]]):
     def _image_sides(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         return self.space(pooled), F.normalize(pooled, dim=-1) - self.space.centre
 
-    def encode_labels(self, labels: Sequence[Label]) -> Classes:
+    def encode_labels(self, labels: Sequence[Label]) -> MeansAndTexts:
         place = {label: row for row, label in enumerate(self.context.vocabulary.seen)}
         rows, texts = self.context.numbers([place.get(label, -1) for label in labels]), self._centred_texts(labels)
         with torch.autocast(texts.device.type, enabled=False):
             means = torch.addmm(self.intercept, texts, self.slope)
         means[rows >= 0] = self.means[rows[rows >= 0]]
-        return Classes(means, texts, self.weights[(rows < 0).long()])
+        return MeansAndTexts(means, texts, self.weights[(rows < 0).long()])
 
-    def encode_images(self, features: Features, classes: Classes) -> tuple[Tensor, Tensor]:
+    def encode_images(self, features: Features, classes: MeansAndTexts) -> tuple[Tensor, Tensor]:
         return self._image_sides(features[self.reads[0]])
 
-    def score(self, images: tuple[Tensor, Tensor], classes: Classes, columns: Tensor) -> Tensor:
+    def score(self, images: tuple[Tensor, Tensor], classes: MeansAndTexts, columns: Tensor) -> Tensor:
         visual = cosine(images[0], classes.means[columns]) / self.spreads[0]
         textual = cosine(images[1], classes.texts[columns]) / self.spreads[1]
         return visual + classes.weights[columns] * textual

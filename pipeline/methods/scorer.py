@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.data.manifest import Label
 from pipeline.errors import PipelineError
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 from pipeline.features.source import Features, FeatureSource
 from pipeline.methods.base import Method
 
@@ -62,15 +62,15 @@ class Scorer:
         tops, choices = (torch.cat(part).cpu().numpy() for part in zip(*found))
         return finite(tops).astype(float), choices
 
-    def finalists(
+    def top_candidates(
         self,
         source: FeatureSource,
         truth: np.ndarray,
         seen: np.ndarray,
         tiers: Sequence[np.ndarray] = (),
         shortlist: int | None = None,
-    ) -> list[Finalists]:
-        """The photos' finalists. With `tiers` of unseen candidates: those with one tier let in, two, and so on."""
+    ) -> list[TopCandidates]:
+        """The photos' top candidates. With `tiers` of unseen candidates: those with one tier let in, two, and so on."""
         tiers = [tier for tier in tiers or [np.flatnonzero(~seen)] if len(tier)]
         scores, choices = self.best(source, [np.flatnonzero(seen), *tiers], shortlist)
         if not tiers:
@@ -78,7 +78,7 @@ class Scorer:
         rows = np.arange(len(scores))
         leaders = [1 + scores[:, 1:end].argmax(1) for end in range(2, scores.shape[1] + 1)]
         return [
-            Finalists(scores[:, 0], choices[:, 0], scores[rows, leader], choices[rows, leader], truth, seen[truth])
+            TopCandidates(scores[:, 0], choices[:, 0], scores[rows, leader], choices[rows, leader], truth, seen[truth])
             for leader in leaders
         ]
 

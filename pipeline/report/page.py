@@ -50,7 +50,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
                 evaluator = evaluator.in_world(world)
                 row.metrics[world] = evaluator.metrics(split)
                 if compositional and not evaluator.cross_validated(split):
-                    points = curve_points(evaluator.finalists(split)[1])
+                    points = curve_points(evaluator.top_candidates(split)[1])
                     curves[world].append(
                         Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], colour)
                     )

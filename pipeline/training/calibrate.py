@@ -10,8 +10,8 @@ from pipeline.data.manifest import Manifest
 from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.calibration import calibrate
 from pipeline.evaluation.candidates import EvaluationSet
-from pipeline.evaluation.curve import Finalists
-from pipeline.evaluation.metrics import Metrics, measure, worth
+from pipeline.evaluation.curve import TopCandidates
+from pipeline.evaluation.metrics import Metrics, measure, swept_auc
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.model import Model
@@ -57,7 +57,7 @@ def fit_calibration(model: Model, manifest: Manifest, held_out: HeldOut, photos:
     readers = [each.context for each in model.prototypes if each.context.backbone.has_text]
     if manifest.names and readers:
         named = Scorer(NameMatch(readers, manifest.names), words.labels).matrix(photos.source.subset(kept))
-        weight = max(WEIGHTS, key=lambda weight: worth(scores + weight * named, truth, seen))
+        weight = max(WEIGHTS, key=lambda weight: swept_auc(scores + weight * named, truth, seen))
         names = NamesFit(weight=weight, calibration=calibrate(scores + weight * named, truth, seen))
     # The prototypes need no bias for unseen classes, so all are calibrated as if seen.
     temperature = calibrate(held_out.prototypes[kept].astype(float), truth, np.ones_like(seen)).temperature
@@ -75,7 +75,7 @@ def summarize(model: Model, manifest: Manifest, held_out: HeldOut) -> tuple[Metr
     closed = EvaluationSet.of(manifest, held_out.rows, manifest.labels_in("train", "val"))
     place = {label: column for column, label in enumerate(every.labels)}
     scores = held_out.scores[:, [place[label] for label in closed.labels]]
-    metrics = measure(Finalists.of(scores, closed.truth, closed.seen), closed.words)
+    metrics = measure(TopCandidates.of(scores, closed.truth, closed.seen), closed.words)
     off_menu = held_out.prototypes.max(1) < model.off_menu_below
     parts = np.array_split(np.arange(len(every.rows)), 1 + held_out.scores.size // MOST_FITTED)
     answers = Answers.join(

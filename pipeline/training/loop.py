@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from pipeline.config import Schedule
 from pipeline.errors import Damaged, PipelineError
-from pipeline.evaluation.metrics import Metrics, merit
+from pipeline.evaluation.metrics import Metrics, auc_or_accuracy
 from pipeline.features.shards import ShardSource
 from pipeline.files import write_bytes
 from pipeline.methods.base import Fit, Loss, Method, Partners
@@ -81,7 +81,7 @@ def descend(
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
         metrics = validate() if validate and due else {}
         progress.history.append({"epoch": progress.epoch, "loss": mean_loss, "seconds": seconds, **metrics})
-        if not validate or (metrics and merit(metrics) >= merit(progress.best)):
+        if not validate or (metrics and auc_or_accuracy(metrics) >= auc_or_accuracy(progress.best)):
             progress.best_epoch, progress.best = progress.epoch, metrics
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
 
@@ -118,7 +118,11 @@ def descend(
             stepper.total.zero_()
             progress.epoch, progress.step = progress.epoch + 1, 0
             review(mean, time.monotonic() - started)
-            note = f", best validation {merit(progress.best):.1f} in epoch {progress.best_epoch}" if validate else ""
+            note = (
+                f", best validation {auc_or_accuracy(progress.best):.1f} in epoch {progress.best_epoch}"
+                if validate
+                else ""
+            )
             bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:
                 save()

@@ -175,7 +175,7 @@ class Trainer:
             photos = evaluation_set(self.manifest, "closed", "val")
             scorer = Scorer(method, photos.labels)
             return measure(
-                scorer.finalists(val.source, photos.truth, photos.seen, shortlist=shortlist)[0], photos.words
+                scorer.top_candidates(val.source, photos.truth, photos.seen, shortlist=shortlist)[0], photos.words
             )
 
         spare = training.source.hold(method.reads, memory_budget(self.hardware, self.config.compute.resident_gb))

@@ -11,7 +11,7 @@ from pipeline.api import PipelineError, score
 from pipeline.evaluation import metrics
 from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.calibration import calibrate, calibration_error
-from pipeline.evaluation.curve import Finalists
+from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.feasibility import feasibility
 from pipeline.evaluation.transduction import adapt
 
@@ -83,10 +83,10 @@ def test_the_best_bias_reaches_the_best_hm_and_intervals_narrow_with_more_images
     widths = []
     for images in (120, 1920):
         scores, truth, pairs, seen = problem(1, images)
-        finalists = Finalists.of(scores, truth, seen)
-        measured = metrics.measure(finalists, pairs, exact=True, bias=finalists.best_bias())
+        top_candidates = TopCandidates.of(scores, truth, seen)
+        measured = metrics.measure(top_candidates, pairs, exact=True, bias=top_candidates.best_bias())
         assert measured["hm_fixed"] == pytest.approx(measured["hm"])
-        low, high = metrics.intervals([finalists], pairs, [0.0])["attr"]
+        low, high = metrics.intervals([top_candidates], pairs, [0.0])["attr"]
         assert low < measured["attr"] < high
         widths.append(high - low)
     assert widths[0] / widths[1] == pytest.approx(4, rel=0.2)

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
 from pipeline.data.manifest import Label
-from pipeline.methods.best.ingredients.base import Classes, even_sample
+from pipeline.methods.best.ingredients.base import ClassTexts, even_sample
 from pipeline.methods.best.ingredients.counts import Plausibility, Prior
 from pipeline.methods.best.ingredients.photos import Neighbours
 from pipeline.methods.best.ingredients.texts import Hubs, Words
-from pipeline.methods.best.stacking import Round, helps, stack
+from pipeline.methods.best.stacking import ScoredPhotos, helps, stack
 from pipeline.methods.closed_form import ClosedFormSettings
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
@@ -27,7 +27,7 @@ def drawn():
     torch.manual_seed(0)
     texts, words = F.normalize(torch.randn(5, 8)), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [2, 0]])
     rows, truth = torch.tensor([0, 1, 2, 3, -1]), torch.tensor([0] * 200 + [1] * 90 + [3] * 10)
-    seen, every = (Classes(texts[:n], texts[:n], texts[:3], texts[:2], words[:n], rows[:n]) for n in (4, 5))
+    seen, every = (ClassTexts(texts[:n], texts[:n], texts[:3], texts[:2], words[:n], rows[:n]) for n in (4, 5))
     vectors, asked = F.normalize(torch.randn(300, 8) + texts[truth]), F.normalize(torch.randn(6, 8))
 
     def scores(kind):
@@ -83,7 +83,7 @@ def test_learned_words_compose_to_a_pair_that_had_no_photo():
 
     def classes(count):
         """All texts are the same, so they say nothing."""
-        return Classes(*(directions[[9] * size] for size in (count, count, 3, 2)), words[:count], rows[:count])
+        return ClassTexts(*(directions[[9] * size] for size in (count, count, 3, 2)), words[:count], rows[:count])
 
     (ingredient := Words(ClosedFormSettings())).fit(vectors[truth < 3], truth[truth < 3], classes(3))
     scores = ingredient.score(ingredient.encode_images(vectors), ingredient.encode_labels(classes(5)), torch.arange(5))
@@ -94,7 +94,7 @@ def test_learned_words_compose_to_a_pair_that_had_no_photo():
 def test_stacking_recovers_known_weights_and_gives_noise_none():
     scores, unseen = torch.randn(6000, 6, 3, generator=torch.manual_seed(0)), torch.arange(6) > 2
     truth = torch.multinomial((scores @ torch.tensor([1.5, 0.5, 0.0])).softmax(1), 1)[:, 0]
-    rounds = [Round(scores.permute(2, 0, 1), truth, unseen, 1.0)]
+    rounds = [ScoredPhotos(scores.permute(2, 0, 1), truth, unseen, 1.0)]
     (_, one), (weights, two), (_, three) = (
         stack(rounds, torch.arange(3) < count, torch.zeros(3)) for count in (1, 2, 3)
     )

@@ -270,13 +270,13 @@ def test_the_feasibility_filter_is_chosen_on_validation(project):
     table = feasibility(*(v.cpu().numpy() for v in evaluator.model.method.word_vectors()), photos.words[photos.seen])
     order = sorted(np.flatnonzero(~photos.seen), key=lambda column: -table[tuple(photos.words[column])])
     aucs = []
-    for count, finalists in enumerate(tried, 1):
+    for count, top_candidates in enumerate(tried, 1):
         allowed = np.where(photos.seen | np.isin(range(12), order[:count]), scores, -np.inf)
-        np.testing.assert_array_equal(finalists.unseen_choice, np.where(photos.seen, -np.inf, allowed).argmax(1))
+        np.testing.assert_array_equal(top_candidates.unseen_choice, np.where(photos.seen, -np.inf, allowed).argmax(1))
         aucs.append(score(allowed, photos.truth, photos.words, photos.seen)["auc"])
     assert len(tried) == 4 and evaluator.metrics("val")["auc"] == pytest.approx(max(aucs))
     chosen = max(index for index, auc in enumerate(aucs) if auc == max(aucs))
-    assert evaluator.finalists("test")[1] is evaluator.options("test")[1][chosen]
+    assert evaluator.top_candidates("test")[1] is evaluator.options("test")[1][chosen]
 
 
 def test_extra_knowledge_is_asked_for_and_marked(project, cli):

@@ -18,11 +18,11 @@ from pipeline.errors import PipelineError
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.ingredients.base import Classes, Ingredient
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient
 from pipeline.methods.best.ingredients.counts import Prior
-from pipeline.methods.best.rounds import HoldOut, Slot
+from pipeline.methods.best.rounds import Component, HoldOut
 from pipeline.methods.best.settings import BestSettings
-from pipeline.methods.best.stacking import Round, helps, spreads, stack
+from pipeline.methods.best.stacking import ScoredPhotos, helps, spreads, stack
 from pipeline.methods.best.wording import Wording
 from pipeline.methods.closed_form import ClosedFormSettings
 
@@ -48,7 +48,10 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         self.ridges = self.context.config.section(ClosedFormSettings)
         self._wordings = list(map(Wording, contexts))
         self.wordings = nn.ModuleList(self._wordings)
-        self._use({slot: INGREDIENTS[slot.ingredient](self.ridges) for slot in self._possible()}, torch.zeros(2, 0))
+        self._use(
+            {component: INGREDIENTS[component.ingredient](self.ridges) for component in self._possible()},
+            torch.zeros(2, 0),
+        )
         self.register_load_state_dict_pre_hook(Best._keep_saved)
 
     @classmethod
@@ -64,7 +67,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         words = self.context.vocabulary
         return len(words.seen) < len(words.labels) and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
 
-    def _possible(self) -> Iterator[Slot]:
+    def _possible(self) -> Iterator[Component]:
         quick = self.settings.quick
         for context, name in product(self.contexts, self.settings.ingredients):
             kind = INGREDIENTS[name]
@@ -74,23 +77,31 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             if (name == "plausibility" and not self._meets_open_world) or (quick and name in ("neighbours", "words")):
                 continue
             views = context.config.views if name == "means" and not quick else ["original"]
-            yield from (Slot(name, context.spec(view=view)) for view in views)
+            yield from (Component(name, context.spec(view=view)) for view in views)
 
-    def _use(self, ingredients: Mapping[Slot, Ingredient], weights: Tensor) -> None:
+    def _use(self, ingredients: Mapping[Component, Ingredient], weights: Tensor) -> None:
         if not ingredients:
             raise PipelineError("None of best.ingredients can be fitted with these backbones and settings. Add means.")
-        self.slots, self.reads = dict(ingredients), tuple(dict.fromkeys(slot.spec for slot in ingredients))
-        self.ingredients = nn.ModuleDict({slot.key: ingredient for slot, ingredient in ingredients.items()})
+        self.components, self.reads = (
+            dict(ingredients),
+            tuple(dict.fromkeys(component.spec for component in ingredients)),
+        )
+        self.ingredients = nn.ModuleDict({component.key: ingredient for component, ingredient in ingredients.items()})
         self.register_buffer("weights", weights)
 
     def _keep_saved(self, state: dict[str, Tensor], *_: object) -> None:
         state.update({key: value.to(self.context.hardware.device) for key, value in state.items()})
         saved = {key.split(".")[1] for key in state if key.startswith("ingredients.")}
-        self._use({slot: each for slot, each in self.slots.items() if slot.key in saved}, state["weights"])
+        self._use(
+            {component: each for component, each in self.components.items() if component.key in saved}, state["weights"]
+        )
 
-    def classes(self, labels: Sequence[Label]) -> dict[int, Classes]:
+    def classes(self, labels: Sequence[Label]) -> dict[int, ClassTexts]:
         """For each backbone in use."""
-        return {place: self._wordings[place].classes(labels) for place in {slot.spec.backbone for slot in self.slots}}
+        return {
+            place: self._wordings[place].classes(labels)
+            for place in {component.spec.backbone for component in self.components}
+        }
 
     def candidates(self) -> list[Label]:
         """The classes that held-out photos are ranked among."""
@@ -109,7 +120,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         compositional, labels = len(words.seen) < len(words.labels), self.candidates()
         truths = (self.context.numbers(data.train.truth(classes)) for classes in (words.seen, labels))
         hold_out = HoldOut(
-            list(self.slots), self.ridges, vectors, self.classes(words.seen), self.classes(labels), *truths
+            list(self.components), self.ridges, vectors, self.classes(words.seen), self.classes(labels), *truths
         )
 
         most, whole = max(256, MOST_SCORES // len(labels)), hold_out.fit(slice(None))
@@ -124,10 +135,10 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
                 "`best` chooses its blend on held-out photos. It needs validation photos, or two to train on."
             )
 
-        owners = [(slot, score) for slot, each in whole.items() for score in each.scores]
+        owners = [(component, score) for component, each in whole.items() for score in each.scores]
         weights, kept = self._choose([each.sample() for each in rounds], whole)
-        used = [index for index, (slot, _) in enumerate(owners) if slot in kept]
-        self._use({slot: each for slot, each in whole.items() if slot in kept}, weights[:, used])
+        used = [index for index, (component, _) in enumerate(owners) if component in kept]
+        self._use({component: each for component, each in whole.items() if component in kept}, weights[:, used])
         shown = (weights.mean(0) * spreads(rounds)).nan_to_num(0).tolist()
         fit = Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight})
         asked = np.concatenate([held for _, held in folds]) if folds else np.zeros(0)
@@ -154,15 +165,17 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             if held.any() and not held.all():
                 yield np.flatnonzero(~held), np.flatnonzero(held)
 
-    def _choose(self, rounds: Sequence[Round], fitted: Mapping[Slot, Ingredient]) -> tuple[Tensor, list[Slot]]:
+    def _choose(
+        self, rounds: Sequence[ScoredPhotos], fitted: Mapping[Component, Ingredient]
+    ) -> tuple[Tensor, list[Component]]:
         """Start from the first backbone's original view. Another feature, or a bulky ingredient, must clearly help."""
         numbers, owners = self.context.numbers, [(each, i) for each in fitted.values() for i in range(len(each.scores))]
         expected = numbers([0.0 if index else each.expected for each, index in owners])
         is_prior = numbers([isinstance(each, Prior) for each, _ in owners])
 
-        def weigh(slots: Sequence[Slot]) -> tuple[Tensor, Tensor]:
-            allowed = numbers([slot in slots for slot, each in fitted.items() for _ in each.scores])
-            shared = expected / len({slot.spec for slot in slots})
+        def weigh(components: Sequence[Component]) -> tuple[Tensor, Tensor]:
+            allowed = numbers([component in components for component, each in fitted.items() for _ in each.scores])
+            shared = expected / len({component.spec for component in components})
             weights, losses = stack(rounds, allowed, shared)
             # A split takes photos from the very classes that it tests. That must not count against common classes.
             if (perverse := is_prior & (weights.sum(0) < 0)).any():
@@ -170,7 +183,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             return weights, losses
 
         groups = (
-            [slot for slot, each in fitted.items() if (slot.spec, each.bulky) == key]
+            [component for component, each in fitted.items() if (component.spec, each.bulky) == key]
             for key in product(self.reads, (False, True))
         )
         kept, *extras = filter(None, groups)
@@ -180,9 +193,9 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
                 kept, (weights, losses) = kept + extra, tried
         return weights, kept
 
-    def _name(self, slot: Slot, score: str) -> str:
-        view = [] if slot.spec.view == "original" else [f"{slot.spec.view} view"]
-        backbone = [self.contexts[slot.spec.backbone].backbone.name] if len(self.contexts) > 1 else []
+    def _name(self, component: Component, score: str) -> str:
+        view = [] if component.spec.view == "original" else [f"{component.spec.view} view"]
+        backbone = [self.contexts[component.spec.backbone].backbone.name] if len(self.contexts) > 1 else []
         return ", ".join([score, *view, *backbone])
 
     def encode_labels(self, labels: Sequence[Label]) -> list[tuple[Any, Tensor]]:
@@ -190,18 +203,23 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         with torch.autocast(self.weights.device.type, enabled=False):
             classes = self.classes(labels)
             unseen = (next(iter(classes.values())).rows < 0).long()
-            weights = self.weights[unseen].split([len(each.scores) for each in self.slots.values()], dim=1)
-            sides = (each.encode_labels(classes[slot.spec.backbone]) for slot, each in self.slots.items())
+            weights = self.weights[unseen].split([len(each.scores) for each in self.components.values()], dim=1)
+            sides = (
+                each.encode_labels(classes[component.spec.backbone]) for component, each in self.components.items()
+            )
             return list(zip(sides, weights))
 
     def encode_images(self, features: Features, classes: list[tuple[Any, Tensor]]) -> list[Any]:
         with torch.autocast(self.weights.device.type, enabled=False):
-            return [each.encode_images(F.normalize(features[slot.spec], dim=-1)) for slot, each in self.slots.items()]
+            return [
+                each.encode_images(F.normalize(features[component.spec], dim=-1))
+                for component, each in self.components.items()
+            ]
 
     def score(self, images: list[Any], classes: list[tuple[Any, Tensor]], columns: Tensor) -> Tensor:
         total = torch.zeros((), device=columns.device)
         with torch.autocast(self.weights.device.type, enabled=False):
-            for ingredient, own, (side, weights) in zip(self.slots.values(), images, classes):
+            for ingredient, own, (side, weights) in zip(self.components.values(), images, classes):
                 for score, weight in zip(ingredient.score(own, side, columns), weights[columns].unbind(1)):
                     total = total + weight * score
         return total

@@ -15,7 +15,7 @@ MOST_SCORES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Round:
+class ScoredPhotos:
     """Photos that the ingredients had not seen, scored against some classes."""
 
     scores: Tensor
@@ -38,13 +38,13 @@ class Round:
         each = self.share / (counts[kind] * (counts > 0).sum())
         return each * F.cross_entropy(self.blended(weights, bias), self.truth, reduction="none")
 
-    def sample(self) -> "Round":
+    def sample(self) -> "ScoredPhotos":
         most = max(128, int(self.share * MOST_SCORES) // len(self.unseen))
         rows = torch.randperm(len(self.truth), generator=torch.Generator().manual_seed(0))[:most]
-        return Round(self.scores[:, rows], self.truth[rows], self.unseen, self.share)
+        return ScoredPhotos(self.scores[:, rows], self.truth[rows], self.unseen, self.share)
 
 
-def stack(rounds: Sequence[Round], allowed: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+def stack(rounds: Sequence[ScoredPhotos], allowed: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """The weights [2, S] of the `allowed` scores, and every photo's share of the loss under them.
 
     Each round has its own bias for unseen classes, since evaluation sweeps that bias and calibration fits it later.
@@ -71,7 +71,7 @@ def stack(rounds: Sequence[Round], allowed: Tensor, expected: Tensor) -> tuple[T
         return weights(), losses()
 
 
-def spreads(rounds: Sequence[Round]) -> Tensor:
+def spreads(rounds: Sequence[ScoredPhotos]) -> Tensor:
     """[S] how much each score varies among one photo's candidates. One that does not vary gets no weight."""
     spread = torch.stack([each.scores.var(2, correction=0).mean(1) for each in rounds]).mean(0).sqrt()
     return torch.where(spread > 1e-6, spread, torch.inf)

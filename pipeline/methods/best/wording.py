@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Label
 from pipeline.methods.base import Context
-from pipeline.methods.best.ingredients.base import Classes
+from pipeline.methods.best.ingredients.base import ClassTexts
 from pipeline.methods.best.settings import BestSettings
 
 SUBJECTS = (
@@ -46,7 +46,7 @@ class Wording(nn.Module):
     def _own(self) -> list[str]:
         return [PLAIN] if self.subject < 0 else [PLAIN, f"{PLAIN}, a type of {SUBJECTS[self.subject]}"]
 
-    def classes(self, labels: Sequence[Label]) -> Classes:
+    def classes(self, labels: Sequence[Label]) -> ClassTexts:
         words, numbers = self.context.vocabulary.widened(labels), self.context.numbers
         seen, places = {label: row for row, label in enumerate(words.seen)}, numbers(words.number(labels))
         templates = self.settings.templates or self._own
@@ -56,4 +56,6 @@ class Wording(nn.Module):
         )
         attributes = self._embed([PLAIN if self.subject < 0 else f"{PLAIN} {SUBJECTS[self.subject]}"], words.attributes)
         leaning = F.normalize(texts + self.settings.object_weight * objects[places[:, 1]], dim=-1)
-        return Classes(texts, leaning, attributes, objects, places, numbers([seen.get(label, -1) for label in labels]))
+        return ClassTexts(
+            texts, leaning, attributes, objects, places, numbers([seen.get(label, -1) for label in labels])
+        )

@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 PAIRS_AT_ONCE = 16_384
 
 
-class Classes(NamedTuple):
+class WordEmbeddings(NamedTuple):
     w: Triple
     """w_a [A, width], w_o [O, width] and w_c [P, width]."""
     words: Tensor
     """[P, 2] each pair's row in w_a and in w_o."""
 
 
-class HdaOe(Method[Classes, Triple]):
+class HdaOe(Method[WordEmbeddings, Triple]):
     sections = (HdaOeSettings,)
     vectors: Tensor
 
@@ -155,21 +155,21 @@ class HdaOe(Method[Classes, Triple]):
         base = settings.alpha * total(f, Triple._fields)
         return base + settings.beta * total(self.sdde(f, self.embeddings), settings.losses) if settings.losses else base
 
-    def encode_labels(self, labels: Sequence[Label]) -> Classes:
+    def encode_labels(self, labels: Sequence[Label]) -> WordEmbeddings:
         known, words = self.context.vocabulary, self.context.vocabulary.widened(labels)
         attributes = self._prototypes(0, words.attributes[len(known.attributes) :])
         objects = self._prototypes(1, words.objects[len(known.objects) :])
         places = self.context.numbers(words.number(labels))
-        return Classes(Triple(attributes, objects, self._pair_prototypes(attributes, objects, places)), places)
+        return WordEmbeddings(Triple(attributes, objects, self._pair_prototypes(attributes, objects, places)), places)
 
-    def encode_images(self, features: Features, classes: Classes) -> Triple:
+    def encode_images(self, features: Features, classes: WordEmbeddings) -> Triple:
         """Cosines to every attribute and object, and the pair embedding. A space without Eq. 10's loss keeps f."""
         f = self._embed(features[self.reads[0]])
         refined = zip(Triple._fields, self.sdde(f, self.embeddings), f)
         attribute, object_, pair = (new if space in self.settings.losses else old for space, new, old in refined)
         return Triple(cosine(attribute, classes.w.attribute), cosine(object_, classes.w.object), pair)
 
-    def score(self, images: Triple, classes: Classes, columns: Tensor) -> Tensor:
+    def score(self, images: Triple, classes: WordEmbeddings, columns: Tensor) -> Tensor:
         """Eq. 13, over τ so that it is a logit."""
         attributes, objects = classes.words[columns].unbind(-1)
         pairs = cosine(images.pair, classes.w.pair[columns])

@@ -13,7 +13,7 @@ from pipeline.methods.closed_form import ClosedFormSettings
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassTexts:
     """Some classes, as an ingredient is told of them."""
 
     texts: Tensor
@@ -55,11 +55,11 @@ class Ingredient(nn.Module, ABC):
         return super().__getattr__(name)
 
     @abstractmethod
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         """`truth` [N] are places in `seen`, some of which may have no photo."""
 
     @abstractmethod
-    def encode_labels(self, classes: Classes) -> Any: ...
+    def encode_labels(self, classes: ClassTexts) -> Any: ...
 
     def encode_images(self, vectors: Tensor) -> Any:
         return vectors

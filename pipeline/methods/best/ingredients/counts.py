@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pipeline.methods.best.ingredients.base import Classes, Ingredient, lookup
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, lookup
 
 
 class Prior(Ingredient):
@@ -13,12 +13,12 @@ class Prior(Ingredient):
 
     scores, reads_photo = ("photo count",), False
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         counts = truth.bincount(minlength=len(seen.rows))
         logs = counts.clamp(min=1).log()
         self.keep(logs=(logs - logs[counts > 0].mean()) * (counts > 0))
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         return lookup(self.logs, classes.rows)
 
 
@@ -27,11 +27,11 @@ class Plausibility(Ingredient):
 
     scores, reads_photo = ("word counts",), False
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         for name, texts, places in zip(("attributes", "objects"), (seen.attributes, seen.objects), seen.words.T):
             self.keep(**{name: places[truth].bincount(minlength=len(texts)).log1p()})
         self.keep(counts=truth.bincount(minlength=len(seen.rows)))
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         words = lookup(self.attributes, classes.words[:, 0]) + lookup(self.objects, classes.words[:, 1])
         return (words - self.attributes.mean() - self.objects.mean()) * (lookup(self.counts, classes.rows) == 0)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.methods.best.ingredients.base import Classes, Ingredient, even_sample, lookup
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, even_sample, lookup
 from pipeline.methods.prototypes import regress
 from pipeline.methods.whitening import Moments, Whitening
 
@@ -16,7 +16,7 @@ MOST_NEIGHBOURS = 32_768
 class Whitened(Ingredient):
     """It works in the space that is whitened by how much the photos of one class vary."""
 
-    def fit_space(self, vectors: Tensor, truth: Tensor, seen: Classes) -> Moments:
+    def fit_space(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> Moments:
         moments = Moments.of(vectors.split(4096), truth.cpu(), len(seen.rows))
         space = Whitening(vectors.shape[1]).fit(moments, self.ridges.covariance_ridge).to(vectors.device)
         self.keep(centre=space.centre, whitening=space.whitening)
@@ -31,7 +31,7 @@ class Means(Whitened):
 
     scores, expected = ("class means",), 1.5
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         moments = self.fit_space(vectors, truth, seen)
         counts, means = moments.counts.to(vectors), moments.means.to(vectors) - self.centre
         text_centre = seen.leaning[counts > 0].mean(0)
@@ -40,7 +40,7 @@ class Means(Whitened):
         )
         self.keep(sums=means * counts[:, None], text_centre=text_centre, slope=slope, intercept=intercept)
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         predicted = F.normalize(classes.leaning - self.text_centre, dim=-1) @ self.slope + self.intercept
         return F.normalize((lookup(self.sums, classes.rows) + TEXT_PHOTOS * predicted) @ self.whitening, dim=-1)
 
@@ -53,13 +53,13 @@ class Neighbours(Whitened):
 
     scores, bulky = ("nearest photo",), True
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         self.fit_space(vectors, truth, seen)
         rows = even_sample(truth, MOST_NEIGHBOURS)
         pictured, owners = truth[rows].unique(return_inverse=True)
         self.keep(photos=super().encode_images(vectors[rows]), owners=owners, pictured=pictured)
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         """[P] each class's column in `encode_images`, whose last is for those without photos."""
         places = torch.searchsorted(self.pictured, classes.rows)
         return torch.where(torch.isin(classes.rows, self.pictured), places, len(self.pictured))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.methods.best.ingredients.base import Classes, Ingredient, even_sample, lookup
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, even_sample, lookup
 
 
 class Text(Ingredient):
@@ -13,11 +13,11 @@ class Text(Ingredient):
     scores, expected = ("class text", "attribute text", "object text"), 0.5
     needs_text = True
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         centres = torch.stack([texts.mean(0) for texts in (seen.texts[truth.unique()], seen.attributes, seen.objects)])
         self.keep(centre=vectors.mean(0), text_centres=centres)
 
-    def encode_labels(self, classes: Classes) -> tuple[list[Tensor], Tensor]:
+    def encode_labels(self, classes: ClassTexts) -> tuple[list[Tensor], Tensor]:
         texts = (classes.texts, classes.attributes, classes.objects)
         return [F.normalize(each - centre, dim=-1) for each, centre in zip(texts, self.text_centres)], classes.words
 
@@ -38,7 +38,7 @@ class Hubs(Ingredient):
     scores, needs_text = ("text's match to other photos",), True
     PHOTOS = 1024
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         rows = even_sample(truth, self.PHOTOS)
         self.keep(photos=F.normalize(vectors[rows] - vectors.mean(0), dim=-1), owners=truth[rows])
         self.keep(text_centre=seen.texts[truth.unique()].mean(0))
@@ -49,7 +49,7 @@ class Hubs(Ingredient):
         others = cosines.masked_fill(rows[:, None] == self.owners, -1)
         return others.topk(max(1, len(self.photos) // 100)).values.mean(1)
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         return torch.cat(list(map(self._matches, classes.texts.split(4096), classes.rows.split(4096)))) - self.usual
 
 
@@ -63,7 +63,7 @@ class Words(Ingredient):
     RATE, SCALE, BATCH, LEAST_STEPS = 2e-3, 100.0, 128, 100
 
     @torch.enable_grad()
-    def fit(self, vectors: Tensor, truth: Tensor, seen: Classes) -> None:
+    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
         """Adam on seeded batches, for two epochs or `LEAST_STEPS`, with a rate that falls to zero."""
         shapes = {"attributes": seen.attributes, "objects": seen.objects}
         offsets = {name: torch.zeros_like(like, requires_grad=True) for name, like in shapes.items()}
@@ -81,9 +81,9 @@ class Words(Ingredient):
         self.keep(**{name: offset.detach() for name, offset in offsets.items()})
         self.keep(centre=self._moved(seen)[~absent].mean(0))
 
-    def _moved(self, classes: Classes) -> Tensor:
+    def _moved(self, classes: ClassTexts) -> Tensor:
         attributes, objects = map(lookup, (self.attributes, self.objects), classes.words.T)
         return classes.texts + attributes + objects
 
-    def encode_labels(self, classes: Classes) -> Tensor:
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
         return self._moved(classes) - self.centre
