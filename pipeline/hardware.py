@@ -1,13 +1,10 @@
 """Where models run, and in which precision."""
 
-import ctypes
 import logging
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,18 +22,6 @@ T = TypeVar("T")
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks.
-
-    By default it returns each one to the system, and the page faults then cost a sixth of a forward pass on a CPU.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, value in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
@@ -69,7 +54,6 @@ class Hardware:
         if device != "cpu" and not getattr(torch, device).is_available():
             why = why_no_gpu() or "torch sees no such GPU"
             raise PipelineError(f"compute.device is {device}, but {why}. Leave it at auto to use the CPU.")
-        keep_freed_memory()
         capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
         return cls(torch.device(device), half=capable and precision != "float32")
 

@@ -25,6 +25,7 @@ from pipeline.cli import (
 )
 from pipeline.cli.common import printable
 from pipeline.errors import PipelineError
+from pipeline.process import take_over_process
 
 
 class Stderr(logging.Handler):
@@ -34,7 +35,6 @@ class Stderr(logging.Handler):
 
 class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        atexit.register(gc.freeze)  # Taking torch's objects apart at exit costs most of a second.
         log = logging.getLogger("pipeline")
         log.handlers, log.propagate = [Stderr()], False
         log.setLevel(logging.INFO)
@@ -55,6 +55,7 @@ class Commands(click.Group):
 @click.version_option(package_name="pipeline")
 def main() -> None:
     """Recognise attribute-object compositions never seen in training, and the dishes of a menu."""
+    take_over_process(keep_memory=click.get_current_context().invoked_subcommand != "serve")
 
 
 for command in (

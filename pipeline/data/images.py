@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,9 +26,6 @@ LITTER = re.compile(
 """Hidden files, and the folders that archivers, NAS boxes and recycle bins leave among photos."""
 TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2))))
 """What undoes each EXIF orientation."""
-
-# Pillow warns of broken metadata, which is ignored here, and of large pictures, for which MAX_PIXELS is stricter.
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class Unreadable(PipelineError):

@@ -73,11 +73,19 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     model.load_state_dict({key: tensors[key].to(like.dtype) for key, like in wanted.items()}, assign=True)
 
 
-def quiet_transformers() -> None:
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
     from transformers.utils import logging
 
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
 
 
 def from_pretrained(
@@ -88,8 +96,7 @@ def from_pretrained(
     With a `probe` that runs the model, tensors may be lacking if the model never uses them. They are set to NaN,
     which would reach the output if it did.
     """
-    quiet_transformers()
-    with loading(weights.name), torch.no_grad():
+    with loading(weights.name), quiet_transformers(), torch.no_grad():
         model, report = model_class.from_pretrained(
             weights.path, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )

@@ -22,6 +22,7 @@ from pipeline.errors import PipelineError, first_line
 from pipeline.hardware import Hardware, cores
 from pipeline.precompute.tasks import Task
 from pipeline.precompute.worker import Job, Report, release_models, run_task
+from pipeline.process import take_over_process
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +102,8 @@ def connect(compute: Compute) -> Iterator[Any]:
                 cluster = _local_cluster(compute)
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
+            if not cluster.scheduler_address.startswith("inproc"):
+                client.run(take_over_process)
         yield client
 
 

@@ -194,3 +194,15 @@ def test_predicting_imports_neither_the_trainer_nor_dask_nor_a_text_tower(cantee
     name, *modules = subprocess.check_output(line, text=True).split()
     assert name == "soup"
     assert not {"pipeline.training", "pipeline.precompute", "dask", "transformers", "onnx"} & set(modules)
+
+
+def test_the_library_leaves_the_process_as_it_was(canteen):
+    script = """if True:
+        import ctypes, sys, warnings, torch
+        library = ctypes.CDLL
+        ctypes.CDLL = lambda name, *rest, **options: library(name, *rest, **options) if name else sys.exit("libc")
+        import pipeline
+        pipeline.Recognizer.load(sys.argv[1]).predict(sys.argv[2])
+        print([each for each in warnings.filters if "PIL" in str(each)])"""
+    line = [sys.executable, "-c", script, canteen.train("best"), canteen.folder / "photos/soup/0.png"]
+    assert subprocess.check_output(line, text=True) == "[]\n"

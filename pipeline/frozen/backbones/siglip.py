@@ -148,7 +148,7 @@ class Text(TextTower):
                 self.blocks = nn.ModuleList(Block(config) for _ in range(config["num_hidden_layers"]))
                 self.final_layer_norm, self.head = _norm(config), nn.Linear(width, backbone.width)
             _load(self, backbone, "text_model.")
-            quiet_transformers()
+        with loading(backbone.name), quiet_transformers():
             self.tokenizer = AutoTokenizer.from_pretrained(backbone.weights.path, trust_remote_code=False)
         self.longest = config["max_position_embeddings"] - 1
 
