@@ -16,6 +16,7 @@ import xxhash
 from tqdm import tqdm
 
 from pipeline.errors import PipelineError
+from pipeline.seal import seal
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +78,9 @@ def json_bytes(value: Any, indent: int | None = 2) -> bytes:
     return (json.dumps(value, indent=indent) + "\n").encode()
 
 
-def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_bytes(path, json_bytes(value, indent))
+def write_json(path: Path, value: Any, kind: str) -> None:
+    """`kind` says what the file is, to a later command that would replace it."""
+    write_bytes(path, seal(kind, json_bytes(value)))
 
 
 def read_json(path: Path) -> Any:

@@ -1,7 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so `--help` is instant."""
 
-import atexit
-import gc
 import logging
 from typing import Any
 

@@ -19,7 +19,7 @@ SHOWN_FOR_RECEIPT = 10
 @common.json_option
 def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
-    outputs.claim(receipt, outputs.is_receipt)
+    outputs.claim(receipt, "receipt")
     settings = common.gather(**flags)
     from pipeline.features.catalog import precompute_config
     from pipeline.files import write_json
@@ -43,6 +43,6 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     ]
     common.emit(report, as_json, "\n".join(lines))
     if receipt:
-        write_json(receipt, {"digest": digest})
+        write_json(receipt, {"digest": digest}, "receipt")
     elif problems:
         raise SystemExit(1)

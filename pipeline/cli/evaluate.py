@@ -41,8 +41,8 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Measure a run: S, U, HM and AUC, and how often `predict` is right."""
-    outputs.claim(out, outputs.is_metrics)
-    outputs.claim(curve, outputs.is_curve)
+    outputs.claim(out, "metrics")
+    outputs.claim(curve, "curve")
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
     folder, settings = common.find_run(stage, run, runs), common.gather(config, assignments)
@@ -63,10 +63,10 @@ def evaluate(
             whole = evaluator.metrics(split, detailed, dishes=True)
             where = "cross-validated" if evaluator.cross_validated(split) else f"{protocol.world} world, {split} split"
             if curve:
-                write_json(curve, curve_points(evaluator.top_candidates(split)[1]))
+                write_json(curve, curve_points(evaluator.top_candidates(split)[1]), "curve")
     metrics = {key: value for key, value in whole.items() if detailed or key not in DETAILS}
     if out:
-        write_json(out, metrics)
+        write_json(out, metrics, "metrics")
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
     lines = [", ".join([opened.record.stage, where, *marks]), common.metrics_text(metrics), *_details(whole, detailed)]
     common.emit(metrics, as_json, "\n".join(lines))

@@ -21,7 +21,7 @@ from pipeline.cli import common
 @common.json_option
 def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """Compute masks, depth maps and tokens into the cache."""
-    outputs.claim(receipt, outputs.is_receipt)
+    outputs.claim(receipt, "receipt")
     settings = common.gather(**flags)
     from pipeline.precompute.run import precompute
 

@@ -18,7 +18,7 @@ def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path
 
     By default: the last run of every stage, on the dataset that was trained last.
     """
-    outputs.claim(out, outputs.is_report)
+    outputs.claim(out, "report")
     from pipeline.report.page import write_report
     from pipeline.runs.last import last_run, last_runs
     from pipeline.runs.run import Run

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from pipeline.data.images import Unreadable, peek, read_file
 from pipeline.errors import PipelineError
-from pipeline.files import digest_bytes, read_json, write_json
+from pipeline.files import digest_bytes, json_bytes, read_json, write_bytes
 
 BLOCK = 256
 
@@ -75,7 +75,7 @@ class Fingerprints(dict[str, Fingerprint]):
 
     def save(self) -> None:
         if self._memory and self._changed:
-            write_json(self._memory, {path: entry for path, entry in self.items() if entry.stamp}, indent=None)
+            write_bytes(self._memory, json_bytes({path: entry for path, entry in self.items() if entry.stamp}, None))
             self._changed = False
 
     def changed(self, digests: dict[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from pipeline.config import merge
 from pipeline.errors import choose
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.metrics import intervals, measure, paired_difference
-from pipeline.experiments.description import Experiments
+from pipeline.experiments.description import Experiments, Table
 from pipeline.experiments.render import markdown, plot
 from pipeline.experiments.results import MeasuredRow, MeasuredTable, Summary
 from pipeline.features.catalog import find_dataset
 from pipeline.files import json_bytes, write_files
-from pipeline.outputs import claim, json_with
+from pipeline.outputs import claim
+from pipeline.seal import seal
 from pipeline.store.cache import Cache
 from pipeline.training.train import train
 
@@ -30,7 +32,9 @@ def run_table(
     """Runs are shared by content, so rows that have stages in common train them once, across tables too."""
     table, cache = choose("table", name, experiments.tables), Cache(root)
     paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "svg")}
-    claim(paths["json"], json_with("title", "dataset", "backbone", "rows"), [paths["md"], paths["svg"]])
+    for kind, path in paths.items():
+        if not (kind != "json" and _from_unsealed_table(path, paths["json"], table)):
+            claim(path, "table")
     measured: list[MeasuredRow] = []
     top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
     with cache.reading():
@@ -64,8 +68,21 @@ def run_table(
     whole = MeasuredTable(title=table.title, dataset=manifest.name, backbone=backbone, rows=measured)
     text = markdown(whole, worlds, table.columns, table.against)
     files = {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True)), paths["md"]: text.encode()}
-    write_files(files | ({paths["svg"]: plot(whole, worlds, table.sweep).encode()} if table.sweep else {}))
+    files |= {paths["svg"]: plot(whole, worlds, table.sweep).encode()} if table.sweep else {}
+    write_files({path: seal("table", content) for path, content in files.items()})
     return whole, text
+
+
+def _from_unsealed_table(path: Path, figures: Path, table: Table) -> bool:
+    """Whether a file is what an earlier release made of the figures beside it."""
+    with suppress(OSError, ValueError):
+        old, text = MeasuredTable.model_validate_json(figures.read_bytes()), path.read_text()
+        worlds = [world for world in table.worlds if any(world in row.worlds for row in old.rows)]
+        return text in (
+            markdown(old, worlds, table.columns, table.against),
+            table.sweep and plot(old, worlds, table.sweep),
+        )
+    return False
 
 
 def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[float]) -> dict[str, Summary]:

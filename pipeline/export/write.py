@@ -14,14 +14,15 @@ from pipeline.errors import PipelineError
 from pipeline.export.graph import build_graph, input_frame
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.shards import ShardSource
-from pipeline.files import digest_file, write_files
+from pipeline.files import digest_file, json_bytes, write_files
 from pipeline.menu.menu import Menu
-from pipeline.outputs import claim, json_with
+from pipeline.outputs import claim, refuse_to_replace
 from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import Model
 from pipeline.results import Export
 from pipeline.runs.run import Run
-from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, Exported, Resize, is_sealed, seal
+from pipeline.seal import seal
+from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, Exported, Resize, is_our_graph, sealed_graph
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,9 @@ NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 def export(
     run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
 ) -> Export:
-    claim(out / DESCRIPTION, json_with("format_version", "size", "resize", "labels"), [out / GRAPH])
-    if (out / GRAPH).exists() and not is_sealed(out / GRAPH):
-        raise PipelineError(f"{out / GRAPH} exists, and this command did not write it. Move it, or name another place.")
+    claim(out / DESCRIPTION, "description")
+    if not ((out / GRAPH).is_file() and is_our_graph(out / GRAPH)):
+        refuse_to_replace(out / GRAPH)
     model = Model.load(run, {**settings, "compute.device": "cpu", "precision": "float32"})
     if views := sorted({spec.view for spec in model.reads} - {"original"}):
         raise PipelineError(
@@ -59,11 +60,11 @@ def export(
     )
     graph = build_graph(classifier, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
-    content = seal(graph.SerializeToString())
+    content = sealed_graph(graph.SerializeToString())
     del graph
     found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
     agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache))
-    write_files({out / DESCRIPTION: description.model_dump_json(indent=2).encode(), out / GRAPH: content})
+    write_files({out / DESCRIPTION: seal("description", json_bytes(description.model_dump())), out / GRAPH: content})
     return Export(str(out), len(content), len(pictures), agreement, shift)
 
 

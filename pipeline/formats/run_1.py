@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,11 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.data.manifest import Label
-from pipeline.errors import Damaged
 from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.closed_form import ClosedForm
 from pipeline.runs.record import ExampleWeights
-from pipeline.store.tensors import load_tensors
 
 SHOTS = (1, 5)
 
@@ -32,18 +29,6 @@ class Best1(ClosedForm):
         words = self.context.vocabulary.widened(labels)
         by_object = ensemble(settings.object_templates, words.objects)[[place for _, place in words.number(labels)]]
         return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
-
-
-def read_additions(path: Path, weights: str) -> dict[Label, np.ndarray]:
-    """Each added dish, with the pooled vectors of its examples. `weights` is the digest of the run's backbone."""
-    advice = "Restore it from a copy, or delete it and add its dishes again."
-    tensors, notes = load_tensors(path, advice)
-    try:
-        if notes["weights"] == weights:
-            return {Label(*pair): tensors[str(index)].numpy() for index, pair in enumerate(notes["pairs"])}
-    except (KeyError, TypeError):
-        pass
-    raise Damaged(f"{path} is damaged, or was made with another backbone. {advice}")
 
 
 def apply_examples(

@@ -39,7 +39,7 @@ def download(repository: str) -> Path:
         return begun
     if _hub_answers(repository):
         with suppress(OSError, PipelineError):
-            write_json(note, [str(path) for path in folder.iterdir()])
+            write_json(note, [str(path) for path in folder.iterdir()], "download")
     return folder
 
 

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.errors import PipelineError, first_line
-from pipeline.files import digest_bytes, digest_value, user_cache, write_bytes
+from pipeline.files import digest_value, user_cache, write_bytes
 from pipeline.frozen.backbones import load_image_encoder
 from pipeline.frozen.description import Backbone
+from pipeline.seal import seal, unseal
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,7 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
     """The graph of `load()(pixels, *arguments)`, from `pixels` to `output0` and so on. It is made once a machine."""
     path = user_cache() / "graphs" / digest_value([VERSION, identity, size, int8, arguments])
     with suppress(OSError):
-        kept = path.read_bytes()
-        if digest_bytes(graph := kept[32:]).encode() == kept[:32]:
+        if graph := unseal("graph", path.read_bytes()):
             return graph
     log.info("Converting a model to ONNX%s; later commands reuse it", " in int8" if int8 else "")
     model, pixels = load().eval().requires_grad_(False), sample_pixels(size)
@@ -91,7 +91,7 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
 
         graph = quantize(graph, [{"pixels": part.numpy()} for part in pixels.split(1)])
     with suppress(OSError, PipelineError):  # Keeping it only saves time.
-        write_bytes(path, digest_bytes(graph).encode() + graph)
+        write_bytes(path, seal("graph", graph))
     return graph
 
 

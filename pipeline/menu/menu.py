@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from pipeline.data.manifest import MAX_LABEL, Label, as_spelt, spelling_key, tidy
 from pipeline.errors import Damaged, PipelineError, some
 from pipeline.files import digest_value, locked
-from pipeline.formats.run_1 import read_additions
-from pipeline.runs.run import ADDITIONS, LOCK, MENU, Run
+from pipeline.formats.tensors import read_additions
+from pipeline.runs.run import LOCK, MENU, Run
 from pipeline.store.journal import Journal
 
 
@@ -90,9 +90,8 @@ class Menu:
         self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
         self.texts: list[dict[str, str]] = [{} for _ in run.record.backbones]
         self._unsaved: list[Change] = []
-        if (run.path / ADDITIONS).exists():
-            for label, vectors in read_additions(run.path / ADDITIONS, run.record.backbones[0].weights.digest).items():
-                self._apply(Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors))))
+        for label, vectors in read_additions(run.path, run.record.backbones[0].weights.digest).items():
+            self._apply(Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors))))
         self._catch_up()
 
     def __iter__(self) -> Iterator[Item]:

@@ -85,7 +85,7 @@ def precompute(
             _tidy(cache, work.wanted, shard_size)
             digests |= {entry.header.shelves[each.name]: digest_value(entry.keys[each.name]) for each in work.wanted}
     if receipt:
-        write_json(receipt, digests)
+        write_json(receipt, digests, "receipt")
     if report.flags["flat"]:
         log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
     faults = {image: str(report.faults.get(image) or scanned.prints[image].fault) for image in entry.skipped}

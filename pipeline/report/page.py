@@ -17,6 +17,7 @@ from pipeline.files import digest_value, write_bytes
 from pipeline.report.gallery import gallery
 from pipeline.report.plots import COLOURS, Line, chart
 from pipeline.runs.run import Run
+from pipeline.seal import seal
 from pipeline.store.cache import Cache
 
 GRID_ATTRIBUTES, GRID_OBJECTS, CONFUSIONS, DISHES = 30, 72, 10, 100
@@ -88,7 +89,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
         confusions=[(names[a], names[b], n, int(counts[a])) for (a, b), n in mistakes.most_common(CONFUSIONS)],
         gallery=cards,
     )
-    write_bytes(out, page.encode(errors="replace"))
+    write_bytes(out, seal("report", page.encode(errors="replace")))
 
 
 def _test_set(run: Run) -> str:

@@ -12,12 +12,9 @@ log = logging.getLogger(__name__)
 
 
 def _read(runs: Path) -> dict[str, str]:
-    def is_listing(content: bytes) -> bool:
-        return all(f"/{stage}-" in str(folder) for stage, folder in json.loads(content).items())
-
     if not (path := runs / "last.json").exists():
         return {}
-    if not is_ours(path, is_listing):
+    if not is_ours(path, "last"):
         raise Damaged(f"{path} is damaged, or is not ours. Move it away, and name the run with --run or train again.")
     return json.loads(path.read_bytes())
 
@@ -25,7 +22,7 @@ def _read(runs: Path) -> dict[str, str]:
 def note_last(runs: Path, stage: str, run: Path) -> None:
     with locked(runs / "last.lock"):
         others = {name: folder for name, folder in _read(runs).items() if name != stage}
-        write_json(runs / "last.json", others | {stage: str(run.relative_to(runs))})
+        write_json(runs / "last.json", others | {stage: str(run.relative_to(runs))}, "last")
 
 
 def last_runs(runs: Path) -> dict[str, Path]:

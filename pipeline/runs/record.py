@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,11 +11,13 @@ from pipeline.data.manifest import Label, Vocabulary
 from pipeline.errors import Damaged, PipelineError
 from pipeline.evaluation.calibration import Calibration
 from pipeline.evaluation.metrics import Metrics
-from pipeline.files import digest_bytes, json_bytes
+from pipeline.files import json_bytes
+from pipeline.formats.records import upgraded_record
 from pipeline.frozen.description import Backbone
 from pipeline.methods.registry import STAGES
+from pipeline.seal import has_seal, is_whole, seal
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
 
 
@@ -75,48 +76,20 @@ class Record(Stored):
     """The digest of `model.safetensors`. Format 1 has none."""
 
     def as_bytes(self) -> bytes:
-        """JSON that begins with the digest of all its other bytes."""
-        rest = json_bytes(self.model_dump(mode="json"), indent=None)[1:]
-        return _opening(rest) + rest
+        return seal("run", json_bytes(self.model_dump(mode="json"), indent=None))
 
     @classmethod
     def load(cls, path: Path) -> "Record":
         content = path.read_bytes()
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            saved, start = json.loads(content), len(_opening(b""))
-            intact = saved.pop("checksum", None) is None or content[:start] == _opening(content[start:])
-            if intact and (version := saved["format_version"]) > FORMAT_VERSION:
+            saved, whole = json.loads(content), is_whole("run", content)
+            if (version := saved["format_version"]) > FORMAT_VERSION and (whole or not has_seal(content)):
                 raise PipelineError(
                     f"The run {path.parent} has format version {version}; this release reads {FORMAT_VERSION}. "
                     "Upgrade pipeline."
                 )
-            if intact and (version == 1 or content[:start] == _opening(content[start:])):
-                record = cls.model_validate(_from_format_1(saved) if version == 1 else saved)
-                if record.stage in STAGES and record.vocabulary == Vocabulary.of(
-                    record.vocabulary.seen, record.vocabulary.labels
-                ):
-                    return record
+            record = cls.model_validate(saved if whole else upgraded_record(saved, content))
+            words = record.vocabulary
+            if record.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
+                return record
         raise Damaged(f"{path} is damaged. {RETRAIN}")
-
-
-def _opening(rest: bytes) -> bytes:
-    return f'{{"checksum": "{digest_bytes(rest)}", '.encode()
-
-
-def _from_format_1(saved: Any) -> Any:
-    words, fitted = saved.pop("vocabulary"), saved.pop("fitted")
-    words["labels"], names = words.pop("pairs"), {Label(*label): name for label, name in saved["names"]}
-    named = fitted.get("names")
-    saved["settings"]["prompts"]["form"] = "tokens"
-    saved["backbones"] = [saved.pop("backbone")]
-    return saved | {
-        "method_version": 1,
-        "vocabulary": words,
-        "spellings": [names.get(label, str(label)) for label in (Label(*pair) for pair in words["labels"])],
-        "chosen": {},
-        "calibrated": {
-            "plain": fitted["plain"]["calibration"],
-            "names": named and {"weight": named["weight"], "calibration": named["calibration"]},
-            "examples": {kind == "names": fit["examples"] for kind, fit in fitted.items()},
-        },
-    }

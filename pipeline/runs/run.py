@@ -6,19 +6,19 @@ from functools import cached_property
 from pathlib import Path
 
 import yaml
+from safetensors.torch import load
 from torch import Tensor
 
 from pipeline.errors import Damaged, PipelineError
 from pipeline.features.entry import Entry
-from pipeline.files import UNFINISHED, digest_bytes, digest_file, json_bytes, write_files
-from pipeline.outputs import is_ours, json_with
+from pipeline.files import UNFINISHED, digest_bytes, json_bytes, write_files
+from pipeline.formats.tensors import load_format_1
+from pipeline.outputs import is_ours
 from pipeline.runs.record import RETRAIN, Record
-from pipeline.store.tensors import load_tensors, tensor_bytes
+from pipeline.store.tensors import tensor_bytes
 
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
 CHECKPOINTS = "checkpoint*.safetensors"
-ADDITIONS = "additions.safetensors"
-"""The dishes that the first release saved."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,12 @@ class Run:
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        tensors, _ = load_tensors(path := self.path / WEIGHTS, RETRAIN)
-        if self.record.weights and digest_file(path) != self.record.weights:
-            raise Damaged(f"{path} is damaged, or is another run's. {RETRAIN}")
-        return tensors
+        path = self.path / WEIGHTS
+        if self.record.format_version == 1:
+            return load_format_1(path, RETRAIN)[0]
+        if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.record.weights):
+            raise Damaged(f"{path} is damaged or missing, or is another run's. {RETRAIN}")
+        return load(content)
 
     def tensors(self, group: str) -> dict[str, Tensor]:
         """The tensors whose names start with `group` and a dot, under the rest of their names."""
@@ -85,5 +87,5 @@ def _dataset_file(place: int) -> str:
 
 def check_destination(folder: Path) -> None:
     others = folder.exists() and set(folder.iterdir()) - set(folder.glob(UNFINISHED))
-    if others and not is_ours(folder / RECORD, json_with("format_version", "stage", "vocabulary")):
+    if others and not is_ours(folder / RECORD, "run"):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")

@@ -1,8 +1,8 @@
 """An export's format, and how to run one. docs/serving.md describes both."""
 
-import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -12,23 +12,25 @@ from PIL import Image
 from pydantic import BaseModel
 
 from pipeline.errors import Damaged, PipelineError, first_line
+from pipeline.formats.unsealed import GRAPH_MARK, is_whole_graph
 from pipeline.frozen.frame import Frame
+from pipeline.seal import SEAL_BYTES, has_seal, is_whole, seal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"
-SEAL = b"\x32\x50pipeline sha256 "
-"""In protobuf, the start of a model's `doc_string` of 80 bytes. The other 64 are the digest of all before it."""
 
 
-def seal(graph: bytes) -> bytes:
-    return graph + SEAL + hashlib.sha256(graph).hexdigest().encode()
+def sealed_graph(graph: bytes) -> bytes:
+    """To protobuf, the seal is the model's `doc_string`."""
+    return seal("export", graph + bytes([0x32, SEAL_BYTES]))
 
 
-def is_sealed(path: Path) -> bool:
-    """Whether a file ends as our graphs do, intact or not."""
+def is_our_graph(path: Path) -> bool:
+    """Whether a file begins or ends as our graphs do, whole or not."""
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - len(SEAL) - 64))
-        return file.read(len(SEAL)) == SEAL
+        start = file.read(256)
+        file.seek(max(0, path.stat().st_size - SEAL_BYTES))
+        return bool(re.search(rb"backbone\d+/", start)) or has_seal(end := file.read()) or GRAPH_MARK in end
 
 
 class Resize(BaseModel, frozen=True):
@@ -87,13 +89,9 @@ class Exported:
     def open(cls, folder: Path) -> "Exported":
         if not (path := folder / GRAPH).is_file():
             raise PipelineError(f"{folder} holds no {GRAPH}. Write one with `pipeline export --out {folder}`.")
-        digest, left = hashlib.sha256(), path.stat().st_size - len(SEAL) - 64
-        with path.open("rb") as file:
-            while left > 0 and (block := file.read(min(left, 2**20))):
-                digest.update(block)
-                left -= len(block)
-            if file.read() != SEAL + digest.hexdigest().encode():
-                raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` into a new folder.")
+        if not (is_whole("export", content := path.read_bytes()) or is_whole_graph(content)):
+            raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` again.")
+        del content
         return cls(path)
 
     def run(self, pixels: np.ndarray) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.files import UNFINISHED, locked, read_json, try_lock, write_json
-from pipeline.outputs import claim, json_with
+from pipeline.outputs import is_ours, refuse_to_replace
 from pipeline.store.shard import FORMAT_VERSION
 from pipeline.store.shard_set import ShardSet
 
@@ -17,7 +17,9 @@ class Cache:
     def __init__(self, root: Path | str) -> None:
         self.root = Path(root).absolute()
         self._format = self.root / "format.json"
-        claim(self._format, json_with("format_version"), [self.root / "fingerprints.json"])
+        if not is_ours(self._format, "cache"):
+            refuse_to_replace(self._format)
+            refuse_to_replace(self.root / "fingerprints.json")
         if self.exists() and (version := read_json(self._format)["format_version"]) != FORMAT_VERSION:
             raise PipelineError(
                 f"The cache {self.root} has format version {version}; this release reads version {FORMAT_VERSION}. "
@@ -50,7 +52,7 @@ class Cache:
         self.root.mkdir(parents=True, exist_ok=True)
         with locked(self.root / "writer.lock"):
             if not self.exists():
-                write_json(self._format, {"format_version": FORMAT_VERSION})
+                write_json(self._format, {"format_version": FORMAT_VERSION}, "cache")
             yield
 
     @contextmanager

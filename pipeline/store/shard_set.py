@@ -25,7 +25,7 @@ class ShardSet:
     def create(self, recipe: dict[str, Any]) -> None:
         """Create the folder, with a note of how its rows are made."""
         if not (self.folder / "recipe.json").exists():
-            write_json(self.folder / "recipe.json", recipe)
+            write_json(self.folder / "recipe.json", recipe, "recipe")
 
     def paths(self) -> list[Path]:
         return sorted(self.folder.glob(shard.SHARD_NAME))

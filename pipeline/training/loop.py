@@ -1,5 +1,6 @@
 """The one training loop: seeded, resumable, and keeping the epoch that validates best."""
 
+import json
 import logging
 import math
 import time
@@ -9,16 +10,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load
 from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.config import Schedule
-from pipeline.errors import Damaged, PipelineError
+from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import Metrics, auc_or_accuracy
 from pipeline.features.shards import ShardSource
-from pipeline.files import write_bytes
+from pipeline.files import json_bytes, write_bytes
 from pipeline.methods.base import Fit, Loss, Method, Partners
-from pipeline.store.tensors import load_tensors, tensor_bytes
+from pipeline.seal import seal, unseal
+from pipeline.store.tensors import tensor_bytes
 from pipeline.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -74,7 +77,7 @@ def descend(
         nonlocal saved_at
         if checkpoint:
             state = stepper.state() | {f"best/{name}": weights for name, weights in best.items()}
-            write_bytes(checkpoint, tensor_bytes(state, asdict(progress)))
+            write_bytes(checkpoint, seal("checkpoint", json_bytes(asdict(progress), None) + tensor_bytes(state)))
         saved_at = time.monotonic()
 
     def review(mean_loss: float | None, seconds: float) -> None:
@@ -134,11 +137,10 @@ def descend(
 def _resume(checkpoint: Path | None) -> tuple[dict[str, Tensor], Progress] | None:
     if not (checkpoint and checkpoint.exists()):
         return None
-    try:
-        state, notes = load_tensors(checkpoint)
-    except Damaged:
+    if not (content := unseal("checkpoint", checkpoint.read_bytes())):
         log.warning("%s is damaged, so training starts from the beginning", checkpoint)
         return None
-    progress = Progress(**notes)
+    notes, tensors = content.split(b"\n", 1)
+    state, progress = load(tensors), Progress(**json.loads(notes))
     log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
     return state, progress

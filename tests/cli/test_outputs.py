@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.seal import SEAL_BYTES, has_seal
+
 WRITERS = {
     "metrics": (["evaluate", "--run", "RUN", "--out", "out/x"], "out/x"),
     "curve": (["evaluate", "--run", "RUN", "--curve", "out/x"], "out/x"),
@@ -34,12 +36,17 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_a_users_file_is_kept_and_our_own_is_replaced(project, cli, writer):
+def command(project, writer):
     line, target = WRITERS[writer]
-    line = [project.train("zero-shot") if word == "RUN" else word for word in line] + ["--cache", project.cache]
     table = {"title": "T", "worlds": ["closed"], "rows": [{"label": "z", "stage": "zero-shot"}]}
     Path("tables.yaml").write_text(json.dumps({"seeds": [0], "tables": {"t": table}}))
+    line = [project.train("zero-shot") if word == "RUN" else word for word in line]
+    return [*line, "--cache", project.cache], Path(target)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_users_file_is_kept_and_our_own_is_replaced(project, cli, writer):
+    line, target = command(project, writer)
     Path("out").mkdir()
     Path(target).write_text('{"auc": "mine"}')
     assert "out" in cli(*line, status=1)
@@ -71,3 +78,27 @@ def test_a_folder_of_the_users_is_not_taken_for_a_cache(plain, cli, name):
     Path(name).write_text('["mine"]')
     assert "did not write it" in cli("precompute", "--dataset", plain.table, "--cache", ".", status=1)
     assert Path(name).read_text() == '["mine"]'
+
+
+@pytest.mark.parametrize("writer", sorted(set(WRITERS) - {"run"}))
+def test_an_output_that_the_user_edited_is_kept(project, cli, writer):
+    line, target = command(project, writer)
+    cli(*line)
+    target.write_bytes(edited := target.read_bytes().replace(b"0", b"1", 1))
+    assert "was edited" in cli(*line, status=1)
+    assert target.read_bytes() == edited
+
+
+@pytest.mark.parametrize("writer", ["metrics", "curve", "receipt", "table"])
+def test_an_output_of_an_earlier_release_is_replaced(project, cli, writer):
+    line, target = command(project, writer)
+    cli(*line)
+    for path, content in contents("out").items():
+        path.write_bytes(content[:-SEAL_BYTES])
+    cli(*line)
+    assert has_seal(target.read_bytes())
+
+
+def test_one_kind_of_output_does_not_replace_another(project, cli):
+    cli(*command(project, "metrics")[0])
+    assert "did not write it" in cli(*command(project, "curve")[0], status=1)

@@ -11,7 +11,7 @@ from pipeline.serving.live import LiveExport
 from tests import tiny
 from tests.formats.make import ARCHIVE, PHOTO, STAGES, inputs, outcome
 
-ARCHIVES = sorted({ARCHIVE, *ARCHIVE.parent.glob("*.tar.xz")})
+ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
 
 
 def unpack(archive, folder):
@@ -33,8 +33,9 @@ def test_a_stored_cache_and_its_runs_open_whole(archive, tmp_path, cli):
     assert (again.images, set(again.computed.values())) == (32, {0})
 
 
-def test_a_stored_export_answers_as_it_did(tmp_path):
-    (figures,) = (figures for run, figures in unpack(ARCHIVE, tmp_path).items() if "/best-" in run)
+@pytest.mark.parametrize("archive", [path for path in ARCHIVES if "export" in path.name], ids=lambda path: path.name)
+def test_a_stored_export_answers_as_it_did(archive, tmp_path):
+    (figures,) = (figures for run, figures in unpack(archive, tmp_path).items() if "/best-" in run)
     guesses = LiveExport(tmp_path / "export", 10**6).predict((tmp_path / PHOTO).read_bytes(), "", 99).top
     assert len(guesses) == 13
     assert [g.probability for g in guesses] == pytest.approx(

@@ -296,6 +296,6 @@ def test_a_damaged_or_newer_run_is_refused(project):
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     with pytest.raises(PipelineError, match="damaged"):
         project.evaluate(run)
-    (run / "run.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(PipelineError, match="format version 3"):
+    (run / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(PipelineError, match="format version 99"):
         project.evaluate(run)
