@@ -63,7 +63,7 @@ def main() -> None:
             result = shortlists(evaluator, options.shortlists)
         else:
             photos, model = evaluation_set(evaluator.manifest, "real", "test"), evaluator.model
-            vectors = model.whitening(evaluator.source(photos.rows).read(model.pooled[0])).cpu().numpy()
+            vectors = model.whiten({model.pooled[0]: evaluator.source(photos.rows).read(model.pooled[0])}).cpu().numpy()
             result = skewed(photos, evaluator.log_probabilities(photos), vectors)
     support.show(result, options.json)
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.metrics import measure
+from pipeline.methods.best.blend import with_rivals
 from pipeline.methods.best.ingredients import INGREDIENTS
 from pipeline.methods.best.rounds import Component, HoldOut
 from pipeline.methods.best.stacking import stack
@@ -24,11 +25,12 @@ class Redraws:
     def __init__(self, trainer: Trainer) -> None:
         self.best, self.pool = trainer.build("best"), trainer.examples(trainer.manifest.rows("train", "val"))
         self.vectors = {spec: F.normalize(self.pool.source.read(spec), dim=-1) for spec in self.best.reads}
-        self.best.choose_wording(self.vectors)
-        self.truth = self.pool.truth(self.best.candidates())
+        list(self.best.choose_wording(self.vectors))
+        self.labels = with_rivals(sorted(set(self.pool.labels)))
+        self.truth = self.pool.truth(self.labels)
 
     def draw(self, count: int, components: Sequence[Component]) -> None:
-        labels, truth = self.best.candidates(), self.truth
+        labels, truth = self.labels, self.truth
         rows = torch.arange(len(labels))
         classes = {place: replace(each, rows=rows) for place, each in self.best.classes(labels).items()}
         hold_out = HoldOut(components, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
@@ -41,11 +43,11 @@ class Redraws:
             unseen = generator.permutation(np.unique(truth))[draw % 5 :: 5]
             held = np.isin(truth, unseen) | (generator.permutation(len(truth)) % 5 == draw % 5)
             asked = generator.permutation(np.flatnonzero(held))[:PHOTOS]
-            self.rounds.append(hold_out.fold(np.flatnonzero(~held), asked, 1 / count))
+            self.rounds.append(replace(hold_out.fold(np.flatnonzero(~held), asked), share=1 / count))
 
     def auc(self, kept: Sequence[Component]) -> str:
         """The mean AUC of one blend of `kept`: among the classes that have photos here, then among all candidates."""
-        allowed, count = torch.tensor([owner in kept for owner in self.owners]), len(self.best.candidates())
+        allowed, count = torch.tensor([owner in kept for owner in self.owners]), len(self.labels)
         weights = stack([each.sample() for each in self.rounds], allowed, torch.zeros(len(allowed)))[0]
 
         def mean(outside: np.ndarray | int) -> float:

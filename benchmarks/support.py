@@ -194,6 +194,8 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
         write_shard(cache.shard_set(shelf).folder, part, {"tokens": rows[: len(part)], "pooled": rows[: len(part), 0]})
 
     with cache.writing(), ThreadPoolExecutor(4) as pool:
+        for shelf in shelves.values():
+            cache.shard_set(shelf).create({"stage": shelf})
         list(pool.map(write, *zip(*((s, start) for s in shelves.values() for start in range(0, len(keys), len(rows))))))
         config = build({"dataset": "random", "backbone": model(clip)})
         manifest = Manifest("random", keys, pairs, splits, listed=listed)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.answers.prediction import Dish, Guess, Prediction
 from pipeline.config import merge
 from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import score
-from pipeline.menu.menu import Dish
 from pipeline.methods.registry import check_settings
-from pipeline.recognition.recognizer import Guess, Prediction, Recognizer
+from pipeline.recognition.recognizer import Recognizer
 from pipeline.results import Doubt, Export, Match, Precomputed, Review
 from pipeline.runs.run import Run
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from copy import copy
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -11,19 +12,22 @@ from pydantic import Field, model_validator
 from pipeline.config import Section
 from pipeline.data.manifest import Label
 from pipeline.evaluation import feasibility
-from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.calibration import calibration_error
 from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
 from pipeline.evaluation.curve import TopCandidates
+from pipeline.evaluation.graded import NO_METRICS, Graded
 from pipeline.evaluation.metrics import auc_or_accuracy, intervals, measure
 from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.shards import ShardSource
+from pipeline.formats.tensors import scores_from_answers
 from pipeline.menu.menu import Menu
+from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
+from pipeline.training.held_out import HeldOut, can_judge, grade_folds
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +87,11 @@ class Evaluator:
     def log_probabilities(self, photos: EvaluationSet) -> np.ndarray:
         """[N, P] among the candidates of `photos`, calibrated."""
         scores = self.scorer(photos).matrix(self.source(photos.rows))
-        return self._adapted(self.model.calibration.log_probabilities(scores, photos.seen), photos.rows)
-
-    def _adapted(self, logs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        logs = self.model.calibration.log_probabilities(scores, photos.seen)
         if not self.protocol.transductive:
             return logs
-        return adapt(logs, self.model.whitening(self.source(rows).read(self.model.pooled[0])).cpu().numpy())
+        spec = self.model.pooled[0]
+        return adapt(logs, self.model.whiten({spec: self.source(photos.rows).read(spec)}).cpu().numpy())
 
     def top_candidates(self, split: str) -> tuple[EvaluationSet, TopCandidates]:
         """With the feasibility filter, as many tiers of unseen pairs are admitted as is best on validation."""
@@ -138,36 +141,47 @@ class Evaluator:
             split, "real" if split == "test" else split
         )
 
-    def answers(self, split: str) -> tuple[np.ndarray, list[str], Answers]:
-        """The split's rows, the menu's names, and what `predict` answers for those rows."""
-        if self.cross_validated(split):
-            saved = {name: tensor.numpy() for name, tensor in self.run.tensors("answers").items()}
-            return saved.pop("rows"), self.run.record.spellings, Answers(**saved)
-        rows = evaluation_set(self.manifest, "real" if self.protocol.world == "real" else "closed", split).rows
-        classifier, start, parts = Classifier.of(self.model, Menu(self.run)), 0, []
-        place = {item.label: column for column, item in enumerate(classifier.items)}
-        truth = np.array([place.get(self.manifest.labels[row], -1) for row in rows])
-        batches: Any = (batch[:2] for batch in classifier.stream(self.source(rows)))
-        if self.protocol.transductive:
-            logs, off_menu = map(np.concatenate, zip(*batches))
-            batches = [(self._adapted(logs, rows), off_menu)]
-        for logs, off_menu in batches:
-            parts.append(Answers.of(logs, off_menu, truth[start : (start := start + len(logs))]))
-        return rows, [item.name for item in classifier.items], Answers.join(parts)
+    @cached_property
+    def classifier(self) -> Classifier:
+        """For the run's menu as it stands."""
+        return Classifier.of(self.model, Menu(self.run))
+
+    def graded(self, split: str) -> tuple[np.ndarray, Graded] | None:
+        """The split's rows, and what `predict` answers for them. None if the run has too few photos to be judged."""
+        if not self.cross_validated(split):
+            world = "real" if self.protocol.world == "real" else "closed"
+            photos = Examples(self.source(evaluation_set(self.manifest, world, split).rows))
+            return photos.source.rows, self.classifier.grade(photos.source, photos.labels, self.protocol.transductive)
+        training, saved = Examples(self.source(np.array(self.manifest.rows("train")))), self.run.tensors("held_out")
+        if answers := self.run.tensors("answers"):
+            log.warning(
+                "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"
+            )
+            saved = scores_from_answers(
+                answers, len(self.model.vocabulary.labels), self.model.calibrated.plain.temperature
+            )
+        if not (can_judge(training) and saved):
+            return None
+        folds = HeldOut.folds(self.model, training, saved["rows"].numpy(), saved["scores"].numpy())
+        graded = grade_folds(folds, self.manifest, self.classifier.items, self.protocol.transductive)
+        return np.concatenate([fold.photos.source.rows for fold in folds]), graded
 
     def metrics(self, split: str, detailed: bool = False, dishes: bool = False) -> Report:
         """The field's metrics among the world's candidates, then `predict`'s accuracy among the whole menu.
 
         `dishes` adds the details of that accuracy. `detailed` adds those, and the slower intervals.
         """
-        _, names, answers = self.answers(split)
-        result: Report = (
-            self.run.record.val | {"cross_validated": True}
-            if self.cross_validated(split)
-            else self._field_metrics(split, detailed)
-        )
+        if not (found := self.graded(split)):
+            return NO_METRICS | {"cross_validated": True}
+        graded, items = found[1], self.classifier.items
+        if self.cross_validated(split):
+            result: Report = graded.metrics([item.label for item in items]) | {"cross_validated": True}
+        else:
+            result = self._field_metrics(split, detailed) | graded.accuracy()
+        if detailed:
+            result["intervals"] = result.get("intervals", {}) | graded.intervals()
         return (
-            result | answers.accuracy() | (answers.details(names) if detailed or dishes else {}) | self.protocol.marks
+            result | (graded.details([item.name for item in items]) if detailed or dishes else {}) | self.protocol.marks
         )
 
     def _field_metrics(self, split: str, detailed: bool) -> Report:

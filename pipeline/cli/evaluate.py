@@ -68,7 +68,11 @@ def evaluate(
     if out:
         write_json(out, metrics, "metrics")
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
-    lines = [", ".join([opened.record.stage, where, *marks]), common.metrics_text(metrics), *_details(whole, detailed)]
+    lines = [
+        ", ".join([opened.record.stage, where, *marks]),
+        common.metrics_text(metrics),
+        *(_details(whole, detailed) if "dishes" in whole else ()),
+    ]
     common.emit(metrics, as_json, "\n".join(lines))
 
 

@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import click
 from pipeline.cli import common
 
 if TYPE_CHECKING:
-    from pipeline.recognition.recognizer import Prediction
+    from pipeline.answers.prediction import Prediction
 
 CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "error", "name", "off_menu")
 
@@ -57,8 +56,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     for place, prediction in enumerate(predictions):
         any_read |= not prediction.error
         if as_json:
-            fields = {key: value for key, value in asdict(prediction).items() if value is not None}
-            click.echo(("[" if place == 0 else ", ") + json.dumps(fields), nl=False)
+            click.echo(("[" if place == 0 else ", ") + json.dumps(prediction.as_json()), nl=False)
         elif as_csv:
             click.echo(common.printable(csv_file.as_csv([CSV_HEADER] * (place == 0) + _cells(prediction))), nl=False)
         else:

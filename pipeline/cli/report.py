@@ -25,7 +25,7 @@ def report(stage: tuple[str, ...], run: tuple[Path, ...], out: Path, cache: Path
 
     chosen = [Run.open(path) for path in (*(last_run(runs, name) for name in stage), *run)]
     if not chosen:
-        dataset = Run.open(last_run(runs)).record.settings.dataset
-        chosen = [each for each in map(Run.open, last_runs(runs).values()) if each.record.settings.dataset == dataset]
+        dataset = Run.open(last_run(runs)).config.dataset
+        chosen = [each for each in map(Run.open, last_runs(runs).values()) if each.config.dataset == dataset]
     write_report(chosen, cache, out)
     common.emit({"report": str(out)}, as_json, f"The report is {out}.")

@@ -29,7 +29,8 @@ def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as
     if out:
         run.copy_to(out)
     record = run.record
-    how = "Cross-validated" if record.calibrated.cross_validated else "On validation"
+    how = "Cross-validated" if record.calibrated.cross_validated else "On validation, which also chose its weights"
     chosen = ["It chose these weights:", common.columns((f"  {w:.2f}", name) for name, w in record.chosen.items())]
-    lines = [*(chosen if record.chosen else []), f"The run is {run.path}. {how}:", common.metrics_text(record.val)]
+    figures = f" {how}:\n{common.metrics_text(record.val)}" if record.val.get("top1") is not None else ""
+    lines = [*(chosen if record.chosen else []), f"The run is {run.path}.{figures}"]
     common.emit({"run": str(run.path), "val": record.val, "chosen": record.chosen}, as_json, "\n".join(lines))

@@ -12,8 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.data.manifest import Manifest, Vocabulary
-from pipeline.data.splitting import deal_folds
 from pipeline.evaluation.calibration import calibrate
+from pipeline.evaluation.held_out import score_held_out
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.methods.base import Context
@@ -90,21 +90,20 @@ def doubtful_labels(context: Context, manifest: Manifest, vectors: Tensor, clust
     """Each photo is scored by prototypes that saw neither it nor its near-duplicates."""
     labels = context.vocabulary.labels
     place = {label: column for column, label in enumerate(labels)}
-    truth, folds = (
-        np.array([place[x] for x in manifest.labels]),
-        np.array(deal_folds(manifest.labels, list(map(str, cluster)), FOLDS)),
-    )
-    if len(labels) < 2 or not folds.any():
-        return []
-    margins, rivals, sample = np.zeros(len(truth)), truth.copy(), []
-    for fold in range(folds.max() + 1):
-        prototypes = Prototypes(context).fit(vectors[folds != fold], truth[folds != fold])
-        directions = prototypes.directions(prototypes.describe(labels), *prototypes.trained(labels))
-        held = np.random.default_rng(0).permutation(np.flatnonzero(folds == fold))
-        for index, rows in enumerate(np.array_split(held, 1 + len(held) * max(len(labels), 4096) // SCORES_AT_ONCE)):
+    truth = np.array([place[label] for label in manifest.labels])
+    margins, rivals = np.zeros(len(truth)), truth.copy()
+
+    def fold(rest: np.ndarray, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Notes each photo's margin, and returns a sample of the scores."""
+        prototypes = Prototypes(context).learn(vectors[rest], truth[rest])
+        directions, blocks = prototypes.directions(labels), 1 + len(asked) * max(len(labels), 4096) // SCORES_AT_ONCE
+        for rows in np.array_split(np.random.default_rng(0).permutation(asked), blocks):
             scores = (prototypes.evidence(vectors[rows]) @ directions.T).cpu().numpy()
             margins[rows], rivals[rows] = scores.max(1) - scores[np.arange(len(rows)), truth[rows]], scores.argmax(1)
-            sample += [] if index else [(scores[:500], truth[rows[:500]])]
+        return scores[:500], truth[rows[:500]]
+
+    if len(labels) < 2 or not (sample := score_held_out(fold, truth, list(map(str, cluster)), FOLDS)):
+        return []
     some_scores, some_truth = map(np.concatenate, zip(*sample))
     temperature = calibrate(some_scores, some_truth, np.ones(len(labels), bool)).temperature
     doubted = [row for row in np.argsort(-margins, kind="stable") if margins[row] / temperature > np.log(ODDS)]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -124,18 +124,18 @@ class Vocabulary:
 class Manifest:
     """Row i is the photo at the absolute path `images[i]`, showing `labels[i]`, in `splits[i]`."""
 
-    name: str
-    images: list[str]
+    name: str = field(compare=False)
+    images: list[str] = field(compare=False)
     labels: list[Label]
     splits: list[str]
-    table: str | None = None
-    lines: list[int] | None = None
+    table: str | None = field(default=None, compare=False)
+    lines: list[int] | None = field(default=None, compare=False)
     """Where each row stands in `table`."""
     listed: dict[str, list[Label]] = field(default_factory=dict)
     """Pairs that a benchmark lists for a split, whether or not they have an image."""
     names: dict[Label, str] = field(default_factory=dict)
     """What compositions are also called. That is extra knowledge, which only `--names` uses."""
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list, compare=False)
     spellings: dict[Label, str] = field(default_factory=dict)
     """How the user wrote each class."""
     groups: list[str] | None = None
@@ -143,6 +143,12 @@ class Manifest:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def labelling(self) -> list[object]:
+        """All that the manifest says of its photos, whatever they and it are called, as JSON can hold it."""
+        values = (getattr(self, each.name) for each in fields(self) if each.compare)
+        return [sorted(value.items()) if isinstance(value, dict) else value for value in values]
 
     def where(self, row: int) -> str:
         return f"{self.table} row {self.lines[row]} ({self.images[row]})" if self.lines else self.images[row]

@@ -124,11 +124,26 @@ def _why_not(manifest: Manifest) -> str:
     )
 
 
-def deal_folds(labels: Sequence[object], groups: Sequence[str], count: int) -> list[int]:
+def units(names: Sequence[str], *links: Sequence[str] | None) -> list[str]:
+    """For each row, the least of the `names` that it is linked to. Rows that share a non-empty value are linked."""
+    leader = {name: name for name in names}
+
+    def find(name: str) -> str:
+        while leader[name] != name:
+            leader[name] = name = leader[leader[name]]
+        return name
+
+    for values in filter(None, links):
+        first: dict[str, str] = {}
+        for name, value in zip(names, values):
+            least, other = sorted((find(name), find(first.setdefault(value, name) if value else name)))
+            leader[other] = least
+    return list(map(find, names))
+
+
+def deal_folds(labels: Sequence[int], groups: Sequence[str], count: int) -> list[int]:
     """A fold for each row. Each class's groups are dealt round the folds in turn, and a group is never divided."""
     folds: dict[str, int] = {}
-    for *_, group in sorted(
-        (str(label), xxhash.xxh3_64_intdigest(os.fsencode(g)), g) for label, g in zip(labels, groups)
-    ):
+    for *_, group in sorted((label, xxhash.xxh3_64_intdigest(os.fsencode(g)), g) for label, g in zip(labels, groups)):
         folds.setdefault(group, len(folds) % count)
     return [folds[group] for group in groups]

@@ -54,6 +54,7 @@ def build_graph(classifier: Classifier, int8: bool) -> onnx.ModelProto:
         logs, off_menu = classifier(features)
         return logs.exp(), off_menu
 
+    head(*examples.values())  # The classes are encoded on first use, which must not be traced.
     parts.append(_traced(head, examples, ["probabilities", "off_menu"], "head/"))
     size, dishes = frame.size, len(classifier.items)
     graph = helper.make_graph(

@@ -45,7 +45,7 @@ def export(
             f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
         )
     classifier = Classifier.of(model, Menu(run))
-    frame, dishes = input_frame(classifier), [item.dish for item in classifier.items]
+    frame, dishes = input_frame(classifier), classifier.dishes
     pictures, rows = _check_photos(run, photos)
     description = Description(
         size=frame.size,
@@ -85,13 +85,13 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[st
 
 def _expected(run: Run, classifier: Classifier, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
     """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
-    contexts, keys = classifier.model.contexts, run.entries[0].keys["tokens-original"]
+    contexts, keys = classifier.model.contexts, run.entries[0].digests
     if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
         with suppress(PipelineError), (cache := Cache(root)).reading():
             source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
-            return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(source)]))
+            return np.exp(np.concatenate([logs for logs, _ in classifier.stream(source)]))
     encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
-    return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(encoder.source(pictures))]))
+    return np.exp(np.concatenate([logs for logs, _ in classifier.stream(encoder.source(pictures))]))
 
 
 def _compare(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:

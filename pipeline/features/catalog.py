@@ -70,7 +70,7 @@ def find_dataset(cache: Cache, settings: Mapping[str, Any], every_backbone: bool
         entries += _other_backbones(known, entries)
     config = config.having({"backbone": "+".join(entry.header.settings.backbone for entry in entries)})
     log.info("Using %s from the cache: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
-    if changed := fingerprints(cache).changed(dict(zip(first.manifest.images, first.keys.get("tokens-original", ())))):
+    if changed := fingerprints(cache).changed(dict(zip(first.manifest.images, first.digests))):
         log.warning("Photos have changed since `pipeline precompute`; run it again to use them: %s", some(changed))
     return entries, config
 
@@ -130,11 +130,11 @@ def _other_root(recorded: Config, asked: Settings) -> bool:
 def _other_backbones(known: Mapping[Path, Header], entries: Sequence[Entry]) -> list[Entry]:
     """The newest entry of each other backbone that holds the very same photos."""
     first, found = entries[0], list(entries)
-    photos = set(zip(first.manifest.images, first.keys.get("tokens-original", ())))
+    photos = set(zip(first.manifest.images, first.digests))
     for path, header in known.items():
         if header.photos >= len(photos) and all(header.settings.backbone != e.header.settings.backbone for e in found):
             other = Entry.load(path)
-            covers = photos <= set(zip(other.manifest.images, other.keys.get("tokens-original", ())))
+            covers = photos <= set(zip(other.manifest.images, other.digests))
             if covers and all(other.backbone.identity != entry.backbone.identity for entry in found):
                 found.append(other.relabelled(first.manifest))
     return found[len(entries) :]

@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
 from pipeline.config import Config, Settings
 from pipeline.data.manifest import Label, Manifest, Problem
+from pipeline.data.splitting import units
 from pipeline.errors import Damaged, PipelineError
 from pipeline.frozen.description import Backbone
 from pipeline.store.cache import Cache
@@ -79,6 +81,16 @@ class Entry:
             self._located[extractor] = shards.rows(self.keys[extractor])
         return self._located[extractor]
 
+    @property
+    def digests(self) -> list[str]:
+        """Of each row's photo."""
+        return self.keys.get("tokens-original", [])
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """Equal for rows that must stay on one side of any split: the user's groups, and copies of one photo."""
+        return units(self.digests or self.manifest.images, self.manifest.groups)
+
     def relabelled(self, manifest: Manifest) -> "Entry":
         """The same rows under another manifest, all of whose photos must be among them."""
         place = {image: row for row, image in enumerate(self.manifest.images)}
@@ -87,10 +99,16 @@ class Entry:
 
     def as_bytes(self) -> bytes:
         """Two lines of JSON, gzipped: the header, then the rows."""
+        header, body = self.as_json()
+        return gzip.compress(
+            f"{json.dumps(header | {'written': time.time()})}\n{json.dumps(body)}\n".encode(), compresslevel=1
+        )
+
+    def as_json(self) -> tuple[Settings, Settings]:
         manifest = self.manifest
         header = self.header.model_dump() | {
             "format_version": FORMAT_VERSION,
-            "written": time.time(),
+            "written": 0,
             "settings": fixed_settings(self.header.settings),
             "photos": len(manifest),
         }
@@ -109,7 +127,7 @@ class Entry:
             "keys": self.keys,
             "skipped": self.skipped,
         }
-        return gzip.compress(f"{json.dumps(header)}\n{json.dumps(body)}\n".encode(), compresslevel=1)
+        return header, body
 
     @classmethod
     def load(cls, path: Path, advice: str = "Delete it and run `pipeline precompute` again.") -> "Entry":

@@ -5,6 +5,7 @@ the extractors that it needs, once. So each photo is decoded once however many w
 full ones without the backbone, and `predict` runs exactly what `precompute` ran.
 """
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,9 +45,15 @@ class Photo:
     maps: dict[str, File] = field(default_factory=dict)
     """The user's own mask and depth map, under the names of their extractors."""
 
+    def content(self) -> bytes:
+        """The photo as a file."""
+        if not isinstance(self.source, Image.Image):
+            return self.source.read() if isinstance(self.source, File) else self.source
+        self.open().save(out := io.BytesIO(), "PNG", compress_level=1)
+        return out.getvalue()
+
     def open(self) -> Image.Image:
-        source = self.source.read() if isinstance(self.source, File) else self.source
-        return as_rgb(peek(source) if isinstance(source, bytes) else source)
+        return as_rgb(self.source if isinstance(self.source, Image.Image) else peek(self.content()))
 
 
 class Extractor(ABC):

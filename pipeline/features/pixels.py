@@ -69,7 +69,7 @@ class PhotoEncoder:
         self._extractors: dict[FeatureSpec, Extractor] = {}
 
     def source(self, pictures: Sequence[Picture], maps: MapFolders | None = None) -> "PixelSource":
-        return PixelSource(self, pictures, maps or {})
+        return PixelSource(self, list(map(_as_photo, pictures)), maps or {})
 
     def extractor(self, spec: FeatureSpec) -> Extractor:
         if not self._extractors:
@@ -100,7 +100,7 @@ class PixelSource(FeatureSource):
     """A picture that cannot be read is left out of the features, and noted in `faults` under its place."""
 
     encoder: PhotoEncoder
-    pictures: Sequence[Picture]
+    photos: list[Photo]
     maps: MapFolders
     faults: dict[int, Unreadable] = field(default_factory=dict)
 
@@ -116,7 +116,7 @@ class PixelSource(FeatureSource):
             return photo if isinstance(photo, Unreadable) else prepare(photo, readers)
 
         # PIL images are decoded lazily, which two threads must not do to one image at once.
-        lazy = any(isinstance(picture, Image.Image) for picture in self.pictures)
+        lazy = any(isinstance(photo.source, Image.Image) for photo in self.photos)
         with ThreadPoolExecutor(1 if lazy else min(cores(), 8)) as pool:
             for start in range(0, len(photos), size):
                 results = list(pool.map(ready, photos[start : start + size]))
@@ -134,7 +134,7 @@ class PixelSource(FeatureSource):
         return features
 
     def _photos(self, imported: Collection[str]) -> list[Photo | Unreadable]:
-        own = [_as_photo(picture) for picture in self.pictures]
+        own = self.photos
         photos: list[Photo | Unreadable] = list(own)
         for name, (kind, flag) in IMPORTED.items():
             folder = self.maps.get(name)

@@ -1,10 +1,9 @@
 """The dishes that a run chooses among: those that it was trained on, and the changes made since."""
 
-import base64
 import difflib
-from collections import Counter
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -14,50 +13,9 @@ from pipeline.data.manifest import MAX_LABEL, Label, as_spelt, spelling_key, tid
 from pipeline.errors import Damaged, PipelineError, some
 from pipeline.files import digest_value, locked
 from pipeline.formats.tensors import read_additions
+from pipeline.menu.item import MenuItem, pack, trained_items
 from pipeline.runs.run import LOCK, MENU, Run
 from pipeline.store.journal import Journal
-
-
-def pack(vector: np.ndarray) -> str:
-    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-
-def unpack(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f4").copy()
-
-
-@dataclass(frozen=True)
-class Dish:
-    """One line of a menu."""
-
-    name: str
-    """As the user spelt it."""
-    attribute: str
-    """Empty for a plain dish, whose `object` is then its name in lower case."""
-    object: str
-    photos: int
-    """Its training photos, and those added since."""
-
-
-@dataclass(frozen=True)
-class Item:
-    """A dish as the classifier needs it."""
-
-    label: Label
-    name: str
-    trained: int | None = None
-    """How many training photos it has; None if training did not know it."""
-    examples: tuple[str, ...] = ()
-    """The packed pooled vectors of its added photos, each with all backbones side by side."""
-
-    @property
-    def dish(self) -> Dish:
-        object_ = self.label.object if self.label.composed or self.named_as_labelled else tidy(self.name)
-        return Dish(self.name, self.label.attribute, object_, (self.trained or 0) + len(self.examples))
-
-    @property
-    def named_as_labelled(self) -> bool:
-        return spelling_key(self.name) == spelling_key(self.label.object)
 
 
 class Change(BaseModel, frozen=True):
@@ -66,6 +24,10 @@ class Change(BaseModel, frozen=True):
     action: Literal["add", "remove", "rename"]
     label: Label
     name: str = ""
+    id: str = ""
+    """Empty in a journal of format 1."""
+    photos: list[str] = []
+    """The digests of the `examples`. Format 1 has none, and tells them apart by their vectors."""
     examples: list[str] = []
     texts: list[dict[str, str]] = []
     """For each backbone, the packed texts that adding the dish encoded, so that predicting needs no text tower."""
@@ -77,30 +39,36 @@ class Menu:
     """Changes stay in memory until `save`. Neither making one nor saving it takes longer as the menu grows."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._journal, words = run, Journal(run.path / MENU), run.record.vocabulary
+        self._run, self._journal = run, Journal(run.path / MENU)
         self._backbones = digest_value([backbone.weights.digest for backbone in run.record.backbones])
-        manifest = run.entries[0].manifest
-        counts = Counter(manifest.labels[row] for row in manifest.rows("train"))
-        self._trained = {
-            label: Item(label, name, counts[label]) for label, name in zip(words.labels, run.record.spellings)
-        }
-        self._trained_by_name = {spelling_key(item.name): label for label, item in self._trained.items()}
-        self._words = [{spelling_key(word): word for word in side} for side in (words.attributes, words.objects)]
-        self.items, self._by_name = dict(self._trained), dict(self._trained_by_name)
-        self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
-        self.texts: list[dict[str, str]] = [{} for _ in run.record.backbones]
-        self._unsaved: list[Change] = []
-        for label, vectors in read_additions(run.path, run.record.backbones[0].weights.digest).items():
-            self._apply(Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors))))
-        self._catch_up()
+        first = read_additions(run.path, run.record.backbones[0].weights.digest)
+        self._saved = [
+            Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors)))
+            for label, vectors in first.items()
+        ] + self._read()
+        self._replay()
 
-    def __iter__(self) -> Iterator[Item]:
+    def _replay(self) -> None:
+        """Become the menu as it is saved."""
+        words = self._run.record.vocabulary
+        self._words = [{spelling_key(word): word for word in side} for side in (words.attributes, words.objects)]
+        self._trained = {item.label: item for item in trained_items(self._run.entries[0])}
+        self.items, self._removed = dict(self._trained), dict[Label, MenuItem]()
+        self._by_name = {spelling_key(item.name): item.label for item in self}
+        self._trained_by_name = dict(self._by_name)
+        self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
+        self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
+        self._unsaved: list[Change] = []
+        for change in self._saved:
+            self._apply(change)
+
+    def __iter__(self) -> Iterator[MenuItem]:
         return iter(self.items.values())
 
     def knows(self, label: Label) -> bool:
-        return label in self.items or label in self._trained
+        return label in self.items or label in self._removed
 
-    def lookup(self, name: str) -> Item | None:
+    def lookup(self, name: str) -> MenuItem | None:
         """The dish with this name, or else with this composition, however it is spelt."""
         key = spelling_key(name)
         label = (
@@ -110,7 +78,7 @@ class Menu:
         )
         return self.items.get(label) if label else None
 
-    def find(self, names: Iterable[str]) -> list[Item]:
+    def find(self, names: Iterable[str]) -> list[MenuItem]:
         found = {name: self.lookup(name) for name in names}
         if absent := [name for name, item in found.items() if not item]:
             near = difflib.get_close_matches(absent[0], [item.name for item in self], 1)
@@ -128,79 +96,93 @@ class Menu:
         name = as_spelt(" ".join(words))
         if not isinstance(dish, str):
             label = Label(*(side.get(spelling_key(word), tidy(word)) for side, word in zip(self._words, words)))
-            item = self.items.get(label) or self._trained.get(label) or self.lookup(name)
+            item = self.items.get(label) or self.lookup(name) or self._removed.get(label)
             return (item.label, item.name) if item else (label, name)
         if item := self.lookup(name):
             return item.label, item.name
-        label = self._trained_by_name.get(spelling_key(name)) or Label("", tidy(name))
+        removed = (item.label for item in self._removed.values() if spelling_key(item.name) == spelling_key(name))
+        label = next(removed, None) or self._trained_by_name.get(spelling_key(name)) or Label("", tidy(name))
         while label in self.items:  # That dish has been renamed, and its old name is free for another.
             label = Label("", tidy(name), f"{label.dish}+")
         return label, name
 
     def add(
-        self, label: Label, name: str, examples: Iterable[np.ndarray], texts: Sequence[Mapping[str, np.ndarray]]
+        self, label: Label, name: str, examples: Mapping[str, np.ndarray], texts: Sequence[Mapping[str, np.ndarray]]
     ) -> None:
+        """`examples` are pooled vectors, by their photos' digests."""
         packed = [{key: pack(vector) for key, vector in each.items()} for each in texts]
+        vectors = {"photos": list(examples), "examples": list(map(pack, examples.values())), "texts": packed}
         self._make(
-            Change(
-                action="add",
-                label=label,
-                name=name,
-                examples=list(map(pack, examples)),
-                texts=packed,
-                backbones=self._backbones,
+            Change.model_validate(
+                {"action": "add", "label": label, "name": name, "backbones": self._backbones, **vectors}
             )
         )
 
     def remove(self, name: str) -> None:
         (item,) = self.find([name])
-        if len(self.items) == 1:
-            raise PipelineError(f"{item.name} is the last dish on the menu. Add another before you remove it.")
-        self._make(Change(action="remove", label=item.label))
+        self._make(Change(action="remove", label=item.label, name=item.name))
 
     def rename(self, old: str, new: str) -> None:
         (item,) = self.find([old])
         if not _usable(new):
             raise PipelineError(f"A name needs some letters, and at most {MAX_LABEL} characters.")
-        if (other := self.lookup(new)) and other is not item:
-            raise PipelineError(f"The menu has {other.name!r} already. Choose another name, or remove that dish first.")
         self._make(Change(action="rename", label=item.label, name=as_spelt(new)))
 
-    def save(self) -> bool:
-        """Append this menu's changes to the run's. Returns whether others had saved some, which it now has too."""
+    def save(self) -> None:
+        """Append this menu's changes to the run's, checking each against what others have saved meanwhile."""
+        conflicts = []
         with locked(self._run.path / LOCK):
-            if others := self._catch_up():
-                for change in self._unsaved:  # In the journal, ours come after theirs.
-                    self._apply(change)
+            if others := self._read():
+                ours = self._unsaved
+                self._saved += others
+                self._replay()
+                for change in ours:
+                    try:
+                        self._make(change)
+                    except PipelineError as error:
+                        conflicts.append(str(error))
             if self._unsaved:
                 self._journal.append([change.model_dump(exclude_defaults=True) for change in self._unsaved])
+        self._saved += self._unsaved
         self._unsaved = []
-        return others
+        if conflicts:
+            raise PipelineError(f"Another command changed the menu first. {' '.join(conflicts)}")
+
+    def _read(self) -> list[Change]:
+        changes = list(map(Change.model_validate, self._journal.read()))
+        if any(change.backbones not in ("", self._backbones) for change in changes):
+            raise Damaged(f"{self._journal.path} was made with other backbones. Delete it and add its dishes again.")
+        return changes
 
     def _make(self, change: Change) -> None:
-        self._apply(change)
+        """Check a change against the menu as it is now, and apply it."""
+        item, namesake = self.items.get(change.label), self.lookup(change.name)
+        if change.action == "remove" and item and len(self.items) == 1:
+            raise PipelineError(f"{item.name} is the last dish on the menu. Add another before you remove it.")
+        if change.action == "rename" and not item:
+            raise PipelineError(f"The dish that was to be called {change.name!r} is no longer on the menu.")
+        if change.action == "rename" and namesake and namesake is not item:
+            raise PipelineError(
+                f"The menu has {namesake.name!r} already. Choose another name, or remove that dish first."
+            )
+        label = namesake.label if change.action == "add" and namesake and not item else change.label
+        self._apply(change := change.model_copy(update={"label": label, "id": change.id or uuid.uuid4().hex}))
         self._unsaved.append(change)
-
-    def _catch_up(self) -> bool:
-        changes = list(map(Change.model_validate, self._journal.read()))
-        for change in changes:
-            if change.backbones not in ("", self._backbones):
-                raise Damaged(
-                    f"{self._journal.path} was made with other backbones. Delete it and add its dishes again."
-                )
-            self._apply(change)
-        return bool(changes)
 
     def _apply(self, change: Change) -> None:
         label, item = change.label, self.items.get(change.label)
         if item:
             self._by_name.pop(spelling_key(item.name), None)
         if change.action == "remove":
-            self.items.pop(label, None)
+            self._removed |= {label: self.items.pop(label)} if item else {}
             return
         if change.action == "add":
-            item = item or replace(self._trained.get(label, Item(label, "")), name=change.name)
-            item = replace(item, examples=tuple(dict.fromkeys([*item.examples, *change.examples])))
+            removed = self._removed.pop(label, None)
+            earlier = (removed if change.id else None) or self._trained.get(label) or MenuItem(label, "")
+            item = item or replace(earlier, name=change.name)
+            item = replace(
+                item, examples={**item.examples, **dict(zip(change.photos or change.examples, change.examples))}
+            )
             for known, new in zip(self.texts, change.texts):
                 known |= new
             for side, word in zip(self._words, label[:2] if label.composed else ()):

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -49,15 +50,30 @@ class Context:
     def numbers(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.hardware.device)
 
+    def seen_rows(self, labels: Sequence[Label]) -> Tensor:
+        """[P] each class's place among the seen ones, or -1."""
+        place = {label: row for row, label in enumerate(self.vocabulary.seen)}
+        return self.numbers([place.get(label, -1) for label in labels])
+
 
 @dataclass(frozen=True)
 class Examples:
-    """Labelled photos."""
+    """Labelled photos of a cached dataset."""
 
     source: ShardSource
-    labels: list[Label]
-    groups: list[str]
-    """Photos of one group must stay on one side of any split."""
+
+    @cached_property
+    def labels(self) -> list[Label]:
+        return [self.source.entries[0].manifest.labels[row] for row in self.source.rows]
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """Photos of one group must stay on one side of any split."""
+        return [self.source.entries[0].groups[row] for row in self.source.rows]
+
+    @property
+    def digests(self) -> list[str]:
+        return [self.source.entries[0].digests[row] for row in self.source.rows]
 
     def truth(self, classes: Sequence[Label]) -> np.ndarray:
         """Each photo's place among `classes`."""
@@ -65,11 +81,14 @@ class Examples:
         return np.array([place[label] for label in self.labels])
 
     def subset(self, places: np.ndarray) -> "Examples":
-        return Examples(self.source.subset(places), [self.labels[i] for i in places], [self.groups[i] for i in places])
+        return Examples(self.source.subset(places))
+
+    def sampled(self, most: int) -> np.ndarray:
+        """The places of a seeded choice of these, in their order, if they are more than `most`."""
+        return np.sort(np.random.default_rng(0).permutation(len(self.source))[:most])
 
     def sample(self, most: int) -> "Examples":
-        """A seeded choice of these, in their order, if they are more than `most`."""
-        return self.subset(np.sort(np.random.default_rng(0).permutation(len(self.labels))[:most]))
+        return self.subset(self.sampled(most))
 
 
 @dataclass
@@ -81,8 +100,8 @@ class Fit:
     best_epoch: int = 0
     chosen: dict[str, float] = field(default_factory=dict)
     """What the method chose, to be reported."""
-    held_out: np.ndarray | None = None
-    """Scores [N, P] of the training photos, each by a model that had not seen it, if the method has them anyway."""
+    notes: list[str] = field(default_factory=list)
+    """What else the user should be told."""
 
 
 Loss = Callable[[Features, Tensor], Tensor]
@@ -109,6 +128,11 @@ class TrainingData:
     val: Examples | None
     descend: Descend
     """The gradient loop, which a method may call."""
+
+    @property
+    def labels(self) -> list[Label]:
+        """The classes that fitting may know of. Those of the test must shape nothing."""
+        return sorted({*self.train.labels, *(self.val.labels if self.val else ())})
 
 
 class Method(nn.Module, ABC, Generic[L, I]):
@@ -194,7 +218,7 @@ class Ensemble(Method[list[Any], list[Any]]):
         for member in self._members:
             torch.manual_seed(member.seed(member.context.config) or 0)
             fits.append(member.fit(data))
-        return replace(fits[0], held_out=None)
+        return fits[0]
 
     def encode_labels(self, labels: Sequence[Label]) -> list[Any]:
         return [member.encode_labels(labels) for member in self._members]

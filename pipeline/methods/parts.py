@@ -1,5 +1,8 @@
 """Small pieces that several methods use."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,3 +39,28 @@ def zeroed(layer: nn.Linear) -> nn.Linear:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
+
+
+class Estimated(nn.Module):
+    """A module whose tensors take their shapes when it is fitted or loaded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(Estimated._take_shapes)
+
+    def keep(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    def _take_shapes(self, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+        own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        self.keep(**{name: value for name, value in own.items() if "." not in name})
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+
+def lookup(table: Tensor, places: Tensor) -> Tensor:
+    """Rows of a table, with zeros for places outside it."""
+    inside = (places >= 0) & (places < len(table))
+    return F.pad(table, (0, 0) * (table.ndim - 1) + (0, 1)).index_select(0, torch.where(inside, places, len(table)))

@@ -41,5 +41,4 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
         "notes": [{"kind": p.kind, "message": p.message} for p in problems if p.note],
     }
     files = [prints[path].digest for path in (*manifest.images, *maps)]
-    labels = [manifest.labels, manifest.splits, manifest.listed, sorted(manifest.spellings.items()), manifest.groups]
-    return report, digest_value([manifest.images, files, labels])
+    return report, digest_value([manifest.images, files, manifest.labelling])

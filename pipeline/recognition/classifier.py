@@ -1,17 +1,22 @@
 """From features to the probabilities of a menu's dishes. `predict`, `evaluate` and `export` all run this."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.answers.prediction import Answers, Dish
 from pipeline.data.manifest import Label
 from pipeline.errors import PipelineError
+from pipeline.evaluation.curve import TopCandidates
+from pipeline.evaluation.graded import Graded
+from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.source import Features, FeatureSource
 from pipeline.formats.run_1 import apply_examples
-from pipeline.menu.menu import Item, Menu, unpack
+from pipeline.menu.item import MenuItem, unpack
+from pipeline.menu.menu import Menu
 from pipeline.methods.scorer import Scorer, finite
 from pipeline.recognition.model import Model
 
@@ -33,23 +38,22 @@ class Classifier:
     dishes, and a dish is treated alike whether it has no photo or hundreds.
     """
 
-    def __init__(self, model: Model, items: Sequence[Item]) -> None:
+    def __init__(self, model: Model, items: Sequence[MenuItem]) -> None:
         self.model, self.items, words, numbers = model, items, model.vocabulary, model.contexts[0].numbers
         added = [item.label for item in items if item.trained is None and method_scores(model, item.label)]
-        known, seen = [*words.labels, *added], set(words.seen)
-        place = {label: column for column, label in enumerate(known)}
-        self._scorer = Scorer(model.method, known)
-        self._bias = numbers([0.0 if label in seen else model.calibration.bias for label in known])
-        self._columns = numbers([place.get(item.label, 0) for item in items])
-        self._new = numbers([item.label not in place for item in items])
-        self.changed = any(item.examples or item.label not in place for item in items)
+        self._known, labels = [*words.labels, *added], [item.label for item in items]
+        place = {label: column for column, label in enumerate(self._known)}
+        self._bias = model.calibration.bias * (model.contexts[0].seen_rows(self._known) < 0)
+        self._columns = numbers([place.get(label, 0) for label in labels])
+        self._new = numbers([label not in place for label in labels])
+        examples = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
+        self._changed = bool(examples) or not set(labels) <= set(place)
         if model.prototypes:
-            self._before, self._now = model.trained_directions(known), self._directions()
+            self._before, self._now = model.directions(self._known), model.directions(labels, examples)
         else:
             self._old_examples = {
-                place[item.label]: (model.whitening(self._examples(item)[0]), item.label.composed)
-                for item in items
-                if item.examples
+                place[labels[row]]: (model.whiten(model.by_backbone(vectors)), labels[row].composed)
+                for row, vectors in examples.items()
             }
 
     @classmethod
@@ -62,42 +66,73 @@ class Classifier:
             raise PipelineError("There is no dish to choose among. Name at least one.")
         return cls(model, items)
 
-    def _examples(self, item: Item) -> Sequence[Tensor]:
-        """The pooled vectors [K, D] of a dish's added photos, for each backbone in use."""
-        widths = [self.model.contexts[spec.backbone].backbone.width for spec in self.model.pooled]
-        return self.model.contexts[0].numbers(np.stack(list(map(unpack, item.examples)))).split(widths, dim=1)
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.model.method, self._known)
 
-    def _directions(self) -> Tensor:
-        labels, parts = [item.label for item in self.items], []
-        texts = [label if label.composed else label.object for label in labels]
-        examples = {row: self._examples(item) for row, item in enumerate(self.items) if item.examples}
-        for index, prototypes in enumerate(self.model.prototypes):
-            sums, counts = prototypes.trained(labels)
-            for row, vectors in examples.items():
-                sums[row] += F.normalize(vectors[index], dim=-1).sum(0)
-                counts[row] += len(vectors[index])
-            parts.append(prototypes.directions(prototypes.describe(texts), sums, counts))
-        return torch.cat(parts, dim=1)
+    @cached_property
+    def dishes(self) -> list[Dish]:
+        return [item.dish for item in self.items]
 
     @torch.no_grad()
-    def __call__(self, features: Features) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [B, dishes], and whether each photo is off the menu [B]."""
+    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [B, dishes], and whether each photo is off the menu [B].
+
+        `scores` are the method's for the classes of its training, if they are known already.
+        """
         model = self.model
-        logs = ((self._scorer(features) + self._bias) / model.calibration.temperature).log_softmax(1)
+        if scores is None:
+            scores = self.scorer(features)
+        elif scores.shape[1] < len(self._known):
+            scores = torch.cat([scores, self.scorer(features)[:, scores.shape[1] :]], dim=1)
+        logs = ((scores + self._bias) / model.calibration.temperature).log_softmax(1)
         if not (menu := model.calibrated.menu):
-            whitened = model.whitening(features[model.pooled[0]])
-            logs = apply_examples(logs, whitened, self._old_examples, model.calibrated.examples[model.names])
+            logs = apply_examples(
+                logs, model.whiten(features), self._old_examples, model.calibrated.examples[model.names]
+            )
             return logs[:, self._columns].log_softmax(1), logs[:, 0] > 1e30
         evidence = model.evidence(features)
         now, logits = evidence @ self._now.T, logs[:, self._columns]
-        if self.changed:
+        if self._changed:
             before = evidence @ self._before.T / menu.temperature
             baseline = torch.where(self._new, before.logsumexp(1, keepdim=True), before[:, self._columns] - logits)
             logits = now / menu.temperature - baseline
         return logits.log_softmax(1), now.amax(1) < model.off_menu_below
 
-    def stream(self, source: FeatureSource) -> Iterator[tuple[np.ndarray, np.ndarray, Features]]:
-        """The results of each batch, and the features that they came from."""
-        for features in source.stream(self.model.reads):
-            logs, off_menu = (part.cpu().numpy() for part in self(features))
-            yield finite(logs).astype(float), off_menu, features
+    def stream(
+        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """That, for each batch of some photos. If they are to inform one another, they are one batch."""
+        model, start, batches = self.model, 0, []
+        recalled = scores is not None and scores.shape[1] == len(self._known)
+        for features in source.stream(model.pooled if recalled else model.reads):
+            rows = slice(start, start := start + len(features[model.pooled[0]]))
+            logs, off_menu = self(features, None if scores is None else model.contexts[0].numbers(scores[rows]))
+            batch = finite(logs.cpu().numpy()).astype(float), off_menu.cpu().numpy()
+            if transductive:
+                check_size(start, len(self.items))
+                batches.append((*batch, model.whiten(features).cpu().numpy()))
+            else:
+                yield batch
+        if batches:
+            every, flags, vectors = map(np.concatenate, zip(*batches))
+            yield adapt(every, vectors), flags
+
+    def answers(self, logs: np.ndarray, off_menu: np.ndarray, top: int = 5) -> Answers:
+        return Answers.of(np.exp(logs), off_menu, self.model.calibration.threshold, top)
+
+    def grade(
+        self,
+        source: FeatureSource,
+        labels: Sequence[Label | None],
+        transductive: bool = False,
+        scores: np.ndarray | None = None,
+    ) -> Graded:
+        """The answers for some photos, beside their `labels`."""
+        place, start, parts = {item.label: column for column, item in enumerate(self.items)}, 0, []
+        truth = np.array([place.get(label, -1) if label else -1 for label in labels])
+        seen = np.array([bool(item.trained) for item in self.items])
+        for logs, off_menu in self.stream(source, transductive, scores):
+            own = truth[start : (start := start + len(logs))]
+            parts.append(Graded(self.answers(logs, off_menu), TopCandidates.of(logs, own, seen)))
+        return Graded.join(parts)

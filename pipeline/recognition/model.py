@@ -20,10 +20,10 @@ from pipeline.features.source import Features, FeatureSpec
 from pipeline.features.text import TextEncoder
 from pipeline.formats.run_1 import Best1
 from pipeline.hardware import Hardware
-from pipeline.methods.base import Context, Method
+from pipeline.methods.base import Context, Examples, Method
+from pipeline.methods.class_means import ClassMeans
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
-from pipeline.methods.whitening import Whitening
 from pipeline.recognition.names import Named
 from pipeline.runs.record import RETRAIN, Calibrated
 from pipeline.runs.run import Run
@@ -56,10 +56,18 @@ class Model:
     method: Method
     prototypes: list[Prototypes]
     """One for each backbone that the method reads. A run of format 1 has none."""
-    whitening: Whitening
-    """The space in which photos are compared with one another, on the first of those backbones."""
     calibrated: Calibrated = field(default_factory=Calibrated)
     names: bool = False
+    space: ClassMeans | None = None
+    """Runs before format 3 have a whitening of their own for comparing photos with one another."""
+
+    @classmethod
+    def of(cls, contexts: Sequence[Context], method: Method, training: Examples) -> "Model":
+        """A fitted method with prototypes from the same photos, not yet calibrated."""
+        truth, used = training.truth(contexts[0].vocabulary.seen), [contexts[place] for place in backbones_of(method)]
+        return cls(
+            contexts, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used]
+        )
 
     @classmethod
     def load(
@@ -70,31 +78,31 @@ class Model:
         record, store = run.record, run.path.absolute().parent.parent / TEXTS
         if names and not record.calibrated.names:
             raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
-        # `compute` described the machine that the run was trained on.
-        config = Config.parse(record.settings.model_dump(exclude={"compute"})).having(anchor(settings or {}))
+        if record.method_version > method_class(record.stage).version:
+            raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
+        config = run.config.having(anchor(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
         contexts = make_contexts(config, run.entries, record.vocabulary, texts)
         for context in contexts:
             context.text.memory |= run.tensors(f"texts.{context.place}")
-        kind = Best1 if (record.stage, record.format_version) == ("best", 1) else method_class(record.stage)
-        method = kind.build(contexts)
+        kind = Best1 if (record.stage, record.method_version) == ("best", 1) else method_class(record.stage)
+        method, space = kind.build(contexts).to(device := contexts[0].hardware.device), ClassMeans()
         try:
-            method.to(contexts[0].hardware.device).load_state_dict(run.tensors("method"))
+            method.load_state_dict(run.tensors("method", device))
             prototypes = [Prototypes(contexts[place]) for place in backbones_of(method) if record.calibrated.menu]
             for each in prototypes:
-                each.load_state_dict(run.tensors(f"prototypes.{each.context.place}"))
-            whitening = Whitening(record.backbones[backbones_of(method)[0]].width)
-            whitening.to(contexts[0].hardware.device).load_state_dict(run.tensors("space"))
+                each.load_state_dict(run.tensors(f"prototypes.{each.context.place}", device))
+            space.load_state_dict(run.tensors("space", device))
         except (RuntimeError, KeyError) as error:
             raise Damaged(f"The weights in {run.path} do not fit its settings, or those given. {RETRAIN}") from error
         method.requires_grad_(False)
         if names and record.calibrated.names:
             method = Named(method, contexts, dict(record.names), record.calibrated.names.weight)
-        return cls(contexts, method, prototypes, whitening, record.calibrated, names)
+        return cls(contexts, method, prototypes, record.calibrated, names, space if space.state_dict() else None)
 
     def tensors(self) -> dict[str, Tensor]:
         """What `load` reads."""
-        groups = {"method": self.method.state_dict(), "space": self.whitening.state_dict()}
+        groups = {"method": self.method.state_dict()}
         groups |= {f"prototypes.{each.context.place}": each.state_dict() for each in self.prototypes}
         groups |= {f"texts.{context.place}": context.text.memory for context in self.contexts}
         return {f"{group}.{key}": value for group, state in groups.items() for key, value in state.items()}
@@ -128,11 +136,22 @@ class Model:
         """The prototypes' side of some photos, with all backbones side by side."""
         return torch.cat([each.evidence(features[each.spec]) for each in self.prototypes], dim=1) / len(self.prototypes)
 
-    def trained_directions(self, labels: Sequence[Label]) -> Tensor:
-        """The prototypes of some classes as training left them, to multiply `evidence` by."""
-        return torch.cat(
-            [each.directions(each.describe(labels), *each.trained(labels)) for each in self.prototypes], dim=1
-        )
+    def directions(self, labels: Sequence[Label], added: Mapping[int, Tensor] | None = None) -> Tensor:
+        """The prototypes of some classes, to multiply `evidence` by. `added` has more vectors for some of them."""
+        parts = {row: self.by_backbone(vectors) for row, vectors in (added or {}).items()}
+        sides = [
+            each.directions(labels, {row: own[each.spec] for row, own in parts.items()}) for each in self.prototypes
+        ]
+        return torch.cat(sides, dim=1)
+
+    def by_backbone(self, vectors: Tensor) -> Features:
+        """From pooled vectors that have all backbones side by side."""
+        widths = [self.contexts[spec.backbone].backbone.width for spec in self.pooled]
+        return dict(zip(self.pooled, vectors.split(widths, dim=1)))
+
+    def whiten(self, features: Features) -> Tensor:
+        """Unit vectors in the space in which photos are compared with one another."""
+        return (self.space or self.prototypes[0]).whiten(features[self.pooled[0]])
 
 
 def backbones_of(method: Method) -> list[int]:

@@ -2,18 +2,20 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from pipeline.answers.prediction import Answers, Dish, Prediction
 from pipeline.errors import PipelineError
-from pipeline.evaluation.transduction import adapt, check_size
+from pipeline.evaluation.transduction import check_size
+from pipeline.features.graph import Photo
 from pipeline.features.pixels import MapFolders, PhotoEncoder, Picture, expand, picture_name
-from pipeline.menu.menu import Dish, Menu
+from pipeline.files import digest_bytes
+from pipeline.menu.menu import Menu
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier, method_scores
 from pipeline.recognition.model import Model
@@ -28,27 +30,6 @@ class Pair(NamedTuple):
 
     def __str__(self) -> str:
         return " ".join(self).strip()
-
-
-@dataclass(frozen=True)
-class Guess:
-    attribute: str
-    """Empty for a plain dish, whose `object` is then its name in lower case."""
-    object: str
-    probability: float
-    name: str = ""
-    """As the user spelt it."""
-
-
-@dataclass(frozen=True)
-class Prediction:
-    image: str
-    top: list[Guess]
-    """The likeliest first; empty if the photo could not be read."""
-    unsure: bool
-    error: str | None = None
-    off_menu: bool = False
-    """Whether the photo seems to show none of the dishes. `top` then holds the least unlike."""
 
 
 class Recognizer:
@@ -95,16 +76,17 @@ class Recognizer:
         need no masks or depth maps, so those two arguments are not read.
         """
         with self._lock:
-            model, (label, name), examples = self._model, self._menu.identify(dish), self.embed(photos)
+            model, (label, name), (read, vectors) = self._model, self._menu.identify(dish), self._embed(photos)
+            examples = {digest_bytes(photo.content()): vector for photo, vector in zip(read, vectors)}
             composes = method_scores(model, label)
             known = self._menu.knows(label)
-            if not (known or composes or len(examples) or any(p.context.backbone.has_text for p in model.prototypes)):
+            if not (known or composes or examples or any(p.context.backbone.has_text for p in model.prototypes)):
                 raise PipelineError(f"This run's backbone reads no text, so {name!r} needs an example photo.")
             # Encoding the words now refuses bad ones before anything has changed.
             sizes = [len(context.text.memory) for context in model.contexts]
             if not known:
                 for prototypes in model.prototypes:
-                    prototypes.describe([label if label.composed else label.object])
+                    prototypes.describe([label])
                 if composes:
                     Scorer(model.method, [label])
             texts = [
@@ -115,7 +97,7 @@ class Recognizer:
             self._ready = None
 
     def remove(self, name: str) -> None:
-        """Take a dish off the menu. Adding a trained dish again brings its training back."""
+        """Take a dish off the menu. Adding it again brings back its training and its added photos."""
         with self._lock:
             self._menu.remove(name)
             self._ready = None
@@ -127,22 +109,30 @@ class Recognizer:
             self._ready = None
 
     def save(self) -> None:
-        """Keep the changes to the menu in the run folder, after any that were saved there before."""
+        """Keep the changes to the menu in the run folder, after any that were saved there before.
+
+        A change that no longer fits, because of those, is left out and reported.
+        """
         with self._lock:
-            if self._menu.save():
-                self._ready = None
+            self._ready = None
+            self._menu.save()
 
     def embed(self, images: Picture | Iterable[Picture]) -> np.ndarray:
         """The photos' pooled vectors [N, D] in fp32, as the backbone gives them, or several side by side."""
+        return self._embed(images)[1]
+
+    def _embed(self, images: Picture | Iterable[Picture]) -> tuple[list[Photo], np.ndarray]:
         pictures, specs = list(expand(images)), self._model.pooled
         if not pictures:
-            return np.zeros((0, sum(self._model.contexts[spec.backbone].backbone.width for spec in specs)), np.float32)
+            return [], np.zeros(
+                (0, sum(self._model.contexts[spec.backbone].backbone.width for spec in specs)), np.float32
+            )
         with self._lock:
             source = self._encoder.source(pictures)
             parts = [torch.cat([features[spec] for spec in specs], dim=1).cpu() for features in source.stream(specs)]
         for place, fault in source.faults.items():
             raise PipelineError(f"The photo {picture_name(pictures[place], place)} cannot be used: {fault}.")
-        return torch.cat(parts).numpy()
+        return source.photos, torch.cat(parts).numpy()
 
     def predict(
         self,
@@ -204,20 +194,12 @@ class Recognizer:
         if transductive:
             check_size(len(pictures), len(classifier.items))
         with self._lock:
-            source, model = self._encoder.source(pictures, maps), self._model
-            batches = [(logs, off, features[model.pooled[0]]) for logs, off, features in classifier.stream(source)]
-        rows = [row for logs, _, _ in batches for row in logs]
-        if transductive and rows:
-            rows = list(adapt(np.stack(rows), model.whitening(torch.cat([each for *_, each in batches])).cpu().numpy()))
-        results = zip(rows, (flag for _, flags, _ in batches for flag in flags))
+            source = self._encoder.source(pictures, maps)
+            parts = [classifier.answers(*batch, top) for batch in classifier.stream(source, transductive)]
+        answers, rows = Answers.join(parts) if parts else None, count()
         for place, picture in enumerate(pictures):
             name = picture_name(picture, start + place)
-            if place in source.faults:
+            if answers and place not in source.faults:
+                yield answers.prediction(next(rows), name, classifier.dishes)
+            else:
                 yield Prediction(name, [], True, str(source.faults[place]))
-                continue
-            logs, off_menu = next(results)
-            ranked = (
-                (classifier.items[c].dish, float(np.exp(logs[c]))) for c in np.argsort(-logs, kind="stable")[:top]
-            )
-            guesses = [Guess(dish.attribute, dish.object, probability, dish.name) for dish, probability in ranked]
-            yield Prediction(name, guesses, guesses[0].probability < model.calibration.threshold, None, bool(off_menu))

@@ -13,7 +13,7 @@ from PIL import Image
 
 from pipeline.assessment.evaluator import Evaluator
 from pipeline.data.images import Unreadable, load_image
-from pipeline.evaluation.answers import Answers
+from pipeline.evaluation.graded import Graded
 from pipeline.frozen.views import depth_view, foreground_view, unpack_mask
 from pipeline.methods.salientfusion.model import SalientFusion
 
@@ -31,7 +31,7 @@ class Card:
     fault: str | None
 
 
-def gallery(evaluator: Evaluator, rows: np.ndarray, names: list[str], answers: Answers) -> dict[str, list[Card]]:
+def gallery(evaluator: Evaluator, rows: np.ndarray, names: list[str], answers: Graded) -> dict[str, list[Card]]:
     """Each part shows a dish once at most. The first two are drawn at random, so they are no pick of the best."""
     manifest, seen = evaluator.manifest, set(evaluator.model.vocabulary.seen)
     folder = os.path.commonpath([os.path.dirname(image) for image in manifest.images])
@@ -45,11 +45,14 @@ def gallery(evaluator: Evaluator, rows: np.ndarray, names: list[str], answers: A
             views, fault = _views(evaluator, row), None
         except Unreadable as error:
             views, fault = {}, str(error)
-        guesses = [(names[c], float(p)) for c, p in zip(answers.choices[place, :3], answers.probabilities[place])]
+        guesses = [
+            (names[c], float(p))
+            for c, p in zip(answers.answers.choices[place, :3], answers.answers.probabilities[place])
+        ]
         file, unseen = os.path.relpath(manifest.images[row], folder), manifest.labels[row] not in seen
         return Card(file, names[answers.truth[place]], unseen, guesses, views, fault)
 
-    drawn, surest = np.random.default_rng(0).permutation(len(rows)), np.argsort(-answers.probabilities[:, 0])
+    drawn, surest = np.random.default_rng(0).permutation(len(rows)), np.argsort(-answers.answers.probabilities[:, 0])
     return {
         "right": cards(drawn[answers.right[drawn]]),
         "wrong": cards(drawn[~answers.right[drawn]]),

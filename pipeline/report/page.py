@@ -12,7 +12,8 @@ from markupsafe import Markup
 
 from pipeline.assessment.evaluator import Evaluator, Report, curve_points
 from pipeline.data.manifest import Manifest
-from pipeline.evaluation.answers import Answers
+from pipeline.errors import PipelineError
+from pipeline.evaluation.graded import Graded
 from pipeline.files import digest_value, write_bytes
 from pipeline.report.gallery import gallery
 from pipeline.report.plots import COLOURS, Line, chart
@@ -55,8 +56,10 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
                     curves[world].append(
                         Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], colour)
                     )
-        photos, names, answers = evaluator.answers(split)
-        photos, answers = photos[answers.truth >= 0], answers[answers.truth >= 0]
+        if not (found := evaluator.graded(split)):
+            raise PipelineError("This run has too few photos to be judged, so there is nothing to report yet.")
+        photos, answers = found[0][found[1].truth >= 0], found[1][found[1].truth >= 0]
+        names = [dish.name for dish in evaluator.classifier.dishes]
         cards = gallery(evaluator, photos, names, answers)
 
     def history(key: str) -> list[Line]:
@@ -64,7 +67,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
         return [Line(row.label, [e["epoch"] for e in es], [e[key] for e in es], row.colour) for row, es in known if es]
 
     details, counts = answers.details(names), np.bincount(answers.truth)
-    mistakes = Counter(zip(answers.truth[~answers.right].tolist(), answers.choices[~answers.right, 0].tolist()))
+    mistakes = Counter(zip(answers.truth[~answers.right].tolist(), answers.answers.choices[~answers.right, 0].tolist()))
     coverage = [[point[key] for point in details["coverage"]] for key in ("answered", "top1")]
     charts = {
         f"{world} world": chart(lines, "unseen accuracy (%)", "seen accuracy (%)") for world, lines in curves.items()
@@ -93,11 +96,11 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
 
 
 def _test_set(run: Run) -> str:
-    manifest, keys = run.entries[0].manifest, run.entries[0].keys["tokens-original"]
+    manifest, keys = run.entries[0].manifest, run.entries[0].digests
     return digest_value(sorted((keys[row], manifest.labels[row]) for row in manifest.rows("test", "real")))
 
 
-def _grid(manifest: Manifest, rows: np.ndarray, answers: Answers) -> dict[str, object]:
+def _grid(manifest: Manifest, rows: np.ndarray, answers: Graded) -> dict[str, object]:
     """Accuracy for each pair with test photos. Of a large vocabulary, the words with the most photos."""
     pairs, seen = [manifest.labels[row][:2] for row in rows], {label[:2] for label in manifest.vocabulary.seen}
     photos, right = Counter(pairs), Counter(pair for pair, hit in zip(pairs, answers.right) if hit)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from pipeline.config import Config, Settings
 from pipeline.features.entry import Entry
+from pipeline.features.source import FeatureSpec
 from pipeline.files import digest_file, digest_value
 from pipeline.methods.base import Method
 from pipeline.methods.registry import method_class
+from pipeline.runs.record import FORMAT_VERSION
 from pipeline.runs.run import Run
+from pipeline.store.cache import Cache
 
 
 def resolved_sections(stage: str, config: Config) -> Settings:
@@ -15,22 +18,20 @@ def resolved_sections(stage: str, config: Config) -> Settings:
     return {section.key: config.section(section).model_dump() for section in method_class(stage).sections}
 
 
-def run_identity(stage: str, method: Method, config: Config, entries: Sequence[Entry], parent: Run | None) -> str:
-    kind, manifest = method_class(stage), entries[0].manifest
+def run_identity(
+    stage: str, method: Method, config: Config, cache: Cache, entries: Sequence[Entry], parent: Run | None
+) -> str:
+    def made_by(spec: FeatureSpec) -> object:
+        """A feature's recipe, and the photos and maps that went into it."""
+        entry = entries[spec.backbone]
+        recipe = cache.shard_set(entry.header.shelves[spec.extractor]).recipe
+        while spec.kind == "pooled" and recipe["stage"] == spec.extractor:  # The tokens' form does not touch it.
+            (recipe,) = recipe["needs"]
+        return recipe, entry.keys[spec.extractor]
+
+    kind = method_class(stage)
     # The seed that is really used stands for the settings that choose it.
     settings = {key: {**values, "seed": None} for key, values in resolved_sections(stage, config).items()}
-    features = [
-        [
-            entry.backbone.identity,
-            entry.precision,
-            entry.keys[spec.extractor],
-            # Pooled vectors are the same whatever form the other tokens take.
-            spec.view if spec.kind == "pooled" else entry.header.shelves[spec.extractor],
-        ]
-        for spec in method.reads
-        for entry in [entries[spec.backbone]]
-    ]
-    labels = [manifest.labels, manifest.splits, manifest.groups, manifest.listed]
-    names = [sorted(manifest.names.items()), sorted(manifest.spellings.items())]
-    fitting = [settings, kind.seed(config), config.menu.folds, list(map(digest_file, kind.files(config)))]
-    return digest_value([stage, kind.version, fitting, parent and parent.record.weights, features, labels, names])
+    fitting = [settings, kind.seed(config), config.menu.model_dump(), list(map(digest_file, kind.files(config)))]
+    data = [list(map(made_by, method.reads)), entries[0].manifest.labelling]
+    return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.record.weights, data])

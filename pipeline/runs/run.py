@@ -1,18 +1,21 @@
 """A run folder: everything needed to evaluate or use a trained model. docs/training.md has the format."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
 import yaml
 from safetensors.torch import load
 from torch import Tensor
 
+from pipeline.config import Config, build
 from pipeline.errors import Damaged, PipelineError
-from pipeline.features.entry import Entry
+from pipeline.features.entry import Entry, fixed_settings
 from pipeline.files import UNFINISHED, digest_bytes, json_bytes, write_files
-from pipeline.formats.tensors import load_format_1
+from pipeline.formats.tensors import ADDITIONS, load_format_1, upgraded_tensors
 from pipeline.outputs import is_ours
 from pipeline.runs.record import RETRAIN, Record
 from pipeline.store.tensors import tensor_bytes
@@ -36,20 +39,32 @@ class Run:
         return cls(path, Record.load(path / RECORD))
 
     @classmethod
-    def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor] | None) -> "Run":
-        """Without `tensors`, the folder keeps its weights. The record comes last: a folder that has it is whole."""
-        files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
-        if tensors is not None:
-            files[WEIGHTS] = tensor_bytes(tensors)
-            record = record.model_copy(update={"weights": digest_bytes(files[WEIGHTS])})
+    def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor]) -> "Run":
+        """The record comes last: a folder that has it is whole."""
+        record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
         settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
-        files |= {
-            "config.yaml": settings.encode(),
-            "history.json": json_bytes(record.history),
-            RECORD: record.as_bytes(),
-        }
-        write_files({path / name: content for name, content in files.items()})
+        files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
+        files |= {WEIGHTS: weights, "config.yaml": settings.encode(), "history.json": json_bytes(record.history)}
+        write_files({path / name: content for name, content in (files | {RECORD: record.as_bytes()}).items()})
         return cls(path, record)
+
+    def pointing_at(self, entries: Sequence[Entry]) -> "Run":
+        """Note where its photos, backbones and cached rows are now, if they have moved."""
+        with suppress(Damaged):
+            if [entry.as_json() for entry in self.entries] == [entry.as_json() for entry in entries]:
+                return self
+        write_files({self.path / _dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)})
+        return Run(self.path, self.record)
+
+    @cached_property
+    def config(self) -> Config:
+        """Its settings, with its inputs where they were last seen. `compute` described another machine."""
+        inputs, backbones = (
+            fixed_settings(self.entries[0].header.settings),
+            (e.header.settings.backbone for e in self.entries),
+        )
+        own = {"views": self.record.settings.views, "backbone": "+".join(backbones)}
+        return build(self.record.settings.model_dump(exclude={"compute"}), inputs, own)
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -60,21 +75,31 @@ class Run:
     def _tensors(self) -> dict[str, Tensor]:
         path = self.path / WEIGHTS
         if self.record.format_version == 1:
-            return load_format_1(path, RETRAIN)[0]
+            return upgraded_tensors(load_format_1(path, RETRAIN)[0])
         if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.record.weights):
             raise Damaged(f"{path} is damaged or missing, or is another run's. {RETRAIN}")
-        return load(content)
+        return load(content) if self.record.format_version > 2 else upgraded_tensors(load(content))
 
-    def tensors(self, group: str) -> dict[str, Tensor]:
+    def tensors(self, group: str, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """The tensors whose names start with `group` and a dot, under the rest of their names."""
         prefix = f"{group}."
-        return {name.removeprefix(prefix): value for name, value in self._tensors.items() if name.startswith(prefix)}
+        return {
+            name.removeprefix(prefix): value.to(device)
+            for name, value in self._tensors.items()
+            if name.startswith(prefix)
+        }
 
     def copy_to(self, folder: Path) -> None:
-        """Copy the run, whole or not at all. A menu that the folder has is kept; otherwise this run's is copied."""
+        """Copy the run and its menu, whole or not at all. An earlier copy of this very run keeps its own menu."""
         if folder.resolve() == self.path.resolve():
             return
         check_destination(folder)
+        if (folder / RECORD).exists():
+            earlier = Record.load(folder / RECORD)
+            if folder.resolve().name == f"{earlier.stage}-{earlier.id[:10]}":
+                raise PipelineError(f"{folder} is another run's own folder. Give --out a place for a copy.")
+            if earlier.id != self.record.id and any((folder / name).exists() for name in (MENU, ADDITIONS)):
+                raise PipelineError(f"{folder} holds the menu of another run. Give --out a new or empty folder.")
         menu = [MENU] if (self.path / MENU).exists() and not (folder / MENU).exists() else []
         datasets = map(_dataset_file, range(len(self.entries)))
         names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]

@@ -23,10 +23,11 @@ from fastapi.responses import HTMLResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
+from pipeline.answers.prediction import Dish, Prediction
 from pipeline.data.images import TooLarge, Unreadable
 from pipeline.errors import PipelineError
 from pipeline.serving.gate import Gate, Limits, refusal
-from pipeline.serving.live import Dish, LiveExport, Prediction
+from pipeline.serving.live import LiveExport
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +97,11 @@ def create_app(folder: Path, limits: Limits, key: str | None = None) -> FastAPI:
 
     @app.get("/menu", summary="The dishes that it chooses among", responses={401: {"model": Error}})
     async def menu() -> list[Dish]:
-        return live.menu()
+        return live.exported.description.dishes
 
     failures: dict[int | str, dict[str, Any]] = {code: {"model": Error} for code in (400, 401, 408, 413, 422, 503)}
 
-    @app.post("/predict", summary="Recognise one photo", responses=failures)
+    @app.post("/predict", summary="Recognise one photo", responses=failures, response_model_exclude_none=True)
     async def predict(photo: UploadFile, top: Annotated[int, Query(ge=1)] = 5) -> Prediction:
         try:
             return await asyncio.wrap_future(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ import onnxruntime
 from PIL import Image
 from pydantic import BaseModel
 
+from pipeline.answers.prediction import Dish
 from pipeline.errors import Damaged, PipelineError, first_line
 from pipeline.formats.unsealed import GRAPH_MARK, is_whole_graph
 from pipeline.frozen.frame import Frame
@@ -60,6 +62,10 @@ class Description(BaseModel, frozen=True):
     unsure_below: float
     precision: str
     run: str
+
+    @cached_property
+    def dishes(self) -> list[Dish]:
+        return list(map(Dish, self.labels, self.attributes, self.objects, self.photos))
 
     @property
     def frame(self) -> Frame:

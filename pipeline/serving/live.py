@@ -5,35 +5,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from pydantic import BaseModel
-
+from pipeline.answers.prediction import Answers, Prediction
 from pipeline.data.images import TooLarge, as_rgb, peek
 from pipeline.errors import PipelineError
 from pipeline.serving.exported import GRAPH, Exported
 
 log = logging.getLogger(__name__)
-
-
-class Guess(BaseModel):
-    attribute: str
-    object: str
-    probability: float
-    name: str
-
-
-class Prediction(BaseModel):
-    image: str
-    top: list[Guess]
-    unsure: bool
-    off_menu: bool
-
-
-class Dish(BaseModel):
-    name: str
-    attribute: str
-    object: str
-    photos: int
 
 
 class LiveExport:
@@ -59,11 +36,6 @@ class LiveExport:
             except (PipelineError, OSError) as error:
                 log.warning("Still serving the earlier export: %s", error)
 
-    def menu(self) -> list[Dish]:
-        about = self.exported.description
-        rows = zip(about.labels, about.attributes, about.objects, about.photos)
-        return [Dish(name=name, attribute=attribute, object=object_, photos=n) for name, attribute, object_, n in rows]
-
     def predict(self, content: bytes, name: str, top: int) -> Prediction:
         exported = self.exported
         about = exported.description
@@ -74,16 +46,5 @@ class LiveExport:
             pixels = about.frame.cut(as_rgb(picture))[0]
             del picture
         with self._running:
-            (probabilities,), (off_menu,) = exported.run(pixels[None])
-        guesses = [
-            Guess(
-                attribute=about.attributes[c],
-                object=about.objects[c],
-                probability=probabilities[c],
-                name=about.labels[c],
-            )
-            for c in np.argsort(-probabilities, kind="stable")[:top]
-        ]
-        return Prediction(
-            image=name, top=guesses, unsure=guesses[0].probability < about.unsure_below, off_menu=bool(off_menu)
-        )
+            probabilities, off_menu = exported.run(pixels[None])
+        return Answers.of(probabilities, off_menu, about.unsure_below, top).prediction(0, name, about.dishes)

@@ -11,9 +11,12 @@ import xxhash
 from pipeline.errors import Damaged
 from pipeline.files import write_bytes, writing_to
 
+FORMAT_VERSION = 2
+"""Its entries are the menu's. The first line is the same in both versions."""
 
-def _header(end: int, checksum: int) -> bytes:
-    return f'{{"format_version": 1, "end": "{end:012d}", "checksum": "{checksum:016x}"}}\n'.encode()
+
+def _header(end: int, checksum: int, version: int = FORMAT_VERSION) -> bytes:
+    return f'{{"format_version": {version}, "end": "{end:012d}", "checksum": "{checksum:016x}"}}\n'.encode()
 
 
 START = len(_header(0, 0))
@@ -42,8 +45,8 @@ class Journal:
                 end = 0
             file.seek(self._end)
             checksum.update(content := file.read(max(0, end - self._end)))
-        if header != _header(end, checksum.intdigest()):
-            raise Damaged(f"{self.path} is damaged. Restore it from a copy, or delete it and make its changes again.")
+        if header not in (_header(end, checksum.intdigest(), version) for version in (1, FORMAT_VERSION)):
+            raise Damaged(f"{self.path} is damaged, or too new. Restore it, or delete it and make its changes again.")
         self._end, self._checksum = end, checksum
         return [json.loads(line) for line in content.splitlines()]
 

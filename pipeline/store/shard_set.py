@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.files import write_json
+from pipeline.files import read_json, write_json
 from pipeline.store import shard
 from pipeline.store.rows import Rows
 
@@ -26,6 +26,10 @@ class ShardSet:
         """Create the folder, with a note of how its rows are made."""
         if not (self.folder / "recipe.json").exists():
             write_json(self.folder / "recipe.json", recipe, "recipe")
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return read_json(self.folder / "recipe.json")
 
     def paths(self) -> list[Path]:
         return sorted(self.folder.glob(shard.SHARD_NAME))

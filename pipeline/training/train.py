@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,29 +14,33 @@ import torch
 from torch import Tensor
 
 from pipeline.config import Schedule
-from pipeline.data.splitting import deal_folds
 from pipeline.errors import Damaged, PipelineError
-from pipeline.evaluation.candidates import evaluation_set
+from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
+from pipeline.evaluation.curve import TopCandidates
+from pipeline.evaluation.graded import NO_METRICS
+from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import Metrics, measure
 from pipeline.features.catalog import find_dataset
-from pipeline.features.entry import fixed_settings
 from pipeline.features.shards import ShardSource, memory_budget
 from pipeline.files import locked
+from pipeline.menu.item import trained_items
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
-from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
-from pipeline.methods.whitening import Moments, Whitening
-from pipeline.recognition.model import TEXTS, Model, backbones_of, make_contexts
+from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.model import TEXTS, Model, make_contexts
 from pipeline.runs.identity import resolved_sections, run_identity
 from pipeline.runs.last import note_last
-from pipeline.runs.record import Record
+from pipeline.runs.record import Calibrated, Record
 from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run
 from pipeline.store.cache import Cache
-from pipeline.training.calibrate import MOST_SCORES, HeldOut, fit_calibration, summarize
+from pipeline.training.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
 from pipeline.training.loop import descend
 
 log = logging.getLogger(__name__)
+
+MOST_VALIDATED = 100_000_000
+"""Of more validation photos × classes than this, a sample of the photos is scored."""
 
 
 def train(stage: str, settings: Mapping[str, Any], cache: Path, runs: Path, force: bool = False) -> Run:
@@ -60,12 +64,7 @@ class Trainer:
         self.hardware = self.contexts[0].hardware
 
     def examples(self, rows: Any) -> Examples:
-        """Copies of one photo count as a group."""
-        manifest, keys = self.manifest, self.entries[0].keys.get("tokens-original") or self.manifest.images
-        groups = [(manifest.groups and manifest.groups[row]) or keys[row] for row in rows]
-        return Examples(
-            ShardSource(self.cache, self.entries, rows, self.hardware), [manifest.labels[r] for r in rows], groups
-        )
+        return Examples(ShardSource(self.cache, self.entries, rows, self.hardware))
 
     def build(self, stage: str) -> Method:
         return method_class(stage).build(self.contexts).to(self.hardware.device)
@@ -76,7 +75,7 @@ class Trainer:
         for spec in method.reads:  # A feature that the cache lacks stops the command before any training.
             self.entries[spec.backbone].rows(self.cache, spec.extractor)
         parent = self.run(kind.parent) if kind.parent else None
-        identity = run_identity(stage, method, self.config, self.entries, parent)
+        identity = run_identity(stage, method, self.config, self.cache, self.entries, parent)
         folder = self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name) / f"{stage}-{identity[:10]}"
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / LOCK):
@@ -101,25 +100,30 @@ class Trainer:
             log.warning("%s", str(error).partition(" Restore")[0])
             return None
         log.info("%s is already trained: %s", run.record.stage, folder)
-        # The photos or weights may have moved since, or their tokens been stored in another form.
-        settings = run.record.settings.having(fixed_settings(self.config), {"menu": self.config.menu.model_dump()})
-        update = {"settings": settings, "backbones": [entry.backbone for entry in self.entries]}
-        return Run.write(folder, run.record.model_copy(update=update), self.entries, None)
+        return run.pointing_at(self.entries)
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
         started, manifest, words = time.monotonic(), self.manifest, self.manifest.vocabulary
-        training, most = self.examples(manifest.rows("train")), max(256, MOST_SCORES // len(words.labels))
+        training = self.examples(manifest.rows("train"))
         val = self.examples(rows) if (rows := manifest.rows("val")) else None
-        method, fit = self._fit(stage, training, val, parent.tensors("method") if parent else None, folder)
+        method, fit = self._fit(
+            stage, training, val, parent.tensors("method", self.hardware.device) if parent else None, folder
+        )
+        for note in fit.notes:
+            log.info("%s", note)
+        held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
         for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
             context.text.memory.clear()
-        model = self._model(method, training)
-        held_out = (
-            HeldOut.of(model, val.sample(most)) if val else self._cross_validate(stage, model, fit, training, most)
-        )
-        model.calibrated = fit_calibration(model, manifest, held_out, self.examples(held_out.rows))
-        metrics, answers = summarize(model, manifest, held_out)
-        Scorer(method, words.labels)  # Cross-validation may not have asked for the finished method's own texts.
+        model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
+        if val:
+            model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
+        else:
+            model.calibrated, metrics = self._judge(model, training, held_out)
+        if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
+            log.warning(
+                "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
+                "they may be answered too seldom or too often. Give some of their photos the split `val`"
+            )
         record = Record(
             stage=stage,
             method_version=method_class(stage).version,
@@ -136,9 +140,39 @@ class Trainer:
             seconds=time.monotonic() - started,
             calibrated=model.calibrated,
         )
-        kept = {} if val else asdict(answers) | {"rows": held_out.rows}
-        tensors = model.tensors() | {f"answers.{name}": torch.from_numpy(array) for name, array in kept.items()}
+        tensors = model.tensors() | {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
         return Run.write(folder, record, self.entries, tensors)
+
+    def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
+        """The calibration, and the validation photos' metrics in the closed world."""
+        manifest, scores = self.manifest, scorer.matrix(val.source)
+        model = replace(model, calibrated=fit_calibration([HeldOut(val, model, scores).sample()], manifest))
+        closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
+        place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
+        candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
+        graded = Classifier(model, trained_items(self.entries[0])).grade(val.source, val.labels, scores=scores)
+        return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
+
+    def _judge(self, model: Model, training: Examples, held_out: dict[str, np.ndarray]) -> tuple[Calibrated, Metrics]:
+        if not held_out:
+            model.directions(model.vocabulary.labels)  # Its texts must be in the run all the same.
+            return UNJUDGED, dict(NO_METRICS)
+        folds = HeldOut.folds(model, training, **held_out)
+        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]))
+        return fit_calibration(folds, self.manifest), graded.metrics(model.vocabulary.labels)
+
+    def _cross_validate(self, stage: str, training: Examples) -> dict[str, np.ndarray]:
+        """The `rows` of training photos, and their `scores` by the stage fitted anew on the other folds."""
+        words, folds = self.manifest.vocabulary, self.config.menu.folds
+
+        def fold(rest: np.ndarray, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            method, source = self._fit(stage, training.subset(rest), None, None, None)[0], training.source.subset(asked)
+            return source.rows, Scorer(method, words.labels).matrix(source)
+
+        log.info("There are no validation photos, so %d-fold cross-validation calibrates the run", folds)
+        most = max(256, MOST_SCORES // len(words.labels) // folds)
+        parts = score_held_out(fold, training.truth(words.seen), training.groups, folds, most)
+        return dict(zip(("rows", "scores"), map(np.concatenate, zip(*parts))))
 
     def _fit(
         self,
@@ -186,30 +220,3 @@ class Trainer:
         return descend(
             method, loss, training.source, truth, schedule, seed, partners, validate if val else None, checkpoint
         )
-
-    def _model(self, method: Method, training: Examples) -> Model:
-        """A fitted method with its prototypes, not yet calibrated."""
-        truth, contexts = (
-            training.truth(self.manifest.vocabulary.seen),
-            [self.contexts[p] for p in backbones_of(method)],
-        )
-        pooled = [training.source.read(context.spec()) for context in contexts]
-        prototypes = [Prototypes(context).fit(vectors, truth) for context, vectors in zip(contexts, pooled)]
-        moments = Moments.of(pooled[0].split(4096), torch.from_numpy(truth), len(self.manifest.vocabulary.seen))
-        return Model(self.contexts, method, prototypes, Whitening(pooled[0].shape[1]).fit(moments))
-
-    def _cross_validate(self, stage: str, model: Model, fit: Fit, training: Examples, most: int) -> HeldOut:
-        """Score each training photo with a model that was fitted on the other folds."""
-        folds, parts = np.array(deal_folds(training.labels, training.groups, self.config.menu.folds)), []
-        if not folds.any():
-            raise PipelineError(
-                f"{self.manifest.name} has one training photo or group. Calibrating takes at least two."
-            )
-        log.info("There are no validation photos, so %d-fold cross-validation calibrates the run", folds.max() + 1)
-        for fold in range(folds.max() + 1):
-            rest, places = training.subset(np.flatnonzero(folds != fold)), np.flatnonzero(folds == fold)
-            places = places[:: 1 + len(folds) // most]
-            method = model.method if fit.held_out is not None else self._fit(stage, rest, None, None, None)[0]
-            scores = None if fit.held_out is None else fit.held_out[places]
-            parts.append(HeldOut.of(self._model(method, rest), training.subset(places), scores))
-        return HeldOut.join(parts)

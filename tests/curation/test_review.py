@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from pipeline import api
-from pipeline.report import review
+from pipeline.curation import review
 from tests import tiny
 
 

@@ -11,12 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
 from pipeline.data.manifest import Label
-from pipeline.methods.best.ingredients.base import ClassTexts, even_sample
+from pipeline.methods.best.ingredients.base import ClassTexts, TrainingPhotos, even_sample
 from pipeline.methods.best.ingredients.counts import Plausibility, Prior
 from pipeline.methods.best.ingredients.photos import Neighbours
 from pipeline.methods.best.ingredients.texts import Hubs, Words
+from pipeline.methods.best.rounds import HoldOut
 from pipeline.methods.best.stacking import ScoredPhotos, helps, stack
-from pipeline.methods.closed_form import ClosedFormSettings
+from pipeline.methods.class_means import Ridges
+from pipeline.methods.scorer import Scorer
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 
@@ -31,7 +33,7 @@ def drawn():
     vectors, asked = F.normalize(torch.randn(300, 8) + texts[truth]), F.normalize(torch.randn(6, 8))
 
     def scores(kind):
-        (fitted := kind(ClosedFormSettings())).fit(vectors, truth, seen)
+        (fitted := kind()).fit(TrainingPhotos(vectors, truth, seen, Ridges()))
         return fitted.score(fitted.encode_images(asked), fitted.encode_labels(every), torch.arange(5))[0].numpy()
 
     return scores, vectors.double().numpy(), truth.numpy(), asked.double().numpy(), texts.double().numpy()
@@ -62,7 +64,7 @@ def test_a_hub_is_measured_on_the_photos_of_other_classes(drawn):
 def test_a_pictured_class_is_as_likely_as_its_photos_and_another_as_its_words(drawn):
     own = np.log([200, 90, 10]) - np.log([200, 90, 10]).mean()
     np.testing.assert_allclose(drawn[0](Prior), [own[0], own[1], 0, own[2], 0], atol=1e-5)
-    attributes, objects = (each - each.mean() for each in map(np.log1p, ([290, 10, 0], [200, 100])))
+    attributes, objects = (each - each[:2].mean() for each in map(np.log1p, ([290, 10, 0], [200, 100])))
     expected = [0, 0, attributes[1] + objects[0], 0, attributes[2] + objects[0]]
     np.testing.assert_allclose(drawn[0](Plausibility), expected, atol=1e-5)
 
@@ -85,7 +87,7 @@ def test_learned_words_compose_to_a_pair_that_had_no_photo():
         """All texts are the same, so they say nothing."""
         return ClassTexts(*(directions[[9] * size] for size in (count, count, 3, 2)), words[:count], rows[:count])
 
-    (ingredient := Words(ClosedFormSettings())).fit(vectors[truth < 3], truth[truth < 3], classes(3))
+    (ingredient := Words()).fit(TrainingPhotos(vectors[truth < 3], truth[truth < 3], classes(3), Ridges()))
     scores = ingredient.score(ingredient.encode_images(vectors), ingredient.encode_labels(classes(5)), torch.arange(5))
     assert torch.equal(sum(scores).argmax(1), truth)
     assert not ingredient.attributes[2].any()
@@ -134,3 +136,36 @@ def test_the_quick_setting_fits_less(project):
     quick, full = (Run.open(project.train("best", {"best.quick": flag})).record for flag in (True, False))
     assert "learned words" in full.chosen.keys() - quick.chosen.keys()
     assert quick.val["auc"] > Run.open(project.train("zero-shot")).record.val["auc"] + 20
+
+
+def test_words_take_the_steps_of_torchs_adam(drawn):
+    scores, vectors, truth, asked, texts = drawn
+    offsets, generator = torch.zeros(5, 8, requires_grad=True), torch.Generator().manual_seed(0)
+    optimizer, words = torch.optim.Adam([offsets]), torch.tensor([[0, 3], [0, 4], [1, 3], [1, 4], [2, 3]])
+    for step in range(100):
+        optimizer.param_groups[0]["lr"] = Words.RATE * (1 - step / 100)
+        optimizer.zero_grad()
+        rows, moved = torch.randint(300, (128,), generator=generator), torch.tensor(texts) + offsets[words].sum(1)
+        logits = 100 * torch.tensor(vectors)[rows] @ moved.T - torch.tensor([0, 0, 1e4, 0, 1e4])
+        F.cross_entropy(logits, torch.tensor(truth)[rows]).backward()
+        optimizer.step()
+    moved = texts + offsets[words].sum(1).detach().numpy()
+    np.testing.assert_allclose(scores(Words), asked @ (moved - moved[[0, 1, 3]].mean(0)).T, atol=1e-3)
+
+
+def test_its_folds_hold_out_whole_classes_to_imitate_unseen_ones(project, monkeypatch):
+    fold, held = HoldOut.fold, []
+    monkeypatch.setattr(HoldOut, "fold", lambda self, *rows: held.append(fold(self, *rows)) or held[-1])
+    project.train("best", runs=Path("runs"))
+    whole = [set(each.truth[each.unseen[each.truth]].tolist()) for each in held]
+    assert [len(each) for each in whole] == [2] * 4 and len(set().union(*whole)) == 8
+
+
+def test_seen_and_unseen_classes_each_get_their_own_weights(project):
+    run = Run.open(project.train("best"))
+    method, words = Model.load(run).method, run.record.vocabulary
+    method.weights[1] = 0
+    scores = Scorer(method, words.labels)(
+        {spec: torch.ones(1, 32, device=method.weights.device) for spec in method.reads}
+    )[0]
+    assert [bool(score) for score in scores] == [label in words.seen for label in words.labels]

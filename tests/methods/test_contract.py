@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline import api, methods
 from pipeline.assessment.evaluator import Evaluator, Protocol
-from pipeline.config import Schedule, merge
+from pipeline.config import Schedule, build, merge
 from pipeline.evaluation.candidates import evaluation_set
 from pipeline.methods.base import Fit, TrainingData
 from pipeline.methods.registry import STAGES, method_class
@@ -73,8 +73,13 @@ def test_words_outside_the_vocabulary_can_be_added(project, stage):
 @every_stage
 def test_the_same_seed_gives_the_same_weights(project, stage, tmp_path):
     first, second = (Run.open(project.train(stage, runs=runs)).tensors("method") for runs in (None, tmp_path / "runs"))
-    for name, tensor in first.items():
-        np.testing.assert_allclose(second[name], tensor, atol=1e-4, rtol=0.02 if name == "weights" else 0, err_msg=name)
+    assert first and first.keys() == second.keys()
+    for name, tensor in first.items():  # A GPU's sums vary in their last bits.
+        np.testing.assert_allclose(second[name], tensor, atol=1e-3 * torch.cuda.is_available(), rtol=0, err_msg=name)
+    if method_class(stage).seed(build(project.settings)) is not None:
+        other = Run.open(project.train(stage, {"seed": 5, "prompts.batch_size": 16}, tmp_path / "runs")).record.history
+        same = Run.open(project.train(stage, {"prompts.batch_size": 16}, tmp_path / "runs")).record.history
+        assert other[-1]["loss"] != same[-1]["loss"]
 
 
 @every_stage_with_steps

@@ -82,12 +82,12 @@ def test_prototypes_against_numpy(canteen, run):
     x = unit(
         recognizer.embed([canteen.folder / "photos" / dish.name for dish in recognizer.menu]).astype(float)
     ).reshape(4, 8, -1)
-    texts = prototypes.describe([*labels, "stew"]).cpu().numpy()
+    texts = prototypes.describe(every := [*labels, labels[0]._replace(object="stew")]).cpu().numpy()
     centre, covariance = x.mean((0, 1)), np.cov((x - x.mean(1, keepdims=True)).reshape(32, -1).T, bias=True)
-    root = np.linalg.cholesky(np.linalg.inv(covariance + k.covariance_ridge * np.trace(covariance) / 32 * np.eye(32)))
+    root = np.linalg.cholesky(np.linalg.inv(covariance + 3 * np.trace(covariance) / 32 * np.eye(32)))
     t, means = unit(texts - texts[:4].mean(0)), x.mean(1) - centre
     prior = (t - t[:4].mean(0)) * np.linalg.lstsq((t[:4] - t[:4].mean(0)).reshape(-1, 1), means.ravel())[0]
-    predicted = prior + t @ t[:4].T @ np.linalg.solve(t[:4] @ t[:4].T + k.text_ridge * np.eye(4), means - prior[:4])
+    predicted = prior + t @ t[:4].T @ np.linalg.solve(t[:4] @ t[:4].T + 2 * np.eye(4), means - prior[:4])
     within, between = np.trace(root.T @ covariance @ root), ((means @ root) ** 2).sum(1).mean()
     ranks = (means @ texts[:4].T).argsort(1).argsort(1).diagonal()
     assert float(prototypes.trust) == pytest.approx(max(0, 2 * ranks.mean() / 3 - 1) ** 4, abs=1e-5)
@@ -96,8 +96,7 @@ def test_prototypes_against_numpy(canteen, run):
     shrunk = 8 * np.vstack([means, np.zeros(32)]) + 0.5 * k.text_photos * predicted
     lift = np.sqrt(1 + k.lift * within / between / (counts + k.text_photos))
     visual = unit((question - centre) @ root) @ unit(shrunk @ root).T * lift
-    every = [*labels, labels[0]._replace(object="stew")]
-    directions = prototypes.directions(prototypes.describe(every), *prototypes.trained(every))
+    directions = prototypes.directions(every)
     found = prototypes.evidence(prototypes.context.numbers(question).float()) @ directions.T
     np.testing.assert_allclose(found.cpu(), visual + 0.5 * k.text_weight * question @ texts.T, atol=0.03)
 
@@ -209,7 +208,7 @@ def test_the_smallest_menus_reach_an_answer(plain, models, cli, dishes, photos):
     # The name outweighs a single photo, and the small text tower is random. So one photo is tried without a tower.
     plain.precompute({"backbone": models / ("clip" if photos > 1 else "vit")}, dataset="menu")
     assert answers(Recognizer.load(api.train("best")), "menu/Pho Bò") == ["Pho Bò"] * photos
-    assert cli("evaluate", "--json")["top5"] == 100
+    assert cli("evaluate", "--json")["top5"] == (100 if photos > 1 else None)
     assert all(len({Path(image).parent for image in group}) == 1 for group in cli("review", "--json")["duplicates"])
 
 
@@ -221,3 +220,43 @@ def test_a_test_split_without_validation_is_measured_after_cross_validation(plai
     found = cli("evaluate", "--detailed", "--json")
     assert (found["top1"], "cross_validated" in found) == (80, False)
     assert "soup" in cli("evaluate") and cli("evaluate", "--split", "val", "--json")["cross_validated"]
+
+
+def test_a_change_is_checked_against_the_menu_as_it_is_when_it_is_saved(run):
+    first, second = Recognizer.load(run), Recognizer.load(run)
+    for recognizer, kept, gone in ((first, "soup", "红烧肉"), (second, "Pho Bò", "Fish & <Chips>")):
+        recognizer.rename(kept, "Stew")
+        recognizer.remove(gone)
+    first.save()
+    with pytest.raises(api.PipelineError, match="has 'Stew' already"):
+        second.save()
+    assert (
+        {dish.name for dish in second.menu} == {dish.name for dish in Recognizer.load(run).menu} == {"Stew", "Pho Bò"}
+    )
+
+    first = Recognizer.load(run)
+    first.remove("Stew")
+    second.remove("Pho Bò")
+    first.save()
+    with pytest.raises(api.PipelineError, match="last dish"):
+        second.save()
+    first.rename("Pho Bò", "Tofu")
+    second.add("tofu", others(1))
+    first.save()
+    second.save()
+    assert [(dish.name, dish.photos) for dish in Recognizer.load(run).menu] == [("Tofu", 9)]
+
+
+def test_photos_are_told_apart_by_their_bytes(canteen, run):
+    recognizer, photo = Recognizer.load(run), canteen.folder / "photos/soup/0.png"
+    recognizer.add("soup", [photo, photo.read_bytes()])
+    assert {dish.photos for dish in recognizer.menu} == {8}
+    recognizer.add("soup", photo.read_bytes() + b"another file, with the same vector")
+    assert {dish.name: dish.photos for dish in recognizer.menu}["soup"] == 9
+
+
+@pytest.mark.parametrize(("dish", "photos"), [("soup", 11), ("pea stew", 3)])
+def test_a_removed_dish_comes_back_with_its_photos(run, cli, dish, photos):
+    for words in (["add", dish, *others(3)], ["rename", dish, "Special"], ["remove", "special"], ["add", "Special"]):
+        menu = cli("menu", *words, "--run", run, "--json")
+    assert {each["name"]: each["photos"] for each in menu}["Special"] == photos

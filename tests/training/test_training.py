@@ -23,6 +23,7 @@ from pipeline.training import loop
 from pipeline.training import train as training
 from pipeline.training.train import Trainer
 from tests import tiny
+from tests.cli.test_outputs import contents
 
 
 def fitted(project, stage, checkpoint, schedule, validate=None, settings=None):
@@ -62,7 +63,9 @@ def test_the_steps_are_those_of_torchs_adam(project):
     batches = [rows for epoch in range(2) for rows in loop.plan_epoch(truth, 16, 0, epoch, None)]
     for rows, features in zip(batches, source.batches(method.reads, batches)):
         optimizer.zero_grad()
-        method.loss(features, torch.from_numpy(truth[rows])).backward()
+        with trainer.hardware.heads():
+            loss = method.loss(features, method.context.numbers(truth[rows]))
+        loss.backward()
         optimizer.step()
     assert any(not torch.equal(ours[name], before[name]) for name in ours)
     torch.testing.assert_close(ours, dict(method.state_dict()), atol=1e-4, rtol=1e-4)
@@ -124,10 +127,7 @@ def test_changing_alpha_trains_from_fusion_on_and_overwrites_nothing(project, tm
     for other in others:
         weights = [run.tensors("method") for run in (first, other)]
         assert torch.equal(*(each["prompts.features"] for each in weights))
-        assert (
-            not torch.equal(*(each["fusion.attention.query.weight"] for each in weights))
-            or other.record.best_epoch == 0
-        )
+        assert [e["loss"] for e in other.record.history[1:]] != [e["loss"] for e in first.record.history[1:]]
 
 
 @pytest.mark.parametrize("stage", ["fusion", "hdaoe", "closed-form", "best"])
@@ -136,7 +136,7 @@ def test_every_setting_of_a_method_and_its_version_count_towards_its_identity(pr
     method = trainer.build(stage)
 
     def identity(settings):
-        return run_identity(stage, method, trainer.config.having(settings), trainer.entries, None)
+        return run_identity(stage, method, trainer.config.having(settings), trainer.cache, trainer.entries, None)
 
     numbers = {
         f"{section.key}.{key}": not value
@@ -167,20 +167,37 @@ def test_forcing_a_parent_to_other_weights_leaves_no_stale_child(project, tmp_pa
     assert after.path != before.path and torch.equal(after.tensors("method")["prompts.features"], prompts)
 
 
-@pytest.mark.parametrize("stage", ["closed-form", "best"])
-def test_the_words_of_test_pairs_shape_no_other_score(plain, stage):
-    def scores():
-        evaluator = Evaluator(
-            Run.open(plain.train(stage, {"best.ingredients": ["means"], "best.folds": 0})), Cache(plain.cache)
+@pytest.mark.parametrize("change", [{"masks.threshold": 0.3}, {"depth.resolution": 70}, {"precision": "int8"}])
+def test_a_run_is_stale_once_a_feature_that_it_read_is_made_another_way(fresh, project, change):
+    shutil.copytree(project.cache, fresh.cache)
+    trainers = []
+    for settings in ({}, change | {"views": ["original"]} if "precision" in change else change):
+        fresh.precompute(settings)
+        trainers.append(
+            Trainer(Cache(fresh.cache), fresh.runs, {"views": ["original"]} if "precision" in change else {})
         )
-        photos = evaluation_set(evaluator.manifest, "closed", "val")
-        return evaluator.scorer(photos).matrix(evaluator.source(photos.rows))
+    config = trainers[0].config
+    assert len({run_identity("best", t.build("best"), config, t.cache, t.entries, None) for t in trainers}) == 2
 
+
+def test_a_run_is_stale_once_a_photo_changes_and_is_otherwise_left_as_it_is(plain):
     plain.precompute()
-    before = scores()
-    plain.table.write_text(plain.table.read_text().replace(",red,cross,real", ",green,ring,real"))
-    plain.table.write_text(plain.table.read_text().replace("ring royale green", "").replace("cross royale red", ""))
-    np.testing.assert_allclose(scores(), before, atol=1e-3)
+    before = contents(run := plain.train("closed-form"))
+    assert contents(plain.train("closed-form")) == before
+    plain.precompute({"tokens.grid": 2})
+    assert [path.name for path, was in contents(plain.train("closed-form")).items() if was != before[path]] == [
+        "dataset.json.gz"
+    ]
+    tiny.draw(plain.photo(), seed=77)
+    plain.precompute()
+    assert plain.train("closed-form") != run
+
+
+def test_a_copy_never_replaces_another_run(project, cli):
+    line = ["--cache", project.cache, "--config", project.config, "--json"]
+    before = contents(other := cli("train", "--stage", "zero-shot", *line)["run"])
+    assert "another run's own folder" in cli("train", "--stage", "closed-form", "--out", other, *line[:-1], status=1)
+    assert contents(other) == before
 
 
 def test_a_diverging_run_ends_with_advice(project, cli):

@@ -1,20 +1,17 @@
 """Fit every ingredient on every backbone and view, and keep the blend that best predicts held-out photos."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config import Config
-from pipeline.data.manifest import Label
-from pipeline.data.splitting import deal_folds
-from pipeline.errors import PipelineError
+from pipeline.data.manifest import Label, Vocabulary
+from pipeline.evaluation.held_out import score_held_out
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.best.ingredients import INGREDIENTS
@@ -24,9 +21,7 @@ from pipeline.methods.best.rounds import Component, HoldOut
 from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.best.stacking import ScoredPhotos, helps, spreads, stack
 from pipeline.methods.best.wording import Wording
-from pipeline.methods.closed_form import ClosedFormSettings
-
-log = logging.getLogger(__name__)
+from pipeline.methods.class_means import Ridges
 
 MOST_SCORES = 2_000_000
 """Photos × classes in one round. Beyond it, the round takes a sample of its photos."""
@@ -34,9 +29,15 @@ LARGEST_WORLD = 256
 """An open world up to this size supplies wrong answers to every round, so that the blend suits it too."""
 
 
+def with_rivals(labels: list[Label]) -> list[Label]:
+    """The classes that held-out photos are ranked among."""
+    words = Vocabulary.of(labels)
+    return words.open_world() if len(words.attributes) * len(words.objects) <= LARGEST_WORLD else labels
+
+
 class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
-    version = 3
-    sections = (BestSettings, ClosedFormSettings)
+    version = 4
+    sections = (BestSettings, Ridges)
     compares_backbones = True
 
     weights: Tensor
@@ -45,11 +46,11 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def __init__(self, *contexts: Context) -> None:
         super().__init__(contexts[0])
         self.contexts, self.settings = contexts, contexts[0].config.section(BestSettings)
-        self.ridges = self.context.config.section(ClosedFormSettings)
+        self.ridges = self.context.config.section(Ridges)
         self._wordings = list(map(Wording, contexts))
         self.wordings = nn.ModuleList(self._wordings)
         self._use(
-            {component: INGREDIENTS[component.ingredient](self.ridges) for component in self._possible()},
+            {component: INGREDIENTS[component.ingredient]() for component in self._possible()},
             torch.zeros(2, 0),
         )
         self.register_load_state_dict_pre_hook(Best._keep_saved)
@@ -62,26 +63,18 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     def seed(cls, config: Config) -> None:
         return None
 
-    @cached_property
-    def _meets_open_world(self) -> bool:
-        words = self.context.vocabulary
-        return len(words.seen) < len(words.labels) and len(words.attributes) * len(words.objects) <= LARGEST_WORLD
-
     def _possible(self) -> Iterator[Component]:
         quick = self.settings.quick
         for context, name in product(self.contexts, self.settings.ingredients):
             kind = INGREDIENTS[name]
             if (kind.needs_text and not context.backbone.has_text) or (context.place and not kind.reads_photo):
                 continue
-            # Only rounds that hold pairs which do not exist can say what plausibility is worth.
-            if (name == "plausibility" and not self._meets_open_world) or (quick and name in ("neighbours", "words")):
+            if quick and name in ("neighbours", "words"):
                 continue
             views = context.config.views if name == "means" and not quick else ["original"]
             yield from (Component(name, context.spec(view=view)) for view in views)
 
     def _use(self, ingredients: Mapping[Component, Ingredient], weights: Tensor) -> None:
-        if not ingredients:
-            raise PipelineError("None of best.ingredients can be fitted with these backbones and settings. Add means.")
         self.components, self.reads = (
             dict(ingredients),
             tuple(dict.fromkeys(component.spec for component in ingredients)),
@@ -90,7 +83,6 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         self.register_buffer("weights", weights)
 
     def _keep_saved(self, state: dict[str, Tensor], *_: object) -> None:
-        state.update({key: value.to(self.context.hardware.device) for key, value in state.items()})
         saved = {key.split(".")[1] for key in state if key.startswith("ingredients.")}
         self._use(
             {component: each for component, each in self.components.items() if component.key in saved}, state["weights"]
@@ -103,67 +95,42 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             for place in {component.spec.backbone for component in self.components}
         }
 
-    def candidates(self) -> list[Label]:
-        """The classes that held-out photos are ranked among."""
-        words = self.context.vocabulary
-        return words.open_world() if self._meets_open_world else words.labels
-
-    def choose_wording(self, vectors: Features) -> None:
+    def choose_wording(self, vectors: Features) -> Iterator[str]:
         for context, wording in zip(self.contexts, self._wordings):
             if context.spec() in vectors and (subject := wording.choose(vectors[context.spec()])):
-                log.info("%s takes these for photos of %s", context.backbone.name, subject)
+                yield f"{context.backbone.name} takes these for photos of {subject}"
 
     def fit(self, data: TrainingData) -> Fit:
-        words = self.context.vocabulary
+        words, numbers = self.context.vocabulary, self.context.numbers
         vectors = {spec: F.normalize(data.train.source.read(spec), dim=-1) for spec in self.reads}
-        self.choose_wording(vectors)
-        compositional, labels = len(words.seen) < len(words.labels), self.candidates()
-        truths = (self.context.numbers(data.train.truth(classes)) for classes in (words.seen, labels))
+        notes, compositional = list(self.choose_wording(vectors)), len(words.seen) < len(words.labels)
+        labels = with_rivals(data.labels) if compositional else data.labels
+        # Only rounds that hold pairs which do not exist can say what plausibility adds.
+        tried = [each for each in self.components if each.ingredient != "plausibility" or labels != data.labels]
+        truth, column = data.train.truth(words.seen), numbers(data.train.truth(labels))
         hold_out = HoldOut(
-            list(self.components), self.ridges, vectors, self.classes(words.seen), self.classes(labels), *truths
+            tried, self.ridges, vectors, self.classes(words.seen), self.classes(labels), numbers(truth), column
         )
 
         most, whole = max(256, MOST_SCORES // len(labels)), hold_out.fit(slice(None))
-        folds = [(rest, held[:: 1 + len(held) // most]) for rest, held in self._folds(data, compositional)]
-        rounds = [hold_out.fold(rest, held, 1 / len(folds) / (2 if data.val else 1)) for rest, held in folds]
+        folds = min(2, self.settings.folds) if self.settings.quick else self.settings.folds
+        folds = folds if data.val else max(2, folds)
+        rounds = score_held_out(hold_out.fold, truth, data.train.groups, folds, most, compositional) if folds else []
+        rounds = [replace(each, share=1 / len(rounds) / (2 if data.val else 1)) for each in rounds]
         if val := data.val and data.val.sample(most):
             features = {spec: F.normalize(val.source.read(spec), dim=-1) for spec in self.reads}
-            truth = self.context.numbers(val.truth(labels))
-            rounds.append(hold_out.round(whole, slice(None), features, truth, 0.5 if folds else 1))
-        if not rounds:
-            raise PipelineError(
-                "`best` chooses its blend on held-out photos. It needs validation photos, or two to train on."
+            rounds.append(
+                hold_out.round(whole, slice(None), features, numbers(val.truth(labels)), 0.5 if rounds else 1)
             )
+        # With nothing to hold out, the training photos give each score's spread and count for nothing else.
+        rounds = rounds or [hold_out.round(whole, slice(None), vectors, column, 0)]
 
         owners = [(component, score) for component, each in whole.items() for score in each.scores]
         weights, kept = self._choose([each.sample() for each in rounds], whole)
         used = [index for index, (component, _) in enumerate(owners) if component in kept]
-        self._use({component: each for component, each in whole.items() if component in kept}, weights[:, used])
+        self._use({component: whole[component] for component in whole if component in kept}, weights[:, used])
         shown = (weights.mean(0) * spreads(rounds)).nan_to_num(0).tolist()
-        fit = Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight})
-        asked = np.concatenate([held for _, held in folds]) if folds else np.zeros(0)
-        if not (data.val or compositional) and len(asked) == len(data.train.labels):
-            fit.held_out = torch.cat([each.blended(weights) for each in rounds]).cpu().numpy()[np.argsort(asked)]
-        return fit
-
-    def _folds(self, data: TrainingData, compositional: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The rows that each fold fits on, and those that it holds out.
-
-        If the dataset has unseen classes, each fold also holds out some classes whole, to imitate them.
-        """
-        count = min(2, self.settings.folds) if self.settings.quick and data.val else self.settings.folds
-        count = count if data.val else self.context.config.menu.folds
-        if count < 2:
-            return
-        folds, truth = (
-            np.array(deal_folds(data.train.labels, data.train.groups, count)),
-            data.train.truth(self.context.vocabulary.seen),
-        )
-        class_folds = np.random.default_rng(0).permutation(truth.max() + 1)[truth] % max(count, 4)
-        for fold in range(count):
-            held = (folds == fold) | (compositional & (class_folds == fold))
-            if held.any() and not held.all():
-                yield np.flatnonzero(~held), np.flatnonzero(held)
+        return Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight}, notes=notes)
 
     def _choose(
         self, rounds: Sequence[ScoredPhotos], fitted: Mapping[Component, Ingredient]

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.errors import PipelineError
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, TrainingPhotos
 from pipeline.methods.best.ingredients.counts import Prior
 from pipeline.methods.best.stacking import ScoredPhotos
-from pipeline.methods.closed_form import ClosedFormSettings
+from pipeline.methods.class_means import Ridges
 
 Rows = np.ndarray | slice
 
@@ -32,7 +33,7 @@ class Component:
 @dataclass(frozen=True)
 class HoldOut:
     components: Sequence[Component]
-    ridges: ClosedFormSettings
+    ridges: Ridges
     vectors: Features
     """The unit vectors of all training photos."""
     seen: Mapping[int, ClassTexts]
@@ -45,15 +46,21 @@ class HoldOut:
     """And its place among the candidates."""
 
     def fit(self, rows: Rows) -> dict[Component, Ingredient]:
-        fitted = {component: INGREDIENTS[component.ingredient](self.ridges) for component in self.components}
+        photos = {
+            spec: TrainingPhotos(vectors[rows], self.truth[rows], self.seen[spec.backbone], self.ridges)
+            for spec, vectors in self.vectors.items()
+        }
+        fitted = {component: INGREDIENTS[component.ingredient]() for component in self.components}
+        if not fitted:
+            raise PipelineError("None of best.ingredients can be fitted with these backbones and settings. Add means.")
         for component, each in fitted.items():
-            each.fit(self.vectors[component.spec][rows], self.truth[rows], self.seen[component.spec.backbone])
+            each.fit(photos[component.spec])
         return fitted
 
-    def fold(self, kept: np.ndarray, held: np.ndarray, share: float) -> ScoredPhotos:
+    def fold(self, kept: np.ndarray, held: np.ndarray) -> ScoredPhotos:
         """The prior's scores are zeroed, so that a fold has no say in their weights."""
         features = {spec: vectors[held] for spec, vectors in self.vectors.items()}
-        fold = self.round(fitted := self.fit(kept), kept, features, self.column[held], share)
+        fold = self.round(fitted := self.fit(kept), kept, features, self.column[held], 1)
         fold.scores[[isinstance(each, Prior) for each in fitted.values() for _ in each.scores]] = 0
         return fold
 

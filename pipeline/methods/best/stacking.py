@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -50,25 +52,26 @@ def stack(rounds: Sequence[ScoredPhotos], allowed: Tensor, expected: Tensor) -> 
     Each round has its own bias for unseen classes, since evaluation sweeps that bias and calibration fits it later.
     """
     scale, penalty = allowed / spreads(rounds), PENALTY + PRIOR_PHOTOS / sum(len(each.truth) for each in rounds)
-    moves = torch.zeros(2, len(allowed), device=allowed.device, requires_grad=True)
-    biases = torch.zeros(len(rounds), device=allowed.device, requires_grad=True)
-    optimizer = torch.optim.LBFGS([moves, biases], max_iter=40, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+    count = 2 * len(allowed)
 
-    def weights() -> Tensor:
-        return (expected + moves.cumsum(0)) * scale
+    def weights(values: Tensor) -> Tensor:
+        return (expected + values[:count].view(2, -1).cumsum(0)) * scale
 
-    def losses() -> Tensor:
-        return torch.cat([each.losses(weights(), bias) for each, bias in zip(rounds, biases)])
+    def losses(values: Tensor) -> Tensor:
+        return torch.cat([each.losses(weights(values), bias) for each, bias in zip(rounds, values[count:])])
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        value = losses().sum() + penalty * (moves[0].square().sum() + SPLIT * moves[1].square().sum())
-        value.backward()
-        return value
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        values = scale.new_tensor(point, requires_grad=True)
+        seen, unseen = values[:count].view(2, -1).square().sum(1)
+        total = losses(values).sum() + penalty * (seen + SPLIT * unseen)
+        return total.item(), torch.autograd.grad(total, values)[0].cpu().double().numpy()
 
-    optimizer.step(objective)
-    with torch.no_grad():
-        return weights(), losses()
+    # Making one of torch's own optimisers spends seconds importing its compiler.
+    options = {"maxiter": 40, "ftol": 1e-6}
+    found = scipy.optimize.minimize(
+        objective, np.zeros(count + len(rounds)), jac=True, method="L-BFGS-B", options=options
+    )
+    return weights(best := scale.new_tensor(found.x)), losses(best)
 
 
 def spreads(rounds: Sequence[ScoredPhotos]) -> Tensor:

@@ -48,7 +48,7 @@ class Wording(nn.Module):
 
     def classes(self, labels: Sequence[Label]) -> ClassTexts:
         words, numbers = self.context.vocabulary.widened(labels), self.context.numbers
-        seen, places = {label: row for row, label in enumerate(words.seen)}, numbers(words.number(labels))
+        places = numbers(words.number(labels))
         templates = self.settings.templates or self._own
         texts, objects = (
             self._embed(templates, labels),
@@ -56,6 +56,4 @@ class Wording(nn.Module):
         )
         attributes = self._embed([PLAIN if self.subject < 0 else f"{PLAIN} {SUBJECTS[self.subject]}"], words.attributes)
         leaning = F.normalize(texts + self.settings.object_weight * objects[places[:, 1]], dim=-1)
-        return ClassTexts(
-            texts, leaning, attributes, objects, places, numbers([seen.get(label, -1) for label in labels])
-        )
+        return ClassTexts(texts, leaning, attributes, objects, places, self.context.seen_rows(labels))

@@ -1,15 +1,15 @@
 """What an ingredient is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipeline.methods.closed_form import ClosedFormSettings
+from pipeline.methods.class_means import ClassMeans, Ridges
+from pipeline.methods.parts import Estimated
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,26 @@ class ClassTexts:
     """[P] each class's place among the seen ones, or -1."""
 
 
-class Ingredient(nn.Module, ABC):
-    """It reads one vector a photo. Its buffers take their shapes when it is fitted or loaded."""
+@dataclass(frozen=True)
+class TrainingPhotos:
+    vectors: Tensor
+    """[N, D] of unit length."""
+    truth: Tensor
+    """[N] places in `seen`, some of which may have no photo."""
+    seen: ClassTexts
+    ridges: Ridges
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.truth.bincount(minlength=len(self.seen.rows))
+
+    @cached_property
+    def estimator(self) -> ClassMeans:
+        return ClassMeans().fit(self.vectors, self.truth, self.seen.leaning, self.ridges)
+
+
+class Ingredient(Estimated, ABC):
+    """It reads one vector a photo."""
 
     scores: ClassVar[tuple[str, ...]]
     """What its scores are called in the report of the blend."""
@@ -42,21 +60,9 @@ class Ingredient(nn.Module, ABC):
     bulky: ClassVar[bool] = False
     """Whether it makes a run and its export much larger, so that it must clearly help to be kept."""
 
-    def __init__(self, ridges: ClosedFormSettings) -> None:
-        super().__init__()
-        self.ridges = ridges
-        self.register_load_state_dict_pre_hook(_take_shapes)
-
-    def keep(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name)
-
     @abstractmethod
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        """`truth` [N] are places in `seen`, some of which may have no photo."""
+    def fit(self, photos: TrainingPhotos) -> None:
+        """Only the classes and words that have photos may shape it."""
 
     @abstractmethod
     def encode_labels(self, classes: ClassTexts) -> Any: ...
@@ -67,16 +73,6 @@ class Ingredient(nn.Module, ABC):
     def score(self, images: Any, classes: Any, columns: Tensor) -> list[Tensor]:
         """Each is [B, K], or [K] if it is the same for all photos. By default, the product of the two sides."""
         return [images @ classes[columns].T if classes.ndim == 2 else classes[columns]]
-
-
-def _take_shapes(module: Ingredient, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
-    module.keep(**{key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)})
-
-
-def lookup(table: Tensor, places: Tensor) -> Tensor:
-    """Rows of a table, with zeros for places outside it."""
-    inside = (places >= 0) & (places < len(table))
-    return F.pad(table, (0, 0) * (table.ndim - 1) + (0, 1)).index_select(0, torch.where(inside, places, len(table)))
 
 
 def even_sample(truth: Tensor, most: int) -> Tensor:

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, lookup
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, TrainingPhotos
+from pipeline.methods.parts import lookup
 
 
 class Prior(Ingredient):
@@ -13,10 +14,9 @@ class Prior(Ingredient):
 
     scores, reads_photo = ("photo count",), False
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        counts = truth.bincount(minlength=len(seen.rows))
-        logs = counts.clamp(min=1).log()
-        self.keep(logs=(logs - logs[counts > 0].mean()) * (counts > 0))
+    def fit(self, photos: TrainingPhotos) -> None:
+        logs, pictured = photos.counts.clamp(min=1).log(), photos.counts > 0
+        self.keep(logs=(logs - logs[pictured].mean()) * pictured)
 
     def encode_labels(self, classes: ClassTexts) -> Tensor:
         return lookup(self.logs, classes.rows)
@@ -27,11 +27,11 @@ class Plausibility(Ingredient):
 
     scores, reads_photo = ("word counts",), False
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        for name, texts, places in zip(("attributes", "objects"), (seen.attributes, seen.objects), seen.words.T):
-            self.keep(**{name: places[truth].bincount(minlength=len(texts)).log1p()})
-        self.keep(counts=truth.bincount(minlength=len(seen.rows)))
+    def fit(self, photos: TrainingPhotos) -> None:
+        attributes, objects = (places.bincount().log1p() for places in photos.seen.words[photos.truth].T)
+        usual = attributes[attributes > 0].mean() + objects[objects > 0].mean()
+        self.keep(attributes=attributes, objects=objects, usual=usual, counts=photos.counts)
 
     def encode_labels(self, classes: ClassTexts) -> Tensor:
         words = lookup(self.attributes, classes.words[:, 0]) + lookup(self.objects, classes.words[:, 1])
-        return (words - self.attributes.mean() - self.objects.mean()) * (lookup(self.counts, classes.rows) == 0)
+        return (words - self.usual) * (lookup(self.counts, classes.rows) == 0)

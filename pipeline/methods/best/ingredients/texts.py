@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, even_sample, lookup
+from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, TrainingPhotos, even_sample
+from pipeline.methods.parts import lookup
 
 
 class Text(Ingredient):
@@ -13,9 +14,12 @@ class Text(Ingredient):
     scores, expected = ("class text", "attribute text", "object text"), 0.5
     needs_text = True
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        centres = torch.stack([texts.mean(0) for texts in (seen.texts[truth.unique()], seen.attributes, seen.objects)])
-        self.keep(centre=vectors.mean(0), text_centres=centres)
+    def fit(self, photos: TrainingPhotos) -> None:
+        seen, places = photos.seen, (photos.truth, *photos.seen.words[photos.truth].T)
+        centres = [
+            texts[own.unique()].mean(0) for texts, own in zip((seen.texts, seen.attributes, seen.objects), places)
+        ]
+        self.keep(centre=photos.vectors.mean(0), text_centres=torch.stack(centres))
 
     def encode_labels(self, classes: ClassTexts) -> tuple[list[Tensor], Tensor]:
         texts = (classes.texts, classes.attributes, classes.objects)
@@ -38,8 +42,8 @@ class Hubs(Ingredient):
     scores, needs_text = ("text's match to other photos",), True
     PHOTOS = 1024
 
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        rows = even_sample(truth, self.PHOTOS)
+    def fit(self, photos: TrainingPhotos) -> None:
+        vectors, truth, seen, rows = photos.vectors, photos.truth, photos.seen, even_sample(photos.truth, self.PHOTOS)
         self.keep(photos=F.normalize(vectors[rows] - vectors.mean(0), dim=-1), owners=truth[rows])
         self.keep(text_centre=seen.texts[truth.unique()].mean(0))
         self.keep(usual=self._matches(seen.texts, seen.rows).mean())
@@ -62,24 +66,30 @@ class Words(Ingredient):
     scores = ("learned words",)
     RATE, SCALE, BATCH, LEAST_STEPS = 2e-3, 100.0, 128, 100
 
-    @torch.enable_grad()
-    def fit(self, vectors: Tensor, truth: Tensor, seen: ClassTexts) -> None:
-        """Adam on seeded batches, for two epochs or `LEAST_STEPS`, with a rate that falls to zero."""
-        shapes = {"attributes": seen.attributes, "objects": seen.objects}
-        offsets = {name: torch.zeros_like(like, requires_grad=True) for name, like in shapes.items()}
-        self.keep(**offsets)
-        absent = truth.bincount(minlength=len(seen.rows)) == 0
-        optimizer, generator = torch.optim.Adam(offsets.values(), fused=True), torch.Generator().manual_seed(0)
+    def fit(self, photos: TrainingPhotos) -> None:
+        """Adam on the cross-entropy of seeded batches, for two epochs or `LEAST_STEPS`, at a rate that falls to zero.
+
+        It is written out, since every fold fits this again and autograd would take most of the time.
+        """
+        seen, pictured, generator = photos.seen, photos.counts > 0, torch.Generator().manual_seed(0)
+        first = len(seen.attributes)  # Attributes and objects share one table of offsets.
+        words, places = (seen.words[pictured] + seen.words.new_tensor([0, first])).unique(return_inverse=True)
+        texts, truth = seen.texts[pictured], (pictured.cumsum(0) - 1)[photos.truth]
+        offsets, mean, square = texts.new_zeros(3, len(words), texts.shape[1])
         steps = max(self.LEAST_STEPS, 2 * len(truth) // self.BATCH)
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = self.RATE * (1 - step / steps)
-            optimizer.zero_grad()
+        for step in range(1, steps + 1):
             rows = torch.randint(len(truth), (self.BATCH,), generator=generator)
-            logits = self.SCALE * vectors[rows] @ self._moved(seen).T
-            F.cross_entropy(logits.masked_fill(absent, -1e4), truth[rows]).backward()
-            optimizer.step()
-        self.keep(**{name: offset.detach() for name, offset in offsets.items()})
-        self.keep(centre=self._moved(seen)[~absent].mean(0))
+            batch = self.SCALE * photos.vectors[rows]
+            errors = (batch @ (texts + offsets[places].sum(1)).T).softmax(1) - F.one_hot(truth[rows], len(texts))
+            by_class = (errors.T @ batch / self.BATCH).repeat_interleave(2, dim=0)
+            gradient = torch.zeros_like(offsets).index_add_(0, places.flatten(), by_class)
+            mean.lerp_(gradient, 0.1)
+            square.lerp_(gradient.square(), 0.001)
+            rate = self.RATE * (1 - (step - 1) / steps) / (1 - 0.9**step)
+            offsets.addcdiv_(mean, (square / (1 - 0.999**step)).sqrt_().add_(1e-8), value=-rate)
+        table = texts.new_zeros(first + len(seen.objects), texts.shape[1]).index_copy_(0, words, offsets)
+        self.keep(attributes=table[:first], objects=table[first:])
+        self.keep(centre=self._moved(seen)[pictured].mean(0))
 
     def _moved(self, classes: ClassTexts) -> Tensor:
         attributes, objects = map(lookup, (self.attributes, self.objects), classes.words.T)

@@ -11,7 +11,8 @@ import numpy as np
 class Columns:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        return cls(*(each[0].join(each) if isinstance(each[0], Columns) else np.concatenate(each) for each in columns))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))

@@ -1,0 +1,51 @@
+"""One dish of a menu, as the classifier needs it."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.answers.prediction import Dish
+from pipeline.data.manifest import Label, spelling_key, tidy
+from pipeline.features.entry import Entry
+
+
+def pack(vector: np.ndarray) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def unpack(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f4").copy()
+
+
+@dataclass(frozen=True)
+class MenuItem:
+    label: Label
+    name: str
+    trained: Sequence[str] | None = None
+    """The digests of its training photos; None if training did not know it."""
+    examples: Mapping[str, str] = field(default_factory=dict)
+    """The packed pooled vectors of the photos that were added, by digest. Each has all backbones side by side."""
+
+    @cached_property
+    def added(self) -> np.ndarray:
+        """[K, D] those of them that it was not trained on."""
+        trained = set(self.trained or ()) if self.examples else ()
+        return np.array([unpack(vector) for digest, vector in self.examples.items() if digest not in trained])
+
+    @property
+    def dish(self) -> Dish:
+        as_labelled = self.label.composed or spelling_key(self.name) == spelling_key(self.label.object)
+        object_ = self.label.object if as_labelled else tidy(self.name)
+        return Dish(self.name, self.label.attribute, object_, len(self.trained or ()) + len(self.added))
+
+
+def trained_items(entry: Entry) -> list[MenuItem]:
+    """The menu that training on a dataset gives."""
+    manifest = entry.manifest
+    photos: dict[Label, list[str]] = {label: [] for label in manifest.vocabulary.labels}
+    for row in manifest.rows("train"):
+        photos[manifest.labels[row]].append(entry.digests[row])
+    return [MenuItem(label, manifest.spelling(label), digests) for label, digests in photos.items()]
