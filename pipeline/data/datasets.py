@@ -8,8 +8,10 @@ from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
 from pipeline.data import benchmark, folders
+from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.own import read_own
+from pipeline.data.splitting import with_split
 from pipeline.errors import PipelineError
 from pipeline.project import in_project
 
@@ -63,7 +65,7 @@ def suggested(dataset: str | None, root: str | None = None) -> Settings:
     return merge(module.SETTINGS, depth)
 
 
-def read_dataset(config: Config, cache: Path, strict: bool = True) -> Manifest:
+def read_dataset(config: Config, cache: Path, strict: bool = True, prints: Fingerprints | None = None) -> Manifest:
     """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error."""
     if not config.dataset:
         raise PipelineError(f"Name a dataset with --dataset: {', '.join(NAMED)}, a label table or a folder.")
@@ -80,6 +82,9 @@ def read_dataset(config: Config, cache: Path, strict: bool = True) -> Manifest:
     check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
         raise BadRows(bad)
+    if manifest.draw:
+        (prints := Fingerprints(cache) if prints is None else prints).refresh(manifest.images)
+        return with_split(manifest, manifest.draw, config.data.seed, [prints[path].digest for path in manifest.images])
     return manifest
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pipeline.data.csv_file import read_rows
 from pipeline.data.labels import classes_of
-from pipeline.data.manifest import BadRows, Label, Manifest, Problem, spelling_key
-from pipeline.data.splitting import Shape, with_split
+from pipeline.data.manifest import BadRows, Draw, Label, Manifest, Problem, Shape, spelling_key
 from pipeline.data.table import WORDS
 from pipeline.errors import PipelineError, some
 
@@ -37,9 +36,9 @@ def read_compositions(path: Path, dishes: Sequence[str]) -> dict[str, Label]:
 
 
 def compose(
-    name: str, photos: Mapping[str, Sequence[str]], pairs: Mapping[str, Label], base: Path, shape: Shape, seed: int
+    name: str, photos: Mapping[str, Sequence[str]], pairs: Mapping[str, Label], base: Path, shape: Shape
 ) -> Manifest:
-    """A split manifest from each dish's photos and pair, with notes on dishes that were merged or left out."""
+    """A manifest from each dish's photos and pair, with notes on dishes that were merged or left out."""
     kept = [dish for dish in photos if dish in pairs and photos[dish]]
     if not kept:
         raise PipelineError(f"No dish of {name} has both a composition and a photo under {base}.")
@@ -59,7 +58,5 @@ def compose(
     labels = [pairs[dish] for dish in kept for _ in photos[dish]]
     names = {pair: " or ".join(sorted(set(map(spelling_key, dishes)))[:3]) for pair, dishes in sorted(sharing.items())}
     spellings = {pair: " / ".join(dishes) for pair, dishes in sharing.items()}
-    manifest = Manifest(
-        name, images, labels, ["train"] * len(images), names=names, spellings=spellings, problems=problems
-    )
-    return with_split(manifest, str(base), seed, shape)
+    splits, draw = ["train"] * len(images), Draw(str(base), shape)
+    return Manifest(name, images, labels, splits, names=names, spellings=spellings, problems=problems, draw=draw)

@@ -49,10 +49,10 @@ def _read(path: str) -> Fingerprint:
 class Fingerprints(dict[str, Fingerprint]):
     """By absolute path. The file that remembers them only saves time: losing it loses no result."""
 
-    def __init__(self, memory: Path | None = None) -> None:
+    def __init__(self, cache: Path | None = None) -> None:
         super().__init__()
-        self._memory, self._changed = memory, False
-        if memory:
+        self._memory, self._changed = cache and cache / "fingerprints.json", False
+        if memory := self._memory:
             with suppress(FileNotFoundError, PipelineError, TypeError, AttributeError):
                 self.update((path, Fingerprint(*entry)) for path, entry in read_json(memory).items())
 

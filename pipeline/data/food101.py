@@ -6,8 +6,7 @@ from pipeline.config import Config, Settings
 from pipeline.data.csv_file import read_rows
 from pipeline.data.dishes import compose, read_compositions
 from pipeline.data.images import list_images
-from pipeline.data.manifest import Manifest, Problem
-from pipeline.data.splitting import Shape
+from pipeline.data.manifest import Manifest, Problem, Shape
 from pipeline.errors import PipelineError, first_line
 from pipeline.files import read_text
 
@@ -28,7 +27,7 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
     shipped = [dish for _, (dish,) in read_rows(TABLE, {"dish": ("dish",)}, {})[1]]
     photos = {dish: list_images(folder / "images" / dish) for dish in shipped}
     pairs = read_compositions(Path(config.data.compositions or TABLE), shipped)
-    manifest = compose("food101", photos, pairs, folder, SHAPE, config.data.seed)
+    manifest = compose("food101", photos, pairs, folder, SHAPE)
     lists = [path for path in (folder / "meta/train.txt", folder / "meta/test.txt") if path.is_file()]
     listed, present = sum(len(read_text(path).split()) for path in lists), sum(map(len, photos.values()))
     if present < listed:

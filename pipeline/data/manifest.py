@@ -41,6 +41,21 @@ class Problem(NamedTuple):
     note: bool = False
 
 
+class Shape(NamedTuple):
+    """A row of SalientFusion's Table 1: of `pairs`, `seen` train, and `held` go to each of validation and test."""
+
+    pairs: int
+    seen: int
+    held: int
+
+
+class Draw(NamedTuple):
+    """How to draw a split. With a `shape`, the pairs left over form the real-world test; without, they are all seen."""
+
+    base: str
+    shape: Shape | None = None
+
+
 class BadRows(PipelineError):
     """Rows that cannot be understood, all of them."""
 
@@ -140,6 +155,8 @@ class Manifest:
     """How the user wrote each class."""
     groups: list[str] | None = None
     """Rows with the same non-empty group stay on one side of any split that is drawn."""
+    draw: Draw | None = field(default=None, compare=False)
+    """Set by a reader that leaves the split to `read_dataset`."""
 
     def __len__(self) -> int:
         return len(self.images)

@@ -1,6 +1,7 @@
 """The user's own dataset, from a table or from folders."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Data
@@ -8,8 +9,7 @@ from pipeline.data import folders
 from pipeline.data.class_names import find_class_names, is_number, read_class_names
 from pipeline.data.dishes import read_compositions
 from pipeline.data.labels import Written, labelled
-from pipeline.data.manifest import Manifest, Problem
-from pipeline.data.splitting import with_split
+from pipeline.data.manifest import Draw, Manifest, Problem
 from pipeline.data.table import Listing, read_tables
 from pipeline.errors import PipelineError
 
@@ -27,7 +27,7 @@ def read_own(path: Path, data: Data) -> Manifest:
     manifest = labelled(manifest, written)
     if any(listing.splits) or data.split == "none" or not all(label.composed for label in manifest.spellings):
         return manifest
-    return with_split(manifest, os.path.abspath((tables and root) or folder), data.seed)
+    return replace(manifest, draw=Draw(os.path.abspath((tables and root) or folder)))
 
 
 def _described(listing: Listing, folder: Path, data: Data) -> list[Written]:

@@ -5,13 +5,13 @@ import random
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import repeat
 
 import xxhash
 
-from pipeline.data.manifest import Label, Manifest, Problem
+from pipeline.data.manifest import Draw, Label, Manifest, Problem
 
 ATTEMPTS = 200
 HELD_OUT = 0.15
@@ -32,20 +32,9 @@ def split_named(name: str) -> str | None:
     return SPLIT_WORDS[match[1]] if match else None
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A row of SalientFusion's Table 1: of `pairs`, `seen` train, and `held` go to each of validation and test."""
-
-    pairs: int
-    seen: int
-    held: int
-
-
-def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = None) -> Manifest:
-    """Split a manifest. The result depends on labels and on paths below `base`, not on the order of rows.
-
-    With a `shape`, the pairs left over form the real-world test. Without one they are all seen.
-    """
+def with_split(manifest: Manifest, draw: Draw, seed: int, digests: Sequence[str] | None = None) -> Manifest:
+    """Split a manifest. The result depends on labels and on paths below the draw's base, not on the order of rows."""
+    shape = draw.shape
     pairs = manifest.vocabulary.labels
     count = max(1, round(len(pairs) * (shape.held / shape.pairs if shape else HELD_OUT)))
     seen_count = round(len(pairs) * shape.seen / shape.pairs) if shape else len(pairs)
@@ -60,18 +49,19 @@ def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = N
         lends = dict.fromkeys(seen, ()) | {pair: (("test", "val")[i % 2],) for i, pair in enumerate(lenders)}
 
     photos: dict[Label, set[str]] = {pair: set() for pair in seen}
-    # A group of photos moves as one. A group with a photo of a held-out pair goes where that pair goes.
-    units = [f"group {g}" if g else image for image, g in zip(manifest.images, manifest.groups or repeat(""))]
+    # A group of photos, or the copies of one, moves as one. With a photo of a held-out pair, it follows that pair.
+    names = [f"group {g}" if g else image for image, g in zip(manifest.images, manifest.groups or repeat(""))]
+    together = units(names, digests)
     placed: dict[str, str] = {}
-    for unit, pair in zip(units, manifest.labels):
+    for unit, pair in zip(together, manifest.labels):
         if pair in photos:
             photos[pair].add(unit)
-        elif manifest.groups:
+        else:
             placed[unit] = min(role[pair], placed.get(unit, role[pair]))
     for index, (pair, images) in enumerate(photos.items()):
         order = sorted(
             images - placed.keys(),
-            key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(base)), seed),
+            key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(draw.base)), seed),
         )
         share = max(1, round(len(order) * (0.2 if shape else HELD_OUT)))
         # Pairs with only two photos take turns to lend one, so that both splits get some.
@@ -79,9 +69,8 @@ def with_split(manifest: Manifest, base: str, seed: int, shape: Shape | None = N
             if len(order) > share:
                 placed |= dict.fromkeys(order[:share], split)
                 del order[:share]
-        placed |= dict.fromkeys(order if manifest.groups else (), "train")
-    splits = [placed.get(unit, "train" if pair in photos else role[pair]) for unit, pair in zip(units, manifest.labels)]
-    return replace(manifest, splits=splits)
+        placed |= dict.fromkeys(order, "train")
+    return replace(manifest, splits=[placed[unit] for unit in together])
 
 
 def _choose(

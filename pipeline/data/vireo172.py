@@ -14,8 +14,7 @@ from pipeline.data.csv_file import as_csv
 from pipeline.data.dishes import compose, read_compositions
 from pipeline.data.images import list_images
 from pipeline.data.lexicon import find_ingredient, find_method, main_ingredient
-from pipeline.data.manifest import Manifest, Problem
-from pipeline.data.splitting import Shape
+from pipeline.data.manifest import Manifest, Problem, Shape
 from pipeline.errors import PipelineError
 from pipeline.files import digest_bytes, read_text, write_bytes
 
@@ -46,7 +45,7 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
     for number, dish in dishes.items():
         photos[dish] += sorted({*list_images(folder / str(number)), *listed.get(number, ())})
     table = Path(config.data.compositions) if config.data.compositions else _derive(dishes, found, cache)
-    manifest = compose("vireo172", photos, read_compositions(table, lines), folder, SHAPE, config.data.seed)
+    manifest = compose("vireo172", photos, read_compositions(table, lines), folder, SHAPE)
     note = Problem(
         "compositions", f"The compositions are in {table}. Edit a copy and pass it with --compositions.", True
     )

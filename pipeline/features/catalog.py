@@ -22,10 +22,6 @@ def table_digests(config: Config) -> dict[str, str]:
     return {path: digest_file(path) for path in label_files(config)}
 
 
-def fingerprints(cache: Cache) -> Fingerprints:
-    return Fingerprints(cache.root / "fingerprints.json")
-
-
 def record(cache: Cache, entry: Entry) -> None:
     name = digest_value([fixed_settings(entry.header.settings), entry.precision])
     write_bytes(cache.root / "datasets" / f"{name}.json.gz", entry.as_bytes())
@@ -70,7 +66,7 @@ def find_dataset(cache: Cache, settings: Mapping[str, Any], every_backbone: bool
         entries += _other_backbones(known, entries)
     config = config.having({"backbone": "+".join(entry.header.settings.backbone for entry in entries)})
     log.info("Using %s from the cache: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
-    if changed := fingerprints(cache).changed(dict(zip(first.manifest.images, first.digests))):
+    if changed := Fingerprints(cache.root).changed(dict(zip(first.manifest.images, first.digests))):
         log.warning("Photos have changed since `pipeline precompute`; run it again to use them: %s", some(changed))
     return entries, config
 

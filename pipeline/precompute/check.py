@@ -6,17 +6,17 @@ from typing import Any
 from pipeline.config import Config
 from pipeline.data.checks import decode_all, find_problems
 from pipeline.data.datasets import read_dataset
+from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import SPLITS, Problem
 from pipeline.data.maps import imported_maps
 from pipeline.errors import PipelineError
-from pipeline.features.catalog import fingerprints
 from pipeline.files import digest_value
 from pipeline.store.cache import Cache
 
 
 def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, Any], str]:
     """What `pipeline check` reports, and a digest of the dataset's labels and files."""
-    manifest, prints = read_dataset(config, cache.root, strict=False), fingerprints(cache)
+    manifest = read_dataset(config, cache.root, strict=False, prints=(prints := Fingerprints(cache.root)))
     prints.refresh(manifest.images)
     if not quick:
         decode_all(manifest, prints)

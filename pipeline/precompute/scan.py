@@ -11,7 +11,6 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.data.maps import imported_maps
 from pipeline.errors import PipelineError
-from pipeline.features.catalog import fingerprints
 from pipeline.features.graph import File, Photo
 from pipeline.store.cache import Cache
 
@@ -30,7 +29,7 @@ class Scan:
 
 def scan(cache: Cache, config: Config) -> Scan:
     """The quick part of `pipeline check`, with its findings logged."""
-    manifest, prints = read_dataset(config, cache.root), fingerprints(cache)
+    manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
     prints.refresh(manifest.images)
     readable = [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]
     shown = Counter[str]()

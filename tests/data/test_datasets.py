@@ -13,7 +13,7 @@ from pipeline.config import build
 from pipeline.data import food101
 from pipeline.data.datasets import read_dataset
 from pipeline.data.lexicon import find_ingredient, find_method
-from pipeline.data.manifest import Label, Manifest
+from pipeline.data.manifest import Draw, Label, Manifest
 from pipeline.data.splitting import with_split
 from pipeline.data.vireo172 import SHAPE
 from pipeline.errors import PipelineError
@@ -132,7 +132,7 @@ def test_splits_have_the_shape_of_table_1(seed):
     ):
         pairs = [pair for pair in dishes for _ in range(10)]
         manifest = with_split(
-            Manifest("x", [str(i) for i in range(len(pairs))], pairs, ["train"] * len(pairs)), "", seed, shape
+            Manifest("x", [str(i) for i in range(len(pairs))], pairs, ["train"] * len(pairs)), Draw("", shape), seed
         )
         assert shape_of(manifest) == expected
         assert len(manifest.rows("train")) == 10 * shape.seen - 2 * 2 * shape.held

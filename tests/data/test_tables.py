@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pipeline.config import build
 from pipeline.data.csv_file import as_csv
 from pipeline.data.datasets import read_dataset
-from pipeline.data.manifest import Label, Manifest
-from pipeline.data.splitting import with_split
+from pipeline.data.manifest import Draw, Label, Manifest
+from pipeline.data.splitting import units, with_split
 from pipeline.errors import PipelineError
 from tests import tiny
 from tests.mutate import mutations
@@ -87,7 +87,9 @@ def test_an_ambiguous_table_is_refused_with_its_cause(text, cause):
 )
 def test_a_split_holds_out_only_pairs_whose_words_are_trained(labels, photos, seed):
     pairs = [Label(*label) for label in sorted(labels) for _ in range(photos)]
-    split = with_split(Manifest("x", [f"/{i}" for i in range(len(pairs))], pairs, ["train"] * len(pairs)), "", seed)
+    split = with_split(
+        Manifest("x", [f"/{i}" for i in range(len(pairs))], pairs, ["train"] * len(pairs)), Draw(""), seed
+    )
     seen = split.vocabulary.seen
     attributes, objects = (Counter(side) for side in zip(*labels))
     possible = any(attributes[a] > 1 and objects[o] > 1 for a, o in labels)
@@ -154,3 +156,17 @@ def test_check_reports_every_problem_at_once_by_row(plain, cli):
 
 def test_written_text_cannot_become_a_formula():
     assert as_csv([["=1+1", "-x", "a,b", -1]]) == "'=1+1,'-x,\"a,b\",-1\n"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_of_a_photo_stay_on_one_side_of_a_drawn_split(seed):
+    for pair in product(tiny.COLOURS, tiny.SHAPES):
+        for number in range(8):
+            tiny.draw(Path("photos", *pair, f"{number}.png"), *pair, seed=number // 2)
+    manifest = read_dataset(build({"dataset": Path("photos").absolute(), "data.seed": seed}), Path("cache"))
+    sides = {(Path(image).read_bytes(), split) for image, split in zip(manifest.images, manifest.splits)}
+    assert len(sides) == 48 and set(manifest.splits) == {"train", "val", "test"}
+
+
+def test_groups_and_copies_link_rows_through_one_another():
+    assert units(list("edcbaf"), ["g", "g", "", "h", "h", ""], list("123325")) == list("aaaaaf")
