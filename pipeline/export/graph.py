@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 import torch
-import torch.nn.functional as F
 from onnx import compose, helper, numpy_helper
 from torch import Tensor, nn
 
@@ -32,13 +31,13 @@ def build_graph(classifier: Classifier, int8: bool) -> onnx.ModelProto:
     examples: dict[str, Tensor] = {}
     for place in (spec.backbone for spec in model.pooled):
         backbone, specs = model.contexts[place].text.backbone, [spec for spec in model.reads if spec.backbone == place]
-        tails, patches = [spec.blocks for spec in specs if spec.blocks], any(spec.kind == "tokens" for spec in specs)
-        encoder = onnx.load_from_string(encoder_graph(backbone, tails, patches, int8))
+        tails = [spec.blocks for spec in specs if spec.blocks]
+        encoder = onnx.load_from_string(encoder_graph(backbone, tails, int8))
         compose.add_prefix(encoder, prefix := f"backbone{place}/", inplace=True)
         parts += [_reframing(frame, backbone.frame, prefix), encoder]
         for spec in specs:
             outputs[spec] = name = f"{prefix}output{1 + tails.index(spec.blocks) if spec.blocks else 0}"
-            tokens = 1 + backbone.grid**2 if patches else 1
+            tokens = 1 + backbone.grid**2
             hidden = backbone.grid**2 + (backbone.family != "siglip")
             examples[name] = (
                 torch.randn(2, hidden, backbone.hidden_width) if spec.blocks else torch.randn(2, tokens, backbone.width)
@@ -89,14 +88,13 @@ def _reframing(given: Frame, wanted: Frame, prefix: str) -> onnx.ModelProto:
     """From the graph's `pixels` to a backbone's own. A photo's shape is not known here, so it is taken as square."""
     shown, needed = (frame.size / (frame.short_side or frame.size) for frame in (given, wanted))
     margin = round(given.size * (1 - min(1, needed / shown)) / 2)
+    weights = torch.from_numpy(wanted.from_square(given.size, margin))
 
     def reframe(pixels: Tensor) -> Tensor:
         if not margin and given.size == wanted.size:
             return pixels.clone()
-        middle = pixels[:, margin : given.size - margin, margin : given.size - margin].permute(0, 3, 1, 2).float()
-        return (
-            F.interpolate(middle, wanted.size, mode="bicubic").round().clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)
-        )
+        resized = weights.T @ pixels.permute(0, 3, 1, 2).float() @ weights
+        return resized.round().clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)
 
     example = torch.zeros(2, given.size, given.size, 3, dtype=torch.uint8)
     return _traced(reframe, {"pixels": example}, [f"{prefix}pixels"], f"{prefix}frame/")

@@ -76,7 +76,7 @@ class Encoding(Extractor):
         own = [each for each in batch.wanted if any(need.id == self.id for need in each.needs)]
         tails = [each.blocks for each in own if isinstance(each, Hidden)]
         users = (each for each in upstream(batch.wanted).values() if isinstance(each, Tokens))
-        # An int8 graph without the patches is calibrated differently, and would not repeat the cached vectors.
+        # There is one int8 graph, so that the cache, `predict` and an export give the same vectors.
         patches = self.precision == "int8" or any(each.needs[0].id == self.id for each in users)
         encoder, view = Frozen(self.backbone.identity, lambda: load_image_encoder(self.backbone)), batch[self.view]
         outputs = [output.half() for output in batch.models.run(encoder, view["pixels"], tails, patches)]

@@ -19,6 +19,11 @@ class Frame:
     def describe(self) -> dict[str, int | bool]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
+    def from_square(self, size: int, margin: int) -> np.ndarray:
+        """[size, S] the weights by which `cut` resizes either axis of a square, less a margin. A graph can hold them."""
+        identity = Image.fromarray(np.eye(size, dtype=np.float32)[:, margin : size - margin])
+        return np.array(identity.resize((self.size, size), self.resample))
+
     def cut(self, picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
         """Pixels [S, S, 3] uint8, and the box (left, top, right, bottom) they show, as fractions of the photo."""
         short, scaled = min(picture.size), self.short_side or self.size

@@ -95,13 +95,13 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
     return graph
 
 
-def encoder_graph(backbone: Backbone, tails: Sequence[int], patches: bool, int8: bool) -> bytes:
-    """`ImageEncoder.forward` as a graph."""
+def encoder_graph(backbone: Backbone, tails: Sequence[int], int8: bool) -> bytes:
+    """`ImageEncoder.forward` as a graph. In int8 it is the very one that `precompute` runs."""
 
     def load() -> nn.Module:
         return load_image_encoder(backbone)
 
-    return kept_graph(backbone.identity, load, backbone.frame.size, int8, list(tails), patches)
+    return kept_graph(backbone.identity, load, backbone.frame.size, int8, list(tails), True)
 
 
 class Session:

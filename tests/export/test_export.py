@@ -77,6 +77,21 @@ def test_int8_is_smaller_and_agrees(canteen):
     compare(run, canteen.folder / "photos", 0.15)
 
 
+def test_an_int8_export_holds_the_graph_that_filled_the_cache(plain, monkeypatch):
+    plain.precompute({"precision": "int8"})
+    run = plain.train("closed-form")
+    monkeypatch.setattr("pipeline.frozen.int8.quantize", None)
+    assert api.export(run, "out", int8=True).shift < 0.1
+
+
+def test_a_graph_resizes_as_pillow_does():
+    pixels = np.random.default_rng(0).integers(100, 150, (32, 32), dtype=np.uint8)
+    weights = (frame := Frame(24)).from_square(32, 2)
+    np.testing.assert_allclose(
+        weights.T @ pixels @ weights, frame.cut(Image.fromarray(pixels[2:30, 2:30]))[0], atol=1.1
+    )
+
+
 def test_exporting_again_loads_no_encoder(canteen, monkeypatch):
     api.export(run := canteen.train("best"), "out", cache=canteen.cache)
     monkeypatch.setattr("pipeline.frozen.backbones.siglip.Images", None)
