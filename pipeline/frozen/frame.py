@@ -20,7 +20,7 @@ class Frame:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
     def from_square(self, size: int, margin: int) -> np.ndarray:
-        """[size, S] the weights by which `cut` resizes either axis of a square, less a margin. A graph can hold them."""
+        """[size, S] the weights by which `cut` resizes either axis of a square, less a margin, for use in a graph."""
         identity = Image.fromarray(np.eye(size, dtype=np.float32)[:, margin : size - margin])
         return np.array(identity.resize((self.size, size), self.resample))
 
