@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from pipeline import api
-from pipeline.data.csv_file import as_csv
+from pipeline.data.sheet import as_csv
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import FeatureSpec

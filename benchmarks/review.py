@@ -12,8 +12,8 @@ from PIL import Image, ImageEnhance
 
 from pipeline import api
 from pipeline.curation.review import near_duplicates
-from pipeline.data.csv_file import as_csv
 from pipeline.data.images import load_image
+from pipeline.data.sheet import as_csv
 from pipeline.features.pixels import PhotoEncoder
 from pipeline.features.source import FeatureSpec
 from pipeline.hardware import Hardware

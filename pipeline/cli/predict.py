@@ -34,7 +34,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         raise click.UsageError("Give --csv or --json, not both.")
     folder: Path = common.find_run(given["stage"], given["run"], given["runs"])
     settings = common.gather(given["config"], given["assignments"])
-    from pipeline.data import csv_file
+    from pipeline.data import sheet
     from pipeline.features.pixels import expand
     from pipeline.files import read_text
     from pipeline.recognition.recognizer import Recognizer
@@ -58,7 +58,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         if as_json:
             click.echo(("[" if place == 0 else ", ") + json.dumps(prediction.as_json()), nl=False)
         elif as_csv:
-            click.echo(common.printable(csv_file.as_csv([CSV_HEADER] * (place == 0) + _cells(prediction))), nl=False)
+            click.echo(common.printable(sheet.as_csv([CSV_HEADER] * (place == 0) + _cells(prediction))), nl=False)
         else:
             click.echo(common.printable(_lines(prediction)))
     if as_json:

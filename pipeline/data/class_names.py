@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from pipeline.data.csv_file import NoHeader, read_rows
+from pipeline.data.sheet import NoHeader, read_rows
 from pipeline.errors import PipelineError, some
 from pipeline.files import read_text
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.data.csv_file import read_rows
 from pipeline.data.labels import classes_of
 from pipeline.data.manifest import BadRows, Draw, Label, Manifest, Problem, Shape, spelling_key
+from pipeline.data.sheet import read_rows
 from pipeline.data.table import WORDS
 from pipeline.errors import PipelineError, some
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from pipeline.config import Config, Settings
-from pipeline.data.csv_file import read_rows
 from pipeline.data.dishes import compose, read_compositions
 from pipeline.data.images import list_images
 from pipeline.data.manifest import Manifest, Problem, Shape
+from pipeline.data.sheet import read_rows
 from pipeline.errors import PipelineError, first_line
 from pipeline.files import read_text
 

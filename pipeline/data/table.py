@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.data.csv_file import read_rows
 from pipeline.data.labels import Written
 from pipeline.data.manifest import MAX_LABEL, MAX_PAIRS, BadRows, Problem, check_size
 from pipeline.data.paths import Finder, fitting_root
+from pipeline.data.sheet import read_rows
 from pipeline.data.splitting import split_named
 from pipeline.errors import PipelineError
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config import Config, Settings
-from pipeline.data.csv_file import as_csv
 from pipeline.data.dishes import compose, read_compositions
 from pipeline.data.images import list_images
 from pipeline.data.lexicon import find_ingredient, find_method, main_ingredient
 from pipeline.data.manifest import Manifest, Problem, Shape
+from pipeline.data.sheet import as_csv
 from pipeline.errors import PipelineError
 from pipeline.files import digest_bytes, read_text, write_bytes
 
