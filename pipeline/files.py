@@ -1,8 +1,7 @@
-"""Atomic writes, locks and content digests."""
+"""Atomic writes and locks."""
 
 import errno
 import fcntl
-import hashlib
 import json
 import logging
 import os
@@ -11,9 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
-
-import xxhash
-from tqdm import tqdm
 
 from pipeline.errors import PipelineError
 from pipeline.seal import seal
@@ -129,21 +125,3 @@ def locked(path: Path, shared: bool = False) -> Iterator[None]:
 def user_cache() -> Path:
     """Where things are kept that belong to no project, and that can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipeline"
-
-
-def size_text(size: float) -> str:
-    return tqdm.format_sizeof(size, "B")
-
-
-def digest_bytes(content: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
-
-
-def digest_file(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def digest_value(value: Any) -> str:
-    """A digest of anything that JSON can hold, whatever the order of its keys."""
-    return digest_bytes(json.dumps(value, sort_keys=True).encode())

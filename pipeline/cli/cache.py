@@ -17,9 +17,8 @@ def cache_commands() -> None:
 @common.json_option
 def status(cache: Path, as_json: bool) -> None:
     """Show what the cache holds, and its size."""
-    from pipeline.files import size_text
     from pipeline.precompute.housekeeping import status
-    from pipeline.store.cache import Cache
+    from pipeline.store.cache import Cache, size_text
 
     def form(grid: int | None, dtype: str, tail: list[int]) -> str:
         return f"{f'{grid}×{grid}' if grid else 'all'}, {dtype}{f', tail {tail}' if tail else ''}"
@@ -68,9 +67,8 @@ def verify(cache: Path, as_json: bool) -> None:
 @common.json_option
 def prune(yes: bool, cache: Path, as_json: bool) -> None:
     """Remove rows that the newest precompute of each dataset and backbone does not use. Shows them first."""
-    from pipeline.files import size_text
     from pipeline.precompute.housekeeping import prune
-    from pipeline.store.cache import Cache
+    from pipeline.store.cache import Cache, size_text
 
     def confirm(removals: list[Any]) -> bool:
         listing = common.columns((f"  {size_text(removal.bytes)}", removal.what) for removal in removals)

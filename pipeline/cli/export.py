@@ -20,8 +20,8 @@ def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json:
     folder = common.find_run(given["stage"], given["run"], given["runs"])
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.export.write import export
-    from pipeline.files import size_text
     from pipeline.runs.run import Run
+    from pipeline.store.cache import size_text
 
     done = export(Run.open(folder), out, int8, photos or None, cache, settings)
     text = (

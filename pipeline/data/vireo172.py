@@ -15,8 +15,9 @@ from pipeline.data.images import list_images
 from pipeline.data.lexicon import find_ingredient, find_method, main_ingredient
 from pipeline.data.manifest import Manifest, Problem, Shape
 from pipeline.data.sheet import as_csv
+from pipeline.digests import digest_bytes
 from pipeline.errors import PipelineError
-from pipeline.files import digest_bytes, read_text, write_bytes
+from pipeline.files import read_text, write_bytes
 
 SETTINGS: Settings = {"fusion": {"alpha": 0.4}}
 SHAPE = Shape(pairs=164, seen=54, held=10)

@@ -10,11 +10,12 @@ import numpy as np
 from onnx import helper
 
 from pipeline.data.images import Unreadable, load_image
+from pipeline.digests import digest_file
 from pipeline.errors import PipelineError
 from pipeline.export.graph import build_graph, input_frame
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.shards import ShardSource
-from pipeline.files import digest_file, json_bytes, write_files
+from pipeline.files import json_bytes, write_files
 from pipeline.menu.menu import Menu
 from pipeline.outputs import claim, refuse_to_replace
 from pipeline.recognition.classifier import Classifier

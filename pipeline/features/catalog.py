@@ -10,9 +10,10 @@ from pipeline.config import Config, Settings, build, merge
 from pipeline.data.datasets import anchor, backbone_names, label_files, read_dataset, suggested
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
+from pipeline.digests import digest_file, digest_value
 from pipeline.errors import PipelineError, some
 from pipeline.features.entry import SECTIONS, Entry, Header, fixed_settings
-from pipeline.files import digest_file, digest_value, write_bytes
+from pipeline.files import write_bytes
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)

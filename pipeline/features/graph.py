@@ -18,9 +18,9 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.data.images import Unreadable, as_rgb, peek, read_file
+from pipeline.digests import digest_bytes, digest_value
 from pipeline.errors import PipelineError
 from pipeline.features.models import Frozen, Models
-from pipeline.files import digest_bytes, digest_value
 
 Arrays = dict[str, Tensor]
 

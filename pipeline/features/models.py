@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError, first_line
-from pipeline.files import digest_value
 from pipeline.frozen.description import Backbone
 from pipeline.frozen.onnx import Session, kept_graph
 from pipeline.hardware import Hardware, cores

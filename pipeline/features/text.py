@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError
-from pipeline.files import digest_value
 from pipeline.frozen import text
 from pipeline.frozen.backbones import find_again, load_text_tower, logit_scale
 from pipeline.frozen.backbones.base import TextTower

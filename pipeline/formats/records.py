@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.data.manifest import Label
-from pipeline.files import digest_bytes
+from pipeline.digests import digest_bytes
 
 
 def upgraded_record(saved: Any, content: bytes) -> Any:

@@ -4,8 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError
-from pipeline.files import digest_value, read_json, user_cache, write_json
+from pipeline.files import read_json, user_cache, write_json
 
 DESCRIPTIONS = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.model")
 TENSORS = ("*.safetensors", "*pytorch_model*.bin")

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError, first_line
-from pipeline.files import digest_value, user_cache, write_bytes
+from pipeline.files import user_cache, write_bytes
 from pipeline.frozen.backbones import load_image_encoder
 from pipeline.frozen.description import Backbone
 from pipeline.seal import seal, unseal

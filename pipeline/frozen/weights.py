@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from pipeline.digests import digest_file, digest_value
 from pipeline.errors import PipelineError, first_line, some
-from pipeline.files import digest_file, digest_value
 from pipeline.frozen.description import Weights
 from pipeline.frozen.download import DESCRIPTIONS, download, tensor_files
 from pipeline.frozen.torchscript import is_torchscript, read_torchscript

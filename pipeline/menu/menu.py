@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.data.manifest import MAX_LABEL, Label, as_spelt, spelling_key, tidy
+from pipeline.digests import digest_value
 from pipeline.errors import Damaged, PipelineError, some
-from pipeline.files import digest_value, locked
+from pipeline.files import locked
 from pipeline.formats.tensors import read_additions
 from pipeline.menu.item import MenuItem, pack, trained_items
 from pipeline.runs.run import LOCK, MENU, Run

@@ -9,8 +9,8 @@ from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import SPLITS, Problem
 from pipeline.data.maps import imported_maps
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError
-from pipeline.files import digest_value
 from pipeline.store.cache import Cache
 
 

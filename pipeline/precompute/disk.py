@@ -9,9 +9,9 @@ from pathlib import Path
 from pipeline.config import Config
 from pipeline.errors import PipelineError
 from pipeline.features.plan import make_plan
-from pipeline.files import size_text
 from pipeline.frozen.description import Backbone
 from pipeline.precompute.tasks import Task
+from pipeline.store.cache import size_text
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,13 @@ from typing import Any
 from pipeline.config import VIEWS, Config
 from pipeline.data.datasets import backbone_names
 from pipeline.data.images import Unreadable, load_image
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError, choose
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
 from pipeline.features.entry import Entry, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
-from pipeline.files import digest_value, write_json
+from pipeline.files import write_json
 from pipeline.frozen.backbones import find_backbone
 from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from pipeline.data.images import Unreadable
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError
 from pipeline.features.graph import Arrays, Batch, Extractor, File, Prepared, Reader, check_finite, prepare, upstream
 from pipeline.features.models import Models, default_batch_size
 from pipeline.features.tokens import Encoding
-from pipeline.files import digest_value
 from pipeline.hardware import Hardware, cores
 from pipeline.precompute.tasks import Task
 from pipeline.store.cache import Cache

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from pipeline.answers.prediction import Answers, Dish, Prediction
+from pipeline.digests import digest_bytes
 from pipeline.errors import PipelineError
 from pipeline.evaluation.transduction import check_size
 from pipeline.features.graph import Photo
 from pipeline.features.pixels import MapFolders, PhotoEncoder, Picture, expand, picture_name
-from pipeline.files import digest_bytes
 from pipeline.menu.menu import Menu
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier, method_scores

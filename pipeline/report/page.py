@@ -12,9 +12,10 @@ from markupsafe import Markup
 
 from pipeline.assessment.evaluator import Evaluator, Report, curve_points
 from pipeline.data.manifest import Manifest
+from pipeline.digests import digest_value
 from pipeline.errors import PipelineError
 from pipeline.evaluation.graded import Graded
-from pipeline.files import digest_value, write_bytes
+from pipeline.files import write_bytes
 from pipeline.report.gallery import gallery
 from pipeline.report.plots import COLOURS, Line, chart
 from pipeline.runs.run import Run

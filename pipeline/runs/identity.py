@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from pipeline.config import Config, Settings
+from pipeline.digests import digest_file, digest_value
 from pipeline.features.entry import Entry
 from pipeline.features.source import FeatureSpec
-from pipeline.files import digest_file, digest_value
 from pipeline.methods.base import Method
 from pipeline.methods.registry import method_class
 from pipeline.runs.record import FORMAT_VERSION

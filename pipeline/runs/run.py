@@ -12,9 +12,10 @@ from safetensors.torch import load
 from torch import Tensor
 
 from pipeline.config import Config, build
+from pipeline.digests import digest_bytes
 from pipeline.errors import Damaged, PipelineError
 from pipeline.features.entry import Entry, fixed_settings
-from pipeline.files import UNFINISHED, digest_bytes, json_bytes, write_files
+from pipeline.files import UNFINISHED, json_bytes, write_files
 from pipeline.formats.tensors import ADDITIONS, load_format_1, upgraded_tensors
 from pipeline.outputs import is_ours
 from pipeline.runs.record import RETRAIN, Record

@@ -4,11 +4,17 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from tqdm import tqdm
+
 from pipeline.errors import PipelineError
 from pipeline.files import UNFINISHED, locked, read_json, try_lock, write_json
 from pipeline.outputs import is_ours, refuse_to_replace
 from pipeline.store.shard import FORMAT_VERSION
 from pipeline.store.shard_set import ShardSet
+
+
+def size_text(size: float) -> str:
+    return tqdm.format_sizeof(size, "B")
 
 
 class Cache:

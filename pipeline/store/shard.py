@@ -8,7 +8,8 @@ import h5py
 import numpy as np
 import xxhash
 
-from pipeline.files import digest_file, draft, publish
+from pipeline.digests import digest_file
+from pipeline.files import draft, publish
 
 FORMAT_VERSION = 1
 SHARD_NAME = "[0-9a-f]" * 32 + ".h5"
