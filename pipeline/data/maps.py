@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.config import Config
-from pipeline.data.images import MAX_PIXELS, SUFFIXES, Unreadable, list_images, peek, upright
+from pipeline.data.images import MAX_PIXELS, SUFFIXES, Unreadable, decode, list_images, upright
 from pipeline.errors import PipelineError, some
 
 NPY = b"\x93NUMPY"
@@ -66,7 +66,7 @@ def imported_maps(config: Config, images: list[str]) -> dict[str, dict[str, str]
 
 def decode_depth(content: bytes) -> np.ndarray:
     """Depth [H, W] in fp32, from an image of any bit depth or a .npy file."""
-    values = _array(content) if content.startswith(NPY) else _channels(upright(peek(content)))
+    values = _array(content) if content.startswith(NPY) else _channels(upright(decode(content)))
     if values.ndim == 3 and np.ptp(values, axis=-1).mean() > 8:
         raise Unreadable("coloured, so its depths cannot be recovered; save it with one channel")
     return values.max(-1) if values.ndim == 3 else values
@@ -76,7 +76,7 @@ def decode_mask(content: bytes) -> np.ndarray:
     """Which pixels [H, W] are foreground. docs/precompute.md lists the codings."""
     if content.startswith(NPY):
         return _foreground(_array(content))
-    picture = upright(peek(content))
+    picture = upright(decode(content))
     if picture.has_transparency_data and (alpha := np.asarray(picture.convert("RGBA"))[..., 3]).min() < 255:
         return _foreground(alpha)
     values, lossy = _channels(picture), content.startswith(b"\xff\xd8")

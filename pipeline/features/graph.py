@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pipeline.data.images import Unreadable, as_rgb, peek, read_file
+from pipeline.data.images import Unreadable, as_rgb, decode, read_file
 from pipeline.digests import digest_bytes, digest_value
 from pipeline.errors import PipelineError
 from pipeline.features.models import Frozen, Models
@@ -53,7 +53,7 @@ class Photo:
         return out.getvalue()
 
     def open(self) -> Image.Image:
-        return as_rgb(self.source if isinstance(self.source, Image.Image) else peek(self.content()))
+        return as_rgb(self.source if isinstance(self.source, Image.Image) else decode(self.content()))
 
 
 class Extractor(ABC):

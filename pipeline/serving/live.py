@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.answers.prediction import Answers, Prediction
-from pipeline.data.images import TooLarge, as_rgb, peek
+from pipeline.data.images import as_rgb, decode
 from pipeline.errors import PipelineError
 from pipeline.serving.exported import GRAPH, Exported
 
 log = logging.getLogger(__name__)
+
+MOST_MEMORY = 420_000_000
+"""For decoding one photo. With the upload and a shrunk copy, that stays under half a gigabyte."""
 
 
 class LiveExport:
@@ -40,11 +43,7 @@ class LiveExport:
         exported = self.exported
         about = exported.description
         with self._decoding:
-            picture = peek(content)
-            if picture.width * picture.height > self.max_pixels:
-                raise TooLarge(f"{picture.width} × {picture.height} is past the limit of {self.max_pixels:,} pixels")
-            pixels = about.frame.cut(as_rgb(picture))[0]
-            del picture
+            pixels = about.frame.cut(as_rgb(decode(content, self.max_pixels, MOST_MEMORY)))[0]
         with self._running:
             probabilities, off_menu = exported.run(pixels[None])
         return Answers.of(probabilities, off_menu, about.unsure_below, top).prediction(0, name, about.dishes)

@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from pipeline.data.images import Unreadable, as_rgb, list_images, load_image, peek
+from pipeline.data.images import TooLarge, Unreadable, as_rgb, decode, list_images, load_image, peek, upright_size
 from pipeline.data.maps import decode_depth, decode_mask, match_maps
 from pipeline.errors import PipelineError
 from tests import tiny
@@ -174,3 +175,46 @@ def test_litter_is_not_data(tmp_path):
     for folder in (*litter, "#1 burger", "@home"):
         tiny.draw(tmp_path / folder / "a.jpg")
     assert list_images(tmp_path) == [str(tmp_path / name / "a.jpg") for name in ("#1 burger", "@home")]
+
+
+@pytest.mark.parametrize("name", ["no-end-marker.jpg", "photo.heic"])
+def test_photos_from_phones_load_like_the_clean_one(shared, name):
+    found, clean = (
+        np.asarray(load_image(str(shared / path)), float)
+        for path in (f"ordinary/phones/{name}", "odd-images/clean.png")
+    )
+    assert abs(found - clean).mean() < 6
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_more(progressive):
+    Image.open(tiny.draw(Path("a.png"))).save(out := io.BytesIO(), "JPEG", progressive=progressive)
+    assert decode(out.getvalue()[:-2]).tobytes() == decode(out.getvalue()).tobytes()
+    with pytest.raises(Unreadable, match="damaged"):
+        decode(out.getvalue()[:-60])
+
+
+def test_a_jpeg_of_200_megapixels_is_decoded_small_and_upright():
+    picture, exif = Image.new("L", (16320, 12240), 200), Image.Exif()
+    picture.paste(0, (0, 0, 8160, 12240))
+    exif[0x0112] = 6
+    picture.save(out := io.BytesIO(), "JPEG", exif=exif)
+    found = as_rgb(stored := decode(out.getvalue(), 50_000_000))
+    assert (found.size, upright_size(stored)) == ((3060, 4080), (12240, 16320))
+    assert (found.getpixel((1500, 100)), found.getpixel((1500, 4000))) == ((0, 0, 0), (200, 200, 200))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "I;16", "P"])
+def test_a_large_picture_is_shrunk_to_the_same_colours(mode, monkeypatch):
+    picture = Image.linear_gradient("L").resize((1500, 1500)).convert(mode)
+    expected = np.asarray(as_rgb(picture).reduce(3))
+    monkeypatch.setattr("pipeline.data.images.ENOUGH_PIXELS", 500**2)
+    np.testing.assert_array_equal(as_rgb(picture), expected)
+
+
+def test_what_would_take_too_much_memory_is_refused_by_its_header():
+    Image.new("1", (1, 2_000_000)).save(thin := io.BytesIO(), "PNG")
+    Image.new("RGB", (100, 100)).save(webp := io.BytesIO(), "WEBP")
+    for content, limits in ((thin, ()), (webp, (10**6, 100_000))):
+        with pytest.raises(TooLarge):
+            peek(content.getvalue(), *limits)
