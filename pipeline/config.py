@@ -21,6 +21,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
 Words = Annotated[list[Annotated[str, Field(max_length=1000)]], Field(min_length=1, max_length=1000)]
+TwoWords = Annotated[list[str], Field(min_length=2, max_length=2)]
 S = TypeVar("S", bound="Section")
 
 
@@ -58,6 +59,10 @@ class Data(Section):
     root: str | None = None
     compositions: str | None = None
     classes: str | None = None
+    class_columns: TwoWords | None = None
+    layout: Literal["auto", "dishes", "compositions"] = "auto"
+    also: list[str] = []
+    renamed: list[TwoWords] = []
     download: bool = False
     split: Literal["auto", "none"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0

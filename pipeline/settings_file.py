@@ -15,19 +15,21 @@ MOST_BYTES, MOST_VALUES, DEEPEST = 100_000, 10_000, 20
 
 def read_settings(files: Sequence[Path] = (), assignments: Sequence[str] = ()) -> Settings:
     """What the files and then the assignments set."""
-    layers = []
-    for path in files:
-        if path.stat().st_size > MOST_BYTES:
-            raise PipelineError(f"{path} is past the limit of {MOST_BYTES:,} bytes for a settings file.")
-        layers.append(_parse(read_text(path), str(path)) or {})
-        if not isinstance(layers[-1], dict):
-            raise PipelineError(f"{path} must hold 'key: value' lines.")
+    layers = list(map(read_yaml, files))
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise PipelineError(f"--set {assignment}: write it as key=value, for example fusion.alpha=0.4.")
         layers.append({key.strip(): _parse(value, f"--set {assignment[:80]}")})
     return merge(*layers)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MOST_BYTES:
+        raise PipelineError(f"{path} is past the limit of {MOST_BYTES:,} bytes for a settings file.")
+    if not isinstance(values := _parse(read_text(path), str(path)) or {}, dict):
+        raise PipelineError(f"{path} must hold 'key: value' lines.")
+    return values
 
 
 class _Loader(yaml.SafeLoader):

@@ -21,17 +21,18 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
     outputs.claim(receipt, "receipt")
     settings = common.gather(**flags)
+    from pipeline.data.checks import understood
     from pipeline.features.catalog import precompute_config
     from pipeline.files import write_json
     from pipeline.precompute.check import check
     from pipeline.store.cache import Cache
 
     store = Cache(cache)
-    report, digest = check(store, precompute_config(store, settings), quick)
-    pairs, splits = (", ".join(f"{n} {split}" for split, n in report[key].items()) for key in ("pairs", "splits"))
+    report, digest, manifest = check(store, precompute_config(store, settings), quick)
+    pairs = ", ".join(f"{n} {split}" for split, n in report["pairs"].items())
     problems = report["problems"]
     lines = [
-        f"{report['images']} photos of {report['classes']} classes: {splits}.",
+        *understood(manifest, SHOWN_FOR_RECEIPT if receipt else len(report["labels"])),
         *(
             [f"{report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}."]
             if report["attributes"]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from pipeline.data.manifest import Manifest, Vocabulary
+from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
 from pipeline.evaluation.calibration import calibrate
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.features.catalog import find_dataset
@@ -36,9 +36,9 @@ FOLDS = 5
 def review(root: Path, settings: Mapping[str, Any]) -> Review:
     with (cache := Cache(root)).reading():
         entries, config = find_dataset(cache, settings)
-        manifest = entries[0].manifest
+        manifest = entries[0].manifest.keep(rows := entries[0].manifest.rows(*SPLITS))
         context = make_contexts(config, entries, Vocabulary.of(manifest.labels), None)[0]
-        source = ShardSource(cache, entries, range(len(manifest)), context.hardware)
+        source = ShardSource(cache, entries, rows, context.hardware)
         vectors, spec = source.read(context.spec()), context.spec("tokens")
         F.normalize(vectors, dim=-1, out=vectors)
         cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()
@@ -47,7 +47,7 @@ def review(root: Path, settings: Mapping[str, Any]) -> Review:
     groups = sorted(members.values(), key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)
     return Review(
         duplicates=[[manifest.images[row] for row in rows] for rows in groups],
-        doubtful=doubtful_labels(context, manifest, vectors, cluster),
+        doubtful=[] if manifest.portions else doubtful_labels(context, manifest, vectors, cluster),
         splits={manifest.images[row]: manifest.splits[row] for rows in groups for row in rows},
     )
 

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from pipeline.data.fingerprints import BLOCK, Fingerprints
 from pipeline.data.images import Unreadable, load_image
-from pipeline.data.manifest import SPLITS, Manifest, Problem
+from pipeline.data.manifest import OFF_MENU, SPLITS, Manifest, Problem
 from pipeline.errors import some
 
 
@@ -27,6 +27,17 @@ def find_problems(manifest: Manifest, prints: Fingerprints) -> list[Problem]:
         *_divided_groups(manifest),
         *_coverage(manifest, readable),
     ]
+
+
+def understood(manifest: Manifest, most: int) -> list[str]:
+    """What was made of a dataset, in a few lines that name up to `most` classes."""
+    splits = ", ".join(f"{n:,} {split}" for split in (*SPLITS, OFF_MENU) if (n := manifest.splits.count(split)))
+    classes = [f"{name} ({count})" for name, count in manifest.photos_by_name().items()]
+    lines = [*manifest.layout.splitlines(), f"{len(manifest):,} photos of {len(classes)} classes: {splits}."]
+    if portions := manifest.portions:
+        several, boxes = sum(len(own) > 1 for own in portions), sum(bool(each.box) for own in portions for each in own)
+        lines.append(f"{several} show several dishes, and {portions.count([])} show none. There are {boxes} boxes.")
+    return [*lines, f"Photos of each class: {some(classes, most)}."]
 
 
 def decode_all(manifest: Manifest, prints: Fingerprints) -> None:
@@ -50,7 +61,14 @@ def _repeats(manifest: Manifest, prints: Fingerprints, rows: list[int]) -> Itera
         if (other := first.setdefault(prints[manifest.images[row]].digest, row)) == row:
             continue
         both = f"{manifest.where(other)} and {manifest.where(row)} are the same image"
-        labels, splits = (manifest.labels[other], manifest.labels[row]), (manifest.splits[other], manifest.splits[row])
+        if manifest.images[other] == manifest.images[row]:
+            both = f"{manifest.where(row)} is listed twice" + (
+                f" (first in row {manifest.lines[other]})" if manifest.lines else ""
+            )
+        labels, splits = (
+            [" and ".join(sorted(map(str, manifest.shown(r)))) or OFF_MENU for r in (other, row)],
+            (manifest.splits[other], manifest.splits[row]),
+        )
         if labels[0] != labels[1]:
             yield Problem("conflict", f"{both}, labelled both '{labels[0]}' and '{labels[1]}'.")
         if splits[0] != splits[1]:
@@ -64,11 +82,11 @@ def _divided_groups(manifest: Manifest) -> Iterator[Problem]:
     for group, split in zip(manifest.groups or (), manifest.splits):
         splits.setdefault(group, set()).add(split)
     if divided := [group for group, found in splits.items() if group and len(found) > 1]:
-        yield Problem("leak", f"{len(divided)} groups have photos in more than one split: {some(divided, 20)}.")
+        yield Problem("group", f"{len(divided)} groups have photos in more than one split: {some(divided, 20)}.", True)
 
 
 def _coverage(manifest: Manifest, readable: list[int]) -> Iterator[Problem]:
-    pictured = {(manifest.splits[row], manifest.labels[row]) for row in readable}
+    pictured = {(manifest.splits[row], label) for row in readable for label in manifest.shown(row)}
     seen = set(manifest.vocabulary.seen)
     if not seen:
         yield Problem("no-training", f"{manifest.name} has no train rows.")

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data import benchmark, folders
+from pipeline.data import benchmark
 from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.images import list_images
+from pipeline.data.layout import LABEL_FILES
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.own import read_own
 from pipeline.data.splitting import with_split
@@ -38,6 +40,8 @@ def anchor(settings: Mapping[str, Any]) -> Settings:
     for section, key in PATHS + MODELS:
         if value := anchored.get(section, {}).get(key):
             anchored[section][key] = _absolute(value) if (section, key) in PATHS else _model(value)
+    if also := anchored.get("data", {}).get("also"):
+        anchored["data"]["also"] = list(map(_absolute, also))
     return anchored
 
 
@@ -50,9 +54,9 @@ def backbone_names(backbone: str) -> list[str]:
 
 def label_files(config: Config) -> list[str]:
     """The tables whose edits change a dataset's labels."""
-    paths = [config.dataset, config.data.compositions, config.data.classes]
-    if config.dataset and os.path.isabs(config.dataset) and os.path.isdir(config.dataset):
-        paths += map(str, folders.tables_in(Path(config.dataset)))
+    paths = [config.dataset, config.data.compositions, config.data.classes, *config.data.also]
+    for source in (config.dataset, *config.data.also):
+        paths += list_images(source, LABEL_FILES) if source and os.path.isabs(source) else []
     return [path for path in paths if path and os.path.isabs(path) and os.path.isfile(path)]
 
 
@@ -69,7 +73,9 @@ def read_dataset(config: Config, cache: Path, strict: bool = True, prints: Finge
     """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error."""
     if not config.dataset:
         raise PipelineError(f"Name a dataset with --dataset: {', '.join(NAMED)}, a label table or a folder.")
-    path = Path(config.dataset)
+    path, prints = Path(config.dataset), Fingerprints(cache) if prints is None else prints
+    if config.data.also and (config.dataset in NAMED or benchmark.split_name(path)):
+        raise PipelineError("data.also adds to your own tables and folders, not to a benchmark.")
     if config.dataset in NAMED:
         module = import_module(f"pipeline.data.{NAMED[config.dataset]}")
         manifest = module.read(config, _root(config.dataset, config.data.root), cache)
@@ -78,12 +84,12 @@ def read_dataset(config: Config, cache: Path, strict: bool = True, prints: Finge
     elif path.is_dir() and benchmark.split_name(path):
         manifest = benchmark.read_folder(path.name, path)
     else:
-        manifest = read_own(path, config.data)
+        manifest = read_own(path, config.data, prints)
     check_size(*map(len, manifest.vocabulary.pair_words))
-    if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
+    if strict and (bad := [problem for problem in manifest.problems if problem.kind in ("bad-row", "bad-box")]):
         raise BadRows(bad)
     if manifest.draw:
-        (prints := Fingerprints(cache) if prints is None else prints).refresh(manifest.images)
+        prints.refresh(manifest.images)
         return with_split(manifest, manifest.draw, config.data.seed, [prints[path].digest for path in manifest.images])
     return manifest
 

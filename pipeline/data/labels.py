@@ -1,16 +1,24 @@
 """From labels as people write them to classes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from pipeline.data.manifest import Label, Manifest, Problem, as_spelt, check_size, spelling_key, tidy
+from pipeline.data.listing import Listing, Written
+from pipeline.data.manifest import (
+    NO_DISH,
+    OFF_MENU,
+    Label,
+    Manifest,
+    Portion,
+    Problem,
+    as_spelt,
+    check_size,
+    spelling_key,
+    tidy,
+)
 from pipeline.errors import some
-
-Written = tuple[str, str, str]
-"""An attribute, an object and a name, as a user wrote them. Either the first two or the last may be empty."""
 
 
 class Naming(NamedTuple):
@@ -27,6 +35,8 @@ def classes_of(counts: Mapping[Written, int]) -> Naming:
     dishes: dict[tuple[str, str], set[str]] = {}
     pairs: dict[str, set[tuple[str, str]]] = {}
     for attribute, object_, name in counts:
+        if attribute:
+            pairs.setdefault(key(f"{attribute} {object_}"), set()).add((chosen[0][attribute], chosen[1][object_]))
         if attribute and name:
             dishes.setdefault(pair := (chosen[0][attribute], chosen[1][object_]), set()).add(chosen[2][name])
             pairs.setdefault(key(name), set()).add(pair)
@@ -46,10 +56,36 @@ def classes_of(counts: Mapping[Written, int]) -> Naming:
     return Naming(labels, {label: text for label, _, text in ranked}, dict(sorted(names.items())))
 
 
-def labelled(manifest: Manifest, written: Sequence[Written]) -> Manifest:
-    """A manifest with the classes of its rows filled in."""
-    labels, spellings, names = classes_of(Counter(written))
-    manifest = replace(manifest, labels=[labels[row] for row in written], spellings=spellings, names=names)
+def labelled(name: str, listing: Listing, table: str | None) -> Manifest:
+    """The manifest of a listing. If photos show several dishes, each photo's rows become one."""
+    strangers = {
+        each for each in {row.written for row in listing.rows} if spelling_key(each[2]) == spelling_key(OFF_MENU)
+    }
+    labels, spellings, names = classes_of(
+        Counter(r.written for r in listing.rows if any(r.written) and r.written not in strangers)
+    )
+    rows, portions = listing.rows, dict[str, list[Portion]]()
+    if listing.several:
+        for row in rows:
+            own = portions.setdefault(row.image, [])
+            if row.written in labels and (portion := Portion(labels[row.written], row.box)) not in own:
+                own.append(portion)
+        rows = list({row.image: row for row in rows}.values())
+    manifest = Manifest(
+        name,
+        [row.image for row in rows],
+        [labels.get(row.written, NO_DISH) for row in rows],
+        [OFF_MENU if row.written in strangers and not portions else row.split or "train" for row in rows],
+        table,
+        [row.line for row in rows] if table else None,
+        names=names,
+        problems=listing.problems,
+        spellings=spellings,
+        groups=[row.group for row in rows] if any(row.group for row in rows) else None,
+        corrected=[row.corrected for row in rows] if any(row.corrected for row in rows) else None,
+        portions=list(portions.values()) or None,
+        layout=listing.layout,
+    )
     if shared := sorted(spellings[label] for label in spellings if label.dish):
         message = f"These dishes share a composition with another, and stay classes of their own: {some(shared, 20)}."
         return manifest.noting(Problem("shared-pair", message, note=True))

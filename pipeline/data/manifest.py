@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.errors import PipelineError
 
 SPLITS = ("train", "val", "test", "real")
+OFF_MENU = "off-menu"
+"""The label of photos that show none of our dishes, and the split of their rows."""
 MAX_PAIRS = 1_000_000
 MAX_CLASSES = 50_000
 MAX_LABEL = 200
@@ -31,6 +34,19 @@ class Label(NamedTuple):
     @property
     def composed(self) -> bool:
         return bool(self.attribute)
+
+
+NO_DISH = Label("", "")
+"""Of an empty tray, or a photo that is off the menu."""
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of the upright photo's sides."""
+
+
+class Portion(NamedTuple):
+    """One dish among those of a photo."""
+
+    label: Label
+    box: Box | None = None
 
 
 class Problem(NamedTuple):
@@ -77,14 +93,19 @@ def tidy(word: str) -> str:
 
 
 def spelling_key(label: str) -> str:
-    """Equal for spellings of one label: "Stir fry ", "stir-fry" and "stir_fry"."""
-    return " ".join(re.sub(r"[-‐–.]", " ", tidy(label)).split())
+    """Equal for spellings of one label: "Stir fry ", "stir-fry" and "stir_fry".
+
+    Only a mark that joins two words counts as a space. A sign, or a mark within a number, tells labels apart.
+    """
+    return re.sub(r"(?<=[^\W\d])(?:[-‐–.] ?| [-‐–] )(?=\w)|(?<=\d)[-‐–.] ?(?=[^\W\d])", " ", tidy(label)).replace(
+        "‐", "-"
+    )
 
 
 def check_query(text: str, top: int) -> None:
     if len(text) > MAX_QUERY:
         raise PipelineError(f"The text has {len(text):,} characters, which is past the limit of {MAX_QUERY:,}.")
-    if not spelling_key(text) or top < 1:
+    if not re.search(r"\w", tidy(text)) or top < 1:
         raise PipelineError("Give some words to search for, and ask for at least one photo.")
 
 
@@ -135,6 +156,9 @@ class Vocabulary:
         return sorted([*self.labels, *(Label(*pair) for pair in product(*self.pair_words) if pair not in known)])
 
 
+BY_ROW = ("images", "labels", "splits", "lines", "groups", "corrected", "portions")
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Row i is the photo at the absolute path `images[i]`, showing `labels[i]`, in `splits[i]`."""
@@ -155,6 +179,12 @@ class Manifest:
     """How the user wrote each class."""
     groups: list[str] | None = None
     """Rows with the same non-empty group stay on one side of any split that is drawn."""
+    corrected: list[bool] | None = None
+    """Whether each row is a correction, which the run must never get wrong again."""
+    portions: list[list[Portion]] | None = None
+    """Where photos show several dishes: all of each row's. `labels` then holds one of them."""
+    layout: str = field(default="", compare=False)
+    """How the dataset was read, in words."""
     draw: Draw | None = field(default=None, compare=False)
     """Set by a reader that leaves the split to `read_dataset`."""
 
@@ -176,14 +206,23 @@ class Manifest:
     def rows(self, *splits: str) -> list[int]:
         return [row for row, split in enumerate(self.splits) if split in splits]
 
+    def shown(self, row: int) -> list[Label]:
+        """The dishes in a photo."""
+        labels = [portion.label for portion in self.portions[row]] if self.portions else [self.labels[row]]
+        return [label for label in dict.fromkeys(labels) if label != NO_DISH]
+
+    def photos_by_name(self) -> dict[str, int]:
+        counts = Counter(label for row in range(len(self)) for label in self.shown(row))
+        return {self.spelling(label): counts[label] for label in self.vocabulary.labels}
+
     def labels_in(self, *splits: str) -> list[Label]:
         return sorted({label for split in splits for label in self._labels_by_split[split]})
 
     @cached_property
     def _labels_by_split(self) -> dict[str, set[Label]]:
-        found = {split: set(self.listed.get(split, ())) for split in SPLITS}
-        for split, label in set(zip(self.splits, self.labels)):
-            found[split].add(label)
+        found = {split: set(self.listed.get(split, ())) for split in (*SPLITS, OFF_MENU)}
+        for row, split in enumerate(self.splits):
+            found[split].update(self.shown(row))
         return found
 
     @cached_property
@@ -191,14 +230,10 @@ class Manifest:
         return Vocabulary.of(self.labels_in("train"), self.labels_in(*SPLITS))
 
     def keep(self, rows: Sequence[int]) -> "Manifest":
-        return replace(
-            self,
-            images=[self.images[row] for row in rows],
-            labels=[self.labels[row] for row in rows],
-            splits=[self.splits[row] for row in rows],
-            lines=self.lines and [self.lines[row] for row in rows],
-            groups=self.groups and [self.groups[row] for row in rows],
-        )
+        columns: dict[str, Any] = {
+            name: [values[row] for row in rows] for name in BY_ROW if (values := getattr(self, name))
+        }
+        return replace(self, **columns)
 
     def noting(self, *problems: Problem) -> "Manifest":
         return replace(self, problems=[*self.problems, *problems])

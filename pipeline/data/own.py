@@ -1,47 +1,163 @@
-"""The user's own dataset, from a table or from folders."""
+"""The user's own dataset, from tables and folders."""
 
 import os
+import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Data
-from pipeline.data import folders
 from pipeline.data.class_names import find_class_names, is_number, read_class_names
 from pipeline.data.dishes import read_compositions
-from pipeline.data.labels import Written, labelled
-from pipeline.data.manifest import Draw, Manifest, Problem
-from pipeline.data.table import Listing, read_tables
-from pipeline.errors import PipelineError
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.images import list_images
+from pipeline.data.labels import labelled
+from pipeline.data.layout import read_layout
+from pipeline.data.listing import NOTHING, Listing, Row
+from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
+from pipeline.errors import PipelineError, some
+
+NO_LABEL = {"unlabeled", "unlabelled"}
+NO_TEST_LABEL = {"unknown", "?", "-1", "-", "none", "null", "nan", "n/a", "test", "all"}
+"""What stands in for a label, if only test photos have it."""
+NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+SEVERAL_FROM = 0.1
+"""If this share of a table's photos have rows of different dishes, they are trays. Fewer are taken for mistakes."""
 
 
-def read_own(path: Path, data: Data) -> Manifest:
-    root = Path(data.root) if data.root else None
-    tables = {path: ""} if path.is_file() else folders.tables_in(path)
-    listing = read_tables(tables, root) if tables else folders.read_folder(path)
-    folder = path.parent if path.is_file() else path
-    table, lines = (str(*tables), listing.lines) if len(tables) == 1 else (None, None)
-    splits, groups = [split or "train" for split in listing.splits], listing.groups if any(listing.groups) else None
-    name = path.stem if path.is_file() else path.name
-    written = _described(listing, folder, data)
-    manifest = Manifest(name, listing.images, [], splits, table, lines, problems=listing.problems, groups=groups)
-    manifest = labelled(manifest, written)
-    if any(listing.splits) or data.split == "none" or not all(label.composed for label in manifest.spellings):
+def read_own(path: Path, data: Data, prints: Fingerprints) -> Manifest:
+    """`data.also` names more photos. Where they hold a photo again, the later label corrects the earlier."""
+    listing = _read(path, data)
+    table = str(*listing.tables) if len(listing.tables) == 1 and not data.also and listing.rows[0].line else None
+    for other in (Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)):
+        _correct(listing, _read(other, Data()), data.renamed, prints)
+    manifest = labelled(path.stem if path.is_file() else path.name, listing, table)
+    manifest = replace(manifest, groups=_usable_groups(manifest))
+    if any(row.split for row in listing.rows) or data.split == "none" or manifest.portions:
         return manifest
-    return replace(manifest, draw=Draw(os.path.abspath((tables and root) or folder)))
+    base = (listing.tables and data.root) or (path.parent if path.is_file() else path)
+    composed = all(label.composed for label in manifest.vocabulary.labels)
+    return replace(manifest, draw=Draw(os.path.abspath(base))) if composed else manifest
 
 
-def _described(listing: Listing, folder: Path, data: Data) -> list[Written]:
-    """The labels, with names in place of numbers and with any compositions that a separate table gives."""
-    plain = {name for attribute, _, name in set(listing.written) if not attribute}
-    names = {name: name for name in plain}
+def _read(path: Path, data: Data) -> Listing:
+    if not (path.is_dir() or path.is_file()):
+        raise PipelineError(f"The dataset {path} is not a file or a folder.")
+    listing, tables = read_layout(path, data)
+    read_from, folder = list(listing.tables), path.parent if path.is_file() else path
+    _leave_out_unlabelled(listing)
+    used = [*read_from, *_describe(listing, folder, data)]
+    _check_names(listing)
+    dishes = Counter(
+        image for image, _ in {(row.image, spelling_key(row.written[2])) for row in listing.rows if row.line}
+    )
+    if not any(row.written[0] for row in listing.rows):
+        listing.several |= sum(count > 1 for count in dishes.values()) >= max(1, SEVERAL_FROM * len(dishes))
+    if not listing.several and (empty := [row for row in listing.rows if row.written == NOTHING]):
+        listing.problems += [Problem("bad-row", f"{read_from[0]} row {row.line} has no label.") for row in empty]
+        listing.rows = [row for row in listing.rows if row.written != NOTHING]
+    if not listing.rows:
+        raise BadRows(listing.problems)
+    listing.layout = f"{path}: {listing.layout}." + (f" Used: {some(used, 4)}." if used else "")
+    if ignored := [table for table in tables if table not in used]:
+        listing.note("unused-table", f"These tables were not used: {some(ignored, 10)}.")
+    return listing
+
+
+def _leave_out_unlabelled(listing: Listing) -> None:
+    elsewhere = {row.written for row in listing.rows if row.split != "test"}
+
+    def is_placeholder(row: Row) -> bool:
+        name, only_tested = spelling_key(row.written[2]), row.split == "test" and row.written not in elsewhere
+        return name in NO_LABEL or (
+            only_tested and (name in NO_TEST_LABEL or (row.written == NOTHING and not listing.several))
+        )
+
+    placeholders = {
+        row.written for row in {(r.written, r.split): r for r in listing.rows}.values() if is_placeholder(row)
+    }
+    listing.unlabelled += [row.image for row in listing.rows if row.written in placeholders]
+    listing.rows = [row for row in listing.rows if row.written not in placeholders]
+    if images := listing.unlabelled:
+        listing.note(
+            "no-label",
+            f"{len(images)} photos have no label, so are left out: {some(images, 3)}. `pipeline predict` names them.",
+        )
+
+
+def _describe(listing: Listing, folder: Path, data: Data) -> list[Path]:
+    """Put names in place of numbers, and add any compositions that a separate table gives. Returns the files used."""
+    plain = {name for attribute, _, name in {row.written for row in listing.rows} if name and not attribute}
+    names, used = {name: name for name in plain}, []
     if data.classes and not plain:
         raise PipelineError("--classes names the labels of plain dishes, and this dataset has only compositions.")
-    if plain and (data.classes or all(map(is_number, plain))):
+    if plain and not any(row.box for row in listing.rows) and (data.classes or all(map(is_number, plain))):
         if file := Path(data.classes) if data.classes else find_class_names(folder, listing.tables):
-            names = read_class_names(file, plain)
+            names, used = read_class_names(file, plain, data.class_columns or ()), [file]
         else:
-            message = "The labels are numbers, which say nothing of how a dish looks. Name them with --classes FILE."
-            listing.problems.append(Problem("numeric-labels", message, note=True))
+            listing.note(
+                "numeric-labels",
+                "The labels are numbers, which say nothing of how a dish looks. Name them with --classes FILE.",
+            )
     pairs = read_compositions(Path(data.compositions), list(names.values())) if data.compositions and plain else {}
-    described = {("", "", label): (*pairs.get(name, ("", ""))[:2], name) for label, name in names.items()}
-    return [described.get(row, row) for row in listing.written] if plain else listing.written
+    if described := {
+        ("", "", label): (*pairs.get(name, ("", ""))[:2], name)
+        for label, name in names.items()
+        if name != label or name in pairs
+    }:
+        listing.rows = [row._replace(written=described.get(row.written, row.written)) for row in listing.rows]
+    return used + [Path(data.compositions or "")] * bool(pairs)
+
+
+def _check_names(listing: Listing) -> None:
+    """Whatever the layout, a label must be text within the limit."""
+    advice = "A zip made on Windows leaves such names. Unpack it again with its encoding (unzip -O), or rename it."
+    faults = {}
+    for written in {row.written for row in listing.rows}:
+        if max(map(len, written)) > MAX_LABEL:
+            faults[written] = f"has a label of over {MAX_LABEL} characters."
+        elif NOT_UTF_8.search("".join(written)):
+            faults[written] = f"is in a folder whose name is not UTF-8. {advice}"
+    for row in listing.rows:
+        if (fault := faults.get(row.written)) or NOT_UTF_8.search(row.image):
+            where = (
+                f"{listing.tables[0]} row {row.line}"
+                if row.line
+                else os.fsencode(row.image).decode(errors="backslashreplace")
+            )
+            listing.problems.append(Problem("bad-row", f"{where} {fault or f'has a name that is not UTF-8. {advice}'}"))
+    listing.rows = [row for row in listing.rows if row.written not in faults and not NOT_UTF_8.search(row.image)]
+
+
+def _correct(listing: Listing, later: Listing, renamed: list[list[str]], prints: Fingerprints) -> None:
+    """`renamed` pairs what the menu calls a dish with what the earlier photos do."""
+    prints.refresh(row.image for row in (*listing.rows, *later.rows))
+    again, earlier = (
+        {prints[row.image].digest for row in later.rows} - {""},
+        {spelling_key(new): old for new, old in renamed},
+    )
+    if overruled := [row.image for row in listing.rows if prints[row.image].digest in again]:
+        later.note(
+            "corrected", f"{len(overruled)} photos are given again, and the later label counts: {some(overruled, 3)}."
+        )
+    listing.rows = [row for row in listing.rows if prints[row.image].digest not in again] + [
+        row._replace(
+            written=(*row.written[:2], earlier.get(spelling_key(row.written[2]), row.written[2])), corrected=True
+        )
+        for row in later.rows
+    ]
+    listing.problems += later.problems
+    listing.layout, listing.several = f"{listing.layout}\n{later.layout}", listing.several or later.several
+
+
+def _usable_groups(manifest: Manifest) -> list[str] | None:
+    """A column of food groups is no column of plates: it puts whole classes together, and no split could be drawn."""
+    pairs = set(zip(manifest.labels, manifest.groups or ()))
+    groups_of, classes_in = Counter(label for label, _ in pairs), Counter(group for _, group in pairs)
+    whole = sum(bool(group) and groups_of[label] == 1 and classes_in[group] > 1 for label, group in pairs)
+    if 2 * whole <= len(groups_of):
+        return manifest.groups
+    manifest.problems.append(
+        Problem("group", "The column `group` gathers whole classes, not photos of one plate, so is not used.", True)
+    )
+    return None

@@ -11,7 +11,7 @@ from itertools import repeat
 
 import xxhash
 
-from pipeline.data.manifest import Draw, Label, Manifest, Problem
+from pipeline.data.manifest import OFF_MENU, Draw, Label, Manifest, Problem
 
 ATTEMPTS = 200
 HELD_OUT = 0.15
@@ -56,7 +56,7 @@ def with_split(manifest: Manifest, draw: Draw, seed: int, digests: Sequence[str]
     for unit, pair in zip(together, manifest.labels):
         if pair in photos:
             photos[pair].add(unit)
-        else:
+        elif pair in role:
             placed[unit] = min(role[pair], placed.get(unit, role[pair]))
     for index, (pair, images) in enumerate(photos.items()):
         order = sorted(
@@ -70,7 +70,9 @@ def with_split(manifest: Manifest, draw: Draw, seed: int, digests: Sequence[str]
                 placed |= dict.fromkeys(order[:share], split)
                 del order[:share]
         placed |= dict.fromkeys(order, "train")
-    return replace(manifest, splits=[placed[unit] for unit in together])
+    return replace(
+        manifest, splits=[old if old == OFF_MENU else placed[u] for old, u in zip(manifest.splits, together)]
+    )
 
 
 def _choose(

@@ -13,14 +13,14 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from pipeline.config import Config, Settings
-from pipeline.data.manifest import Label, Manifest, Problem
+from pipeline.data.manifest import Label, Manifest, Portion, Problem
 from pipeline.data.splitting import units
 from pipeline.errors import Damaged, PipelineError
 from pipeline.frozen.description import Backbone
 from pipeline.store.cache import Cache
 from pipeline.store.rows import Rows
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SECTIONS = ("dataset", "data", "backbone", "views", "precision", "masks", "depth", "tokens")
 """The settings that `precompute` fixes."""
 
@@ -120,6 +120,8 @@ class Entry:
             "pairs": [label if label.dish else label[:2] for label in manifest.labels],
             "splits": manifest.splits,
             "groups": manifest.groups,
+            "corrected": manifest.corrected,
+            "portions": manifest.portions,
             "listed": manifest.listed,
             "names": list(manifest.names.items()),
             "spellings": list(manifest.spellings.items()),
@@ -144,6 +146,8 @@ class Entry:
                 problems=[Problem(*problem) for problem in body["problems"]],
                 spellings={Label(*label): name for label, name in body.get("spellings", ())},
                 groups=body.get("groups"),
+                corrected=body.get("corrected"),
+                portions=TypeAdapter(list[list[Portion]] | None).validate_python(body.get("portions")),
             )
             backbone = TypeAdapter(Backbone).validate_python(body["backbone"])
             return cls(header, backbone, body["tables"], manifest, body["keys"], body["skipped"])

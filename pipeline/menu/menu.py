@@ -197,4 +197,4 @@ class Menu:
 
 
 def _usable(text: object) -> bool:
-    return isinstance(text, str) and len(text) <= MAX_LABEL and bool(spelling_key(text))
+    return isinstance(text, str) and len(text) <= MAX_LABEL and bool(spelling_key(text).strip("-–. "))

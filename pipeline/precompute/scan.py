@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pipeline.config import Config
-from pipeline.data.checks import find_problems
+from pipeline.data.checks import find_problems, understood
 from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
@@ -16,7 +16,7 @@ from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
-SHOWN = 5
+SHOWN, CLASSES_SHOWN = 5, 30
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def scan(cache: Cache, config: Config) -> Scan:
     manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
     prints.refresh(manifest.images)
     readable = [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]
+    log.info("%s", "\n".join(understood(manifest, CLASSES_SHOWN)))
     shown = Counter[str]()
     for problem in find_problems(manifest, prints):
         shown[problem.kind] += 1
