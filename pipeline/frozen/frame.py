@@ -16,6 +16,11 @@ class Frame:
     short_side: int | None = None
     """What the photo's shorter side is scaled to before cropping, if that is more than `size`."""
 
+    @property
+    def whole(self) -> "Frame":
+        """The same square, with nothing cut off."""
+        return Frame(self.size, resample=self.resample)
+
     def describe(self) -> dict[str, int | bool]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 

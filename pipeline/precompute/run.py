@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,8 @@ def _precision(config: Config, hardware: Hardware) -> str:
 def _work(cache: Cache, config: Config, precision: str, only: Collection[str], scanned: Scan) -> Work:
     """With `precision=auto`, rows from other hardware serve too, if they leave nothing to compute."""
     backbone = find_backbone(config.backbone)
+    if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
+        backbone = replace(backbone, frame=backbone.frame.whole)
     work = Work.of(config, backbone, precision, only)
     others = {header.precision for header in headers(cache).values()} - {None, "int8", precision}
     if config.precision == "auto" and others and work.tasks(cache, scanned, len(scanned.photos)):

@@ -58,6 +58,7 @@ def find_backbone(name: str) -> Backbone:
 def find_again(backbone: Backbone, name: str | None = None) -> Backbone:
     """A backbone that was recorded earlier, perhaps on another machine. Its weights must be the very same."""
     found = find_backbone(name or backbone.name)
+    found = replace(found, frame=backbone.frame) if backbone.frame == found.frame.whole else found
     if found.identity != backbone.identity:
         raise PipelineError(
             f"The weights of {found.name} are not those that the cache or run was made with. "
