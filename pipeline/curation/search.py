@@ -39,7 +39,8 @@ def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], 
         else:
             context = next((each for each in contexts if each.backbone.has_text), contexts[0])
             log.info("Ranking by the cosine between %s's image and text features", context.backbone.name)
-            query, spec = context.text.embed([f"a photo of {text}"]), context.spec()
+            context.text.refuse_long(prompt := f"a photo of {text}")
+            query, spec = context.text.embed([prompt]), context.spec()
             scores = np.concatenate([cosine(batch[spec], query)[:, 0].cpu() for batch in source.stream([spec], 4096)])
     rows = np.argsort(-scores, kind="stable")[:top]
     return [Match(manifest.images[row], float(scores[row]), *manifest.labels[row][:2]) for row in rows]

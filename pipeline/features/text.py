@@ -45,6 +45,17 @@ class TextEncoder:
     def logit_scale(self) -> float:
         return logit_scale(self.backbone)
 
+    def refuse_long(self, prompt: str) -> None:
+        """For a text that someone has just typed, and can shorten. A dataset's label is cut instead."""
+        if (
+            digest_value(text.spoken(prompt)) not in self.memory
+            and len(self.tower.tokenize(text.spoken(prompt))) > self.tower.longest
+        ):
+            raise PipelineError(
+                f"The prompt '{prompt[:200]}' is longer than the {self.tower.longest} tokens that the text tower reads. "
+                "Shorten the label or the text."
+            )
+
     def embed(self, texts: Sequence[str]) -> Tensor:
         """Unit features [texts, D]."""
         if len(texts) > KEPT_AT_ONCE:

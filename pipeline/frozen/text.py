@@ -1,5 +1,6 @@
 """Turn labels into prompts, and prompts into unit features."""
 
+import logging
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.errors import PipelineError
 from pipeline.frozen.backbones.base import Packed, TextTower, Token
 from pipeline.hardware import one_at_a_time
+
+log = logging.getLogger(__name__)
 
 CHUNK_TOKENS = 12_288
 
@@ -27,13 +29,10 @@ def tokenize(tower: TextTower, parts: Sequence[str]) -> list[list[int]]:
     """
     words = [spoken(part) for part in parts]
     sentence = " ".join(filter(None, words))
-    # No token is this long, so a longer text is refused without the time that tokenising it would take.
-    tokens = tower.tokenize(sentence) if len(sentence) <= 50 * tower.longest else None
-    if tokens is None or len(tokens) > tower.longest:
-        raise PipelineError(
-            f"The prompt '{sentence[:200]}' is longer than the {tower.longest} tokens that the text tower reads. "
-            "Shorten the label or the text."
-        )
+    tokens = tower.tokenize(sentence[: 50 * tower.longest])
+    if len(tokens) > tower.longest:
+        log.warning("The text tower reads only the first %d tokens of '%s'", tower.longest, sentence[:200])
+        del tokens[tower.longest :]
     ends = [len(tower.tokenize(" ".join(filter(None, words[:count])))) for count in range(1, len(words))]
     return [tokens[start:end] for start, end in pairwise([0, *ends, len(tokens)])]
 

@@ -86,6 +86,8 @@ class Recognizer:
             sizes = [len(context.text.memory) for context in model.contexts]
             if not known:
                 for prototypes in model.prototypes:
+                    if prototypes.context.backbone.has_text:
+                        prototypes.context.text.refuse_long(f"a photo of {name}")
                     prototypes.describe([label])
                 if composes:
                     Scorer(model.method, [label])

@@ -343,3 +343,9 @@ def test_a_column_of_food_groups_does_not_swallow_the_training_photos():
     Path("t.csv").write_text("\n".join(["image,attribute,object,group", *rows]))
     Path("u.csv").write_text("\n".join(["image,attribute,object,other", *rows]))
     assert read("t.csv").splits == read("u.csv").splits
+
+
+def test_a_label_that_passes_the_check_trains_however_many_tokens_it_has(plain, cli):
+    tiny.save_menu(Path("menu"), photos=2).joinpath("soup").rename(Path("menu", "x " * 90 + "soup"))
+    plain.precompute(dataset="menu")
+    assert "reads only the first 38 tokens" in cli("train", "--stage", "closed-form")
