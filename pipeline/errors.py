@@ -14,6 +14,10 @@ class Damaged(PipelineError):
     """A stored file is not as it was written."""
 
 
+class ReadOnly(PipelineError):
+    """A folder may not be written."""
+
+
 def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
     """Look `name` up in a registry, or list the names that it holds."""
     if name not in options:

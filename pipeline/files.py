@@ -1,17 +1,21 @@
 """Atomic writes and locks."""
 
+import atexit
 import errno
 import fcntl
 import json
 import logging
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, ReadOnly
 from pipeline.seal import seal
 
 log = logging.getLogger(__name__)
@@ -21,7 +25,7 @@ UNFINISHED = ".pipeline-*.tmp"
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Explain a full disk."""
+    """Explain a full disk, or one that may not be written."""
     try:
         yield
     except OSError as error:
@@ -29,6 +33,10 @@ def writing_to(folder: Path) -> Iterator[None]:
             raise PipelineError(
                 f"The disk is full: cannot write to {folder} ({error.strerror}). Finished work is intact. "
                 "Free some space and run the same command again."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise ReadOnly(
+                f"Cannot write to {folder} ({error.strerror}), so nothing was changed. Make it writable, or work on a copy."
             ) from error
         raise
 
@@ -55,10 +63,16 @@ def publish(file: IO[bytes], path: Path) -> None:
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Replace files together. None is renamed until all are on the disk, so a failed write changes nothing."""
+    """Replace files together. None is renamed until all are on the disk, so a failed write changes nothing.
+
+    A link is followed, and a file keeps its permissions.
+    """
+    contents = {Path(os.path.realpath(path)): content for path, content in contents.items()}
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(draft(path.parent)) for path in contents}
         for path, file in drafts.items():
+            with suppress(OSError):
+                shutil.copymode(path, file.name)
             file.write(contents[path])
             file.flush()
             os.fsync(file.fileno())
@@ -96,7 +110,7 @@ def read_text(path: Path) -> str:
         ) from error
 
 
-def try_lock(file: IO[Any], shared: bool = False) -> bool:
+def try_lock(file: IO[Any] | int, shared: bool = False) -> bool:
     """Lock an open file if nobody stands in the way. Closing it, or dying, releases the lock."""
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -106,7 +120,7 @@ def try_lock(file: IO[Any], shared: bool = False) -> bool:
         # Reading without a lock is safe, since every row is checked. Writing is safe only for one command at a time.
         if not shared and not os.environ.get("PIPELINE_NO_LOCKS"):
             raise PipelineError(
-                f"Cannot lock {file.name} ({error.strerror}): its file system has no flock. Put --cache and --runs "
+                f"Cannot take a lock ({error.strerror}): the file system has no flock. Put --cache and --runs "
                 "on another disk, or set PIPELINE_NO_LOCKS=1 and run one command at a time."
             ) from error
     return True
@@ -114,8 +128,13 @@ def try_lock(file: IO[Any], shared: bool = False) -> bool:
 
 @contextmanager
 def locked(path: Path, shared: bool = False) -> Iterator[None]:
-    """Hold a lock on `path`, waiting for it if need be. A shared lock needs no write access."""
-    with path.open("rb" if shared else "ab") as file:
+    """Hold a lock on a file or a folder, waiting for it if need be. A shared lock needs no write access."""
+    with ExitStack() as stack:
+        if path.is_dir():
+            stack.callback(os.close, file := os.open(path, os.O_RDONLY))
+        else:
+            with writing_to(path.parent):
+                file = stack.enter_context(path.open("rb" if shared else "ab")).fileno()
         if not try_lock(file, shared):
             log.info("Waiting for another command that is using %s", path.parent)
             fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
@@ -123,5 +142,15 @@ def locked(path: Path, shared: bool = False) -> Iterator[None]:
 
 
 def user_cache() -> Path:
-    """Where things are kept that belong to no project, and that can be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipeline"
+    """Where things are kept that belong to no project, and that can be made again. A container may have no home."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pipeline")
+    with suppress(OSError):
+        if folder.is_absolute():
+            folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else _for_this_process()
+
+
+@cache
+def _for_this_process() -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="pipeline-"), ignore_errors=True)
+    return Path(folder)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,16 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, first_line
 
 log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
@@ -31,8 +28,20 @@ def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[
     return [checkpoint(function, chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
 
 
+@cache
+def why_gpu_fails() -> str | None:
+    """Why a GPU that torch sees cannot compute. A build leaves out the kernels of the oldest GPUs, and the newest."""
+    try:
+        (torch.ones(2, device="cuda") * 2).sum().item()
+    except RuntimeError as error:
+        return f"this build of torch cannot run on it ({first_line(error)})"
+    return None
+
+
 def why_no_gpu() -> str | None:
     """Why torch cannot use an NVIDIA GPU that this machine has. None if there is none, or it was hidden on purpose."""
+    if torch.cuda.is_available():
+        return why_gpu_fails()
     if not any(Path("/dev").glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     if not torch.version.cuda:
@@ -50,8 +59,8 @@ class Hardware:
     @classmethod
     def find(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
         if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        if device != "cpu" and not getattr(torch, device).is_available():
+            device = "cuda" if torch.cuda.is_available() and not why_gpu_fails() else "cpu"
+        if device != "cpu" and (not getattr(torch, device).is_available() or (device == "cuda" and why_gpu_fails())):
             why = why_no_gpu() or "torch sees no such GPU"
             raise PipelineError(f"compute.device is {device}, but {why}. Leave it at auto to use the CPU.")
         capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
@@ -66,6 +75,8 @@ class Hardware:
             else f"{torch.get_num_threads()} CPU threads"
         )
         log.info("Computing on %s, in %s", "mps (untested)" if self.device.type == "mps" else place, precision)
+        if self.gpu and precision == "int8":
+            log.warning("int8 runs on the CPU only, so the GPU stands idle. To use it, --set precision=auto")
         if asked == "auto" and not self.gpu and (why := why_no_gpu()):
             log.warning("This machine has an NVIDIA GPU that cannot be used: %s", why)
 

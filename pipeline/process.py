@@ -1,14 +1,36 @@
-"""Settings for a whole process. Only our own commands and workers apply them: a library leaves its caller's alone."""
+"""What this process may use, and how our own commands and workers set it up. A library leaves its caller's alone."""
 
 import atexit
 import ctypes
 import gc
+import math
+import os
 import platform
 import warnings
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """How many cores' worth of time there is. A container sees all the machine's, and may use only its quota."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    own = Path("/")
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+    versions = [[CGROUPS / "cpu/cpu.cfs_quota_us", CGROUPS / "cpu/cpu.cfs_period_us"], [CGROUPS / "cpu.max"]]
+    for files in (*versions, *([Path(f"{CGROUPS}{group}/cpu.max")] for group in (own, *own.parents))):
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for path in files for word in path.read_text().split())
+            counts += [math.ceil(quota / period)] if quota > 0 else []
+    return min(counts)
 
 
 def take_over_process(keep_memory: bool = True) -> None:
     atexit.register(gc.freeze)  # Taking torch's objects apart at exit costs most of a second.
+    if cores() < (os.cpu_count() or 1):  # torch reads this when it is imported.
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
     # Pillow warns of broken metadata, which we ignore, and of large pictures, for which we have a limit.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     if keep_memory and platform.libc_ver()[0] == "glibc":

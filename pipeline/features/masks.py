@@ -65,10 +65,7 @@ class Masks(Extractor):
 
     def _words(self, hardware: Hardware) -> Tensor:
         texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]
-        try:
-            return TextEncoder(self.scorer, hardware, user_cache() / "texts").embed(texts)
-        except OSError:  # Keeping them only saves time.
-            return TextEncoder(self.scorer, hardware).embed(texts)
+        return TextEncoder(self.scorer, hardware, user_cache() / "texts").embed(texts)
 
 
 class ImportedMasks(Imported):

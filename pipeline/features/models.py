@@ -14,7 +14,8 @@ from pipeline.digests import digest_value
 from pipeline.errors import PipelineError, first_line
 from pipeline.frozen.description import Backbone
 from pipeline.frozen.onnx import Session, kept_graph
-from pipeline.hardware import Hardware, cores
+from pipeline.hardware import Hardware
+from pipeline.process import cores
 
 log = logging.getLogger(__name__)
 

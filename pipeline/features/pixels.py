@@ -20,7 +20,8 @@ from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
 from pipeline.features.tokens import Encoding, Pixels, Pooled
 from pipeline.frozen.backbones import find_again
-from pipeline.hardware import Hardware, cores
+from pipeline.hardware import Hardware
+from pipeline.process import cores
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | IO[bytes]
 MapFolders = Mapping[str, Path | str | None]

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pipeline.features.entry import Entry
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
-from pipeline.hardware import Hardware, cores
+from pipeline.hardware import Hardware
+from pipeline.process import cores
 from pipeline.store.cache import Cache
 from pipeline.store.rows import Rows
 

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
+
+from pipeline.frozen.runtime import start_session
+from pipeline.process import cores
 
 SMALLEST = 1024
 """Matrices with fewer entries stay as they are."""
@@ -77,9 +79,7 @@ def _channel_peaks(
 ) -> dict[str, np.ndarray]:
     count = len(model.graph.output)
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = start_session(model.SerializeToString(), cores())
     del model.graph.output[count:]
     peaks = [
         [abs(v).reshape(-1, v.shape[-1]).max(0) for v in session.run(names, sample)] for sample in samples if names

@@ -18,6 +18,8 @@ from pipeline.errors import PipelineError, first_line
 from pipeline.files import user_cache, write_bytes
 from pipeline.frozen.backbones import load_image_encoder
 from pipeline.frozen.description import Backbone
+from pipeline.frozen.runtime import start_session
+from pipeline.process import cores
 from pipeline.seal import seal, unseal
 
 log = logging.getLogger(__name__)
@@ -55,16 +57,30 @@ def trace(model: nn.Module, call: Callable[..., Any], inputs: Mapping[str, Tenso
             )
     except RuntimeError as error:
         raise PipelineError(f"This model cannot be written as one ONNX graph: {first_line(error)}") from error
-    return _with_positive_axes(out.getvalue())
+    return _mended(out.getvalue())
 
 
-def _with_positive_axes(graph: bytes) -> bytes:
-    """The exporter keeps a `permute` that counts axes from the end, which ONNX does not allow."""
+def _mended(graph: bytes) -> bytes:
+    """The exporter keeps a `permute` that counts axes from the end, which ONNX does not allow.
+
+    It also wraps `scatter_reduce` in tests for a scalar, which ours never is, and which warn at every load.
+    """
     import onnx
 
     model = onnx.load_from_string(graph)
     for order in (each.ints for node in model.graph.node for each in node.attribute if each.name == "perm"):
         order[:] = [axis % len(order) for axis in order]
+    scatters = (node for node in model.graph.node if node.op_type == "ScatterElements")
+    scattered = {name for node in scatters for name in (*node.input, *node.output)}
+    for place, node in reversed(list(enumerate(model.graph.node))):
+        otherwise = next((each.g.node for each in node.attribute if each.name == "else_branch"), ())
+        if otherwise and scattered & {*node.output, *otherwise[0].input}:
+            passed = [
+                onnx.helper.make_node("Identity", each.input, [name]) for each, name in zip(otherwise, node.output)
+            ]
+            del model.graph.node[place]
+            for each in passed:
+                model.graph.node.insert(place, each)
     return model.SerializeToString()
 
 
@@ -109,15 +125,11 @@ class Session:
     """A graph from `kept_graph`, run on the CPU by ONNX Runtime."""
 
     def __init__(self, graph: bytes) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._session = start_session(graph, threads=1)
 
     def __call__(self, pixels: Tensor) -> list[Tensor]:
         # A photo for each core stays in its cache, waits for no other, and suits a trace that fixed the batch size.
         photos = np.ascontiguousarray(pixels.cpu().numpy())[:, None]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(min(cores(), torch.get_num_threads())) as pool:
             outputs = zip(*pool.map(lambda photo: self._session.run(None, {"pixels": photo}), photos))
         return [torch.from_numpy(np.concatenate(column)).to(pixels.device) for column in outputs]

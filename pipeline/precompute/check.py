@@ -28,7 +28,7 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
         problems.append(Problem("missing-map", str(error)))
     prints.refresh(maps)
     if cache.exists():
-        with suppress(OSError):  # This only saves time later, and the cache may be read-only.
+        with suppress(OSError, PipelineError):  # This only saves time later, and the cache may be read-only.
             prints.save()
     report = {
         "images": len(manifest),

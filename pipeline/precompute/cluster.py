@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from pipeline.config import Compute
 from pipeline.errors import PipelineError, first_line
-from pipeline.hardware import Hardware, cores
+from pipeline.hardware import Hardware
 from pipeline.precompute.tasks import Task
 from pipeline.precompute.worker import Job, Report, release_models, run_task
-from pipeline.process import take_over_process
+from pipeline.process import cores, take_over_process
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,9 @@ from pipeline.errors import PipelineError
 from pipeline.features.graph import Arrays, Batch, Extractor, File, Prepared, Reader, check_finite, prepare, upstream
 from pipeline.features.models import Models, default_batch_size
 from pipeline.features.tokens import Encoding
-from pipeline.hardware import Hardware, cores
+from pipeline.hardware import Hardware
 from pipeline.precompute.tasks import Task
+from pipeline.process import cores
 from pipeline.store.cache import Cache
 from pipeline.store.shard import write_shard
 
@@ -127,7 +128,7 @@ def _collect(outputs: Arrays, arrays: Arrays, start: int, capacity: int) -> None
     for name, array in arrays.items():
         if name not in outputs:
             outputs[name] = torch.empty((capacity, *array.shape[1:]), dtype=array.dtype, pin_memory=array.is_cuda)
-        outputs[name][start : start + len(array)].copy_(array, non_blocking=True)
+        outputs[name][start : start + len(array)].copy_(array, non_blocking=array.is_cuda)  # Only CUDA is waited for.
 
 
 def _store(cache: Cache, extractor: Extractor, keys: list[str], outputs: Arrays, report: Report) -> None:

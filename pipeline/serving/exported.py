@@ -1,14 +1,12 @@
 """An export's format, and how to run one. docs/serving.md describes both."""
 
 import json
-import os
 import re
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import onnxruntime
 from PIL import Image
 from pydantic import BaseModel
 
@@ -16,6 +14,8 @@ from pipeline.answers.prediction import Dish
 from pipeline.errors import Damaged, PipelineError, first_line
 from pipeline.formats.unsealed import GRAPH_MARK, is_whole_graph
 from pipeline.frozen.frame import Frame
+from pipeline.frozen.runtime import start_session
+from pipeline.process import cores
 from pipeline.seal import SEAL_BYTES, has_seal, is_whole, seal
 
 FORMAT_VERSION = 2
@@ -77,13 +77,8 @@ class Description(BaseModel, frozen=True):
 
 class Exported:
     def __init__(self, graph: bytes | Path) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.intra_op_num_threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-        # Between photos the cores are needed for decoding, so idle threads must not spin.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+            self._session = start_session(graph, cores())
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise PipelineError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
         saved = self._session.get_modelmeta().custom_metadata_map[KEY]

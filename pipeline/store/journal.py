@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from pipeline.errors import Damaged
-from pipeline.files import write_bytes, writing_to
+from pipeline.files import locked, write_bytes, writing_to
 
 FORMAT_VERSION = 2
 """Its entries are the menu's. The first line is the same in both versions."""
@@ -25,8 +25,8 @@ START = len(_header(0, 0))
 class Journal:
     """The first line says where the entries end, and holds their checksum.
 
-    It is rewritten after new entries are on the disk, so an interrupted append changes nothing. Writers must hold
-    a lock of their own.
+    It is rewritten after new entries are on the disk, so an interrupted append changes nothing. Readers wait for
+    that. Writers must also hold a lock of their own, from reading to appending.
     """
 
     def __init__(self, path: Path) -> None:
@@ -37,7 +37,7 @@ class Journal:
         if not self.path.exists():
             self._end, self._checksum = START, xxhash.xxh3_64()
             return []
-        with self.path.open("rb") as file:
+        with locked(self.path, shared=True), self.path.open("rb") as file:
             header, checksum = file.read(START), self._checksum.copy()
             try:
                 end = min(int(json.loads(header)["end"]), os.fstat(file.fileno()).st_size)
@@ -58,7 +58,7 @@ class Journal:
         if not self.path.exists():
             write_bytes(self.path, header + content)
         else:
-            with writing_to(self.path.parent), self.path.open("r+b") as file:
+            with locked(self.path), writing_to(self.path.parent), self.path.open("r+b") as file:
                 for place, part in ((self._end, content), (0, header)):
                     file.seek(place)
                     file.write(part)

@@ -47,8 +47,14 @@ def train(stage: str, settings: Mapping[str, Any], cache: Path, runs: Path, forc
     """Train a stage, after any earlier ones that are missing. A run that exists is not trained again."""
     check_settings(settings)
     kind, store = method_class(stage), Cache(cache)
-    with store.reading():
-        return Trainer(store, runs, settings, kind.compares_backbones).run(stage, force)
+    try:
+        with store.reading():
+            return Trainer(store, runs, settings, kind.compares_backbones).run(stage, force)
+    except torch.OutOfMemoryError as error:
+        raise PipelineError(
+            f"The GPU ran out of memory while training `{stage}`. Lower the stage's batch_size, "
+            "--set compute.resident_gb=0 to keep the features off it, or --set compute.device=cpu."
+        ) from error
 
 
 class Trainer:

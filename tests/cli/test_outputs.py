@@ -1,5 +1,6 @@
 """A command replaces only what it wrote, and replaces it whole or not at all."""
 
+import errno
 import json
 import resource
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline import api
 from pipeline.seal import SEAL_BYTES, has_seal
 
 WRITERS = {
@@ -102,3 +104,32 @@ def test_an_output_of_an_earlier_release_is_replaced(project, cli, writer):
 def test_one_kind_of_output_does_not_replace_another(project, cli):
     cli(*command(project, "metrics")[0])
     assert "did not write it" in cli(*command(project, "curve")[0], status=1)
+
+
+def test_an_output_stays_a_link_and_keeps_its_permissions(project, cli):
+    line, target = command(project, "metrics")
+    target.parent.mkdir()
+    target.symlink_to(real := Path("real.json").absolute())
+    cli(*line)
+    real.chmod(0o600)
+    cli(*line)
+    assert target.is_symlink() and real.stat().st_mode & 0o777 == 0o600 and "auc" in json.loads(real.read_text())
+
+
+def test_a_read_only_run_answers_and_says_why_it_cannot_be_changed(canteen, monkeypatch):
+    def refuse(path, mode="r", *rest, **options):
+        if set(mode) & set("wa+"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_(path, mode, *rest, **options)
+
+    recognizer, open_ = api.Recognizer.load(shutil.copytree(canteen.train("best"), "run")), Path.open
+    monkeypatch.setattr(Path, "open", refuse)
+    recognizer.remove("soup")
+    with pytest.raises(api.PipelineError, match="Cannot write to run"):
+        recognizer.save()
+    assert len(recognizer.predict(canteen.folder / "photos/soup/0.png")[0].top) == 3
+
+
+def test_it_works_without_a_home_folder(fresh, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/home")
+    assert fresh.precompute({"precision": "int8", "views": ["original", "foreground"]}).images == 88

@@ -51,7 +51,7 @@ def test_the_nearest_photo_exports(project):
     run = project.train("best", {"views": ["original"], "best.ingredients": ["neighbours"]})
     api.export(run, "out", cache=project.cache)
     assert compare(run, sorted(project.folder.glob("images/*/*/0.png")), 0.03) > 0.9
-    assert {node.domain for node in onnx.load("out/model.onnx").graph.node} == {""}
+    assert {(node.domain, node.op_type == "If") for node in onnx.load("out/model.onnx").graph.node} == {("", False)}
 
 
 def test_several_backbones_and_smaller_tokens_export(plain, models):
