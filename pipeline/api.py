@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import score
 from pipeline.methods.registry import check_settings
 from pipeline.recognition.recognizer import Recognizer
-from pipeline.results import Doubt, Export, Match, Precomputed, Review
+from pipeline.results import Doubt, Export, Learned, Match, Precomputed, Review
 from pipeline.runs.run import Run
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Doubt",
     "Export",
     "Guess",
+    "Learned",
     "Match",
     "PipelineError",
     "Precomputed",
@@ -30,8 +31,10 @@ __all__ = [
     "Review",
     "evaluate",
     "export",
+    "learn",
     "precompute",
     "review",
+    "rollback",
     "score",
     "search",
     "train",
@@ -72,12 +75,39 @@ def train(
     return train(stage, _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
 
 
+def learn(
+    photos: Path | str | Sequence[Path | str],
+    out: Path | str,
+    *,
+    backbone: Path | str | None = None,
+    force: bool = False,
+    cache: Path | str = "cache",
+    runs: Path | str = "runs",
+    settings: Mapping[str, Any] | None = None,
+) -> Learned:
+    """From folders or tables to an export in `out`. A model that is clearly worse is put there only with `force`."""
+    from pipeline.learning.learn import learn
+
+    sources = [photos] if isinstance(photos, Path | str) else photos
+    return learn(
+        list(map(Path, sources)), Path(out), _settings(settings, backbone=backbone), Path(cache), Path(runs), force
+    )
+
+
+def rollback(out: Path | str, *, runs: Path | str = "runs") -> None:
+    """Put back the model that `learn` last replaced in `out`."""
+    from pipeline.learning.rollback import rollback
+
+    rollback(Path(out), Path(runs))
+
+
 def evaluate(
     run: Path | str,
     *,
     world: str = "closed",
     split: str = "test",
     on: Path | str | None = None,
+    against: Path | str | None = None,
     names: bool = False,
     transductive: bool = False,
     feasibility: bool = False,
@@ -87,16 +117,13 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as the command gives them."""
-    from pipeline.assessment.collection import evaluate_on
-    from pipeline.assessment.evaluator import Evaluator, Protocol
-    from pipeline.store.cache import Cache
+    from pipeline.assessment.evaluate import evaluate
+    from pipeline.assessment.evaluator import Protocol
 
     options = {"names": names, "transductive": transductive, "feasibility": feasibility, "shortlist": shortlist}
     protocol = Protocol.parse({"world": world, **options}, "Bad option")
-    if on:
-        return evaluate_on(Run.open(run), on, split, protocol, _settings(settings), detailed)
-    with (store := Cache(cache)).reading():
-        return Evaluator(Run.open(run), store, protocol, settings).metrics(split, detailed)
+    rival = Run.open(against) if against else None
+    return evaluate(Run.open(run), protocol, split, on, rival, Path(cache), _settings(settings), detailed)[0]
 
 
 def search(

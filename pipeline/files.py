@@ -36,7 +36,7 @@ def writing_to(folder: Path) -> Iterator[None]:
             ) from error
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise ReadOnly(
-                f"Cannot write to {folder} ({error.strerror}), so nothing was changed. Make it writable, or work on a copy."
+                f"Cannot write to {folder} ({error.strerror}), so nothing changed. Make it writable, or use a copy."
             ) from error
         raise
 
@@ -82,6 +82,16 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     write_files({path: content})
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give a second name to a file that never changes. Where links can be had, that takes no space."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        os.link(source, path)
+    except OSError:
+        if not path.exists():
+            write_bytes(path, source.read_bytes())
 
 
 def json_bytes(value: Any, indent: int | None = 2) -> bytes:

@@ -13,6 +13,8 @@ class Precomputed:
     """`image` and `reason` for each photo that could not be used."""
     kept_whole: int
     """Photos, among those computed, whose mask left too little to use."""
+    encoded: int = 0
+    """Photos for which anything was computed."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,17 @@ class Export:
     """The percentage of those for which its first answer is the run's."""
     shift: float
     """How much of the probability differs from the run's on average, in percent."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    run: str
+    encoded: int
+    """Photos that were new to the cache."""
+    replaced: bool
+    """Whether the folder now holds another model."""
+    before: float | None
+    """Top-1 of the model that was live, and of the new one, on the same photos. For trays it is F1."""
+    after: float | None
+    refusal: str | None = None
+    """Why the model that was live was kept, though there is a new one."""

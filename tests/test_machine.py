@@ -64,7 +64,8 @@ def test_training_out_of_gpu_memory_ends_with_advice(project, cli, monkeypatch):
 def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off():
     script = "import os, sys, pipeline.export.write, pipeline.frozen.int8, pipeline.serving.app\n"
     script += "assert 'onnxruntime' not in sys.modules; os.environ.pop('ORT_DISABLE_TELEMETRY', 0)\n"
-    script += "try: pipeline.frozen.runtime.start_session(b'', 1)\nexcept Exception: print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    script += "try: pipeline.frozen.runtime.start_session(b'', 1)\n"
+    script += "except Exception: print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
 
 

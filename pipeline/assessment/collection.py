@@ -1,64 +1,109 @@
-"""`pipeline evaluate --on`: measure a run on labelled photos that were never precomputed."""
+"""A run's answers for labelled photos that it was not trained beside."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.assessment.evaluator import Protocol, Report
+from pipeline.assessment.evaluator import Evaluator, Report
 from pipeline.config import build
 from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
 from pipeline.errors import PipelineError, some
-from pipeline.features.pixels import PhotoEncoder
-from pipeline.features.source import Features, FeatureSource
-from pipeline.menu.menu import Menu
-from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.evaluation.graded import Graded
+from pipeline.features.entry import Entry
+from pipeline.features.shards import ShardSource
+from pipeline.precompute.run import cover
+from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
 
-def evaluate_on(
-    run: Run, dataset: Path | str, split: str, protocol: Protocol, settings: Mapping[str, Any], detailed: bool
-) -> Report:
-    """Photos are matched to the menu by name or composition. A collection that has the `split` is measured on it."""
+@dataclass(frozen=True)
+class Answered:
+    entry: Entry
+    """The photos that could be read."""
+    graded: Graded
+
+
+def read_collection(dataset: Path | str, split: str, settings: Mapping[str, Any], cache: Cache) -> Manifest:
+    """A collection that has the `split` is measured on that."""
+    manifest = read_dataset(build(anchor(settings), anchor({"dataset": dataset, "data.split": "none"})), cache.root)
+    for problem in manifest.problems[:5]:
+        log.warning("%s", problem.message)
+    return manifest.keep(manifest.rows(split, OFF_MENU)) if manifest.rows(split) else manifest
+
+
+def on_menu(evaluator: Evaluator, manifest: Manifest) -> dict[Label, Label]:
+    """The menu's label for each of a collection's that it has: by name, by composition, or as it was trained."""
+    menu, own = evaluator.menu, manifest.name == evaluator.manifest.name
+    found = {
+        label: (menu.items.get(label) if own else None)
+        or menu.lookup(manifest.spelling(label))
+        or menu.lookup(str(label))
+        or menu.items.get(label)
+        for label in manifest.vocabulary.labels
+    }
+    return {label: item.label for label, item in found.items() if item}
+
+
+def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
+    """Features come from the cache, and what it lacks is added to it."""
+    model, known = evaluator.model, on_menu(evaluator, manifest)
+    configs = [context.config for context in model.contexts]
+    entries = cover(manifest, evaluator.run.entries, configs, model.reads, evaluator.cache)
+    kept = entries[0].manifest
+    with evaluator.cache.reading():
+        source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
+        return Answered(entries[0], evaluator.classifier.grade(source, [known.get(label) for label in kept.labels]))
+
+
+def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:
+    protocol, items, given = evaluator.protocol, evaluator.classifier.items, evaluator.model.contexts[0].config
     if protocol.world != "closed" or protocol.transductive or protocol.shortlist:
         raise PipelineError(
             "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."
         )
-    model, menu = Model.load(run, settings, protocol.names), Menu(run)
-    own = build(anchor(settings), anchor({"dataset": dataset, "data.split": "none"}))
-    manifest, classifier = read_dataset(own, Path("cache")), Classifier.of(model, menu)
-    for problem in manifest.problems[:5]:
-        log.warning("%s", problem.message)
-    manifest = manifest.keep(manifest.rows(split) or range(len(manifest)))
-    items = {label: menu.lookup(manifest.spelling(label)) or menu.lookup(str(label)) for label in set(manifest.labels)}
-    labels = [item.label if (item := items[label]) else None for label in manifest.labels]
-    if strangers := sorted(manifest.spelling(label) for label, item in items.items() if not item):
-        log.warning("%d photos are of dishes that the menu lacks: %s", labels.count(None), some(strangers, 20))
-    encoder = PhotoEncoder(run.entries, [context.config for context in model.contexts], model.contexts[0].hardware)
-    source = encoder.source(manifest.images, {"masks": own.masks.folder, "depth": own.depth.folder})
-    features = list(source.stream(model.reads))
-    skipped = [f"{manifest.images[row]} ({fault})" for row, fault in source.faults.items()]
-    if not features:
-        raise PipelineError(f"No photo of {manifest.name} can be read: {some(skipped, 3)}.")
+    # The folder of training maps serves only the training photos: a new 1.jpg must not get the old one's map.
+    for view, name in (("foreground", "masks"), ("depth", "depth")):
+        folder, new = getattr(given, name).folder, set(manifest.images) - set(evaluator.manifest.images)
+        if (
+            new
+            and folder
+            and folder == getattr(evaluator.run.config, name).folder
+            and view in {s.view for s in evaluator.model.reads}
+        ):
+            raise PipelineError(
+                f"The run was trained on imported maps. Give these photos' with --set {name}.folder=DIR."
+            )
+    known, found = on_menu(evaluator, manifest), answer(evaluator, manifest)
+    graded, skipped = found.graded, found.entry.skipped
+    if strangers := [manifest.spelling(label) for label in manifest.vocabulary.labels if label not in known]:
+        count = sum(label not in known and label != NO_DISH for label in manifest.labels)
+        log.warning("%d photos are of dishes that the menu lacks: %s", count, some(strangers, 20))
     if skipped:
         log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
-    graded = classifier.grade(_Kept(features), [label for row, label in enumerate(labels) if row not in source.faults])
+    if learned := len(evaluator.learned.intersection(found.entry.digests)):
+        log.warning("The run has learned from %d of these photos, so the figures flatter it", learned)
+    warn_if_turned_away(graded, given.menu.keep)
     counts = {
         "photos": int((graded.truth >= 0).sum()),
         "unmatched": int((graded.truth < 0).sum()),
         "skipped": len(skipped),
     }
-    details = graded.details([item.name for item in classifier.items]) if detailed else {}
-    return graded.metrics([item.label for item in classifier.items]) | counts | details | protocol.marks
+    details = graded.details([item.name for item in items]) | {"intervals": graded.intervals()} if detailed else {}
+    return graded.metrics([item.label for item in items]) | counts | details | protocol.marks
 
 
-@dataclass
-class _Kept(FeatureSource):
-    batches: list[Features]
-
-    def stream(self, specs: object, size: int = 64) -> Iterator[Features]:
-        return iter(self.batches)
+def warn_if_turned_away(graded: Graded, keep: float) -> None:
+    """Far more means twice the expected share, and three standard deviations above it."""
+    flags, share = graded.answers.off_menu[graded.truth >= 0], 1 - keep
+    if flags.sum() > max(2 * share * len(flags), share * len(flags) + 3 * (len(flags) * share * keep) ** 0.5, 2):
+        log.warning(
+            "%.0f%% of %d photos of the menu's own dishes are called off the menu, where the threshold was set for "
+            "%.0f%%. They look unlike the training photos. Learn from some of them, or raise menu.keep",
+            100 * flags.mean(),
+            len(flags),
+            100 * share,
+        )

@@ -1,4 +1,4 @@
-"""`pipeline evaluate`."""
+"""Measure a run on the photos that it was trained beside."""
 
 import logging
 from collections.abc import Mapping
@@ -135,6 +135,10 @@ class Evaluator:
             return SHORTLIST
         return self.protocol.shortlist
 
+    @property
+    def fairest_split(self) -> str:
+        return "val" if self.manifest.rows("val") and not self.manifest.rows("test") else "test"
+
     def cross_validated(self, split: str) -> bool:
         """Whether a split has no photos, and the answers from cross-validation stand in for them."""
         return self.run.record.calibrated.cross_validated and not self.manifest.rows(
@@ -142,9 +146,18 @@ class Evaluator:
         )
 
     @cached_property
+    def menu(self) -> Menu:
+        return Menu(self.run)
+
+    @cached_property
+    def learned(self) -> set[str]:
+        """The digests of the photos that the run, or its menu, has learned from."""
+        return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.pins.keys()
+
+    @cached_property
     def classifier(self) -> Classifier:
         """For the run's menu as it stands."""
-        return Classifier.of(self.model, Menu(self.run))
+        return Classifier.of(self.model, self.menu)
 
     def graded(self, split: str) -> tuple[np.ndarray, Graded] | None:
         """The split's rows, and what `predict` answers for them. None if the run has too few photos to be judged."""
@@ -163,7 +176,7 @@ class Evaluator:
         if not (can_judge(training) and saved):
             return None
         folds = HeldOut.folds(self.model, training, saved["rows"].numpy(), saved["scores"].numpy())
-        graded = grade_folds(folds, self.manifest, self.classifier.items, self.protocol.transductive)
+        graded = grade_folds(folds, self.manifest, self.classifier.items, self.menu.pins, self.protocol.transductive)
         return np.concatenate([fold.photos.source.rows for fold in folds]), graded
 
     def metrics(self, split: str, detailed: bool = False, dishes: bool = False) -> Report:
@@ -178,7 +191,7 @@ class Evaluator:
             result: Report = graded.metrics([item.label for item in items]) | {"cross_validated": True}
         else:
             result = self._field_metrics(split, detailed) | graded.accuracy()
-        if detailed:
+        if detailed or dishes:
             result["intervals"] = result.get("intervals", {}) | graded.intervals()
         return (
             result | (graded.details([item.name for item in items]) if detailed or dishes else {}) | self.protocol.marks

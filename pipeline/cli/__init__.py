@@ -11,6 +11,7 @@ from pipeline.cli import (
     evaluate,
     experiment,
     export,
+    learn,
     menu,
     precompute,
     predict,
@@ -57,6 +58,8 @@ def main() -> None:
 
 
 for command in (
+    learn.learn,
+    learn.rollback,
     check.check,
     precompute.precompute,
     train.train,

@@ -129,9 +129,9 @@ def columns(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)
 
 
-def metrics_text(metrics: Mapping[str, Any]) -> str:
+def metrics_text(metrics: Mapping[str, Any], plain: bool = False) -> str:
     shown = {key: title for key, title in METRICS.items() if key in metrics}
-    if metrics["unseen"] is None and "top1" in metrics:  # With no unseen class, the field's metrics only repeat top-1.
+    if "top1" in metrics and (plain or metrics["unseen"] is None):  # The field's metrics are about unseen compositions.
         shown = {key: shown[key] for key in ("top1", "top5")}
     rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
     if intervals := metrics.get("intervals"):

@@ -7,7 +7,7 @@ from pipeline import outputs
 from pipeline.cli import common
 
 WEAKEST = 10
-DETAILS = ("dishes", "coverage", "turned_away")
+DETAILS = ("dishes", "coverage", "turned_away", "intervals")
 
 
 @click.command()
@@ -15,6 +15,7 @@ DETAILS = ("dishes", "coverage", "turned_away")
 @click.option("--world", type=click.Choice(["closed", "real", "open"]), default="closed", show_default=True)
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", show_default=True)
 @click.option("--on", type=click.Path(exists=True, path_type=Path), help="Measure on this folder or table instead.")
+@click.option("--against", type=common.EXISTING_FOLDER, help="Compare with this run, on the same photos.")
 @click.option("--names", is_flag=True, help="Also use the dishes' names.")
 @click.option("--transductive", is_flag=True, help="Adapt to the split's photos, without their labels.")
 @click.option("--feasibility", is_flag=True, help="Drop implausible pairs from the open world.")
@@ -31,6 +32,7 @@ def evaluate(
     runs: Path,
     split: str,
     on: Path | None,
+    against: Path | None,
     detailed: bool,
     out: Path | None,
     curve: Path | None,
@@ -46,33 +48,34 @@ def evaluate(
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
     folder, settings = common.find_run(stage, run, runs), common.gather(config, assignments)
-    from pipeline.assessment.collection import evaluate_on
-    from pipeline.assessment.evaluator import Evaluator, Protocol, curve_points
+    from pipeline.assessment.comparison import in_words
+    from pipeline.assessment.evaluate import evaluate
+    from pipeline.assessment.evaluator import Protocol, curve_points
     from pipeline.files import write_json
     from pipeline.runs.run import Run
-    from pipeline.store.cache import Cache
 
-    opened, protocol = Run.open(folder), Protocol.parse(options, "Bad option")
-    if on:
-        whole, where = evaluate_on(opened, on, split, protocol, settings, detailed=True), f"on {on}"
-    else:
-        with (store := Cache(cache)).reading():
-            evaluator = Evaluator(opened, store, protocol, settings)
-            context = evaluator.model.contexts[0]
-            context.hardware.announce(context.config.compute.device)
-            whole = evaluator.metrics(split, detailed, dishes=True)
-            where = "cross-validated" if evaluator.cross_validated(split) else f"{protocol.world} world, {split} split"
-            if curve:
-                write_json(curve, curve_points(evaluator.top_candidates(split)[1]), "curve")
+    opened, protocol, rival = (
+        Run.open(folder),
+        Protocol.parse(options, "Bad option"),
+        Run.open(against) if against else None,
+    )
+    whole, evaluator = evaluate(opened, protocol, split, on, rival, cache, settings, detailed, dishes=True)
+    evaluator.model.contexts[0].hardware.announce(evaluator.model.contexts[0].config.compute.device)
+    plain = opened.record.vocabulary.is_plain
+    where = f"{split} split" if plain else f"{protocol.world} world, {split} split"
+    where = f"on {on}" if on else "cross-validated" if evaluator.cross_validated(split) else where
+    if curve:
+        write_json(curve, curve_points(evaluator.top_candidates(split)[1]), "curve")
     metrics = {key: value for key, value in whole.items() if detailed or key not in DETAILS}
     if out:
         write_json(out, metrics, "metrics")
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
     lines = [
         ", ".join([opened.record.stage, where, *marks]),
-        common.metrics_text(metrics),
+        common.metrics_text(metrics | {"intervals": whole.get("intervals")}, plain),
         *(_details(whole, detailed) if "dishes" in whole else ()),
     ]
+    lines += [f"\n{in_words(metrics['against'], str(against))}"] if against else []
     common.emit(metrics, as_json, "\n".join(lines))
 
 

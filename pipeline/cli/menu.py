@@ -50,6 +50,14 @@ def add(name: str, photos: tuple[str, ...], **given: Any) -> None:
     _change(given, lambda recognizer: recognizer.add(name, photos))
 
 
+@menu.command("off-menu")
+@click.argument("photos", metavar="PHOTO...", nargs=-1, required=True)
+@options
+def off_menu(photos: tuple[str, ...], **given: Any) -> None:
+    """Give photos, or folders of photos, of what is not ours."""
+    _change(given, lambda recognizer: recognizer.add_off_menu(photos))
+
+
 @menu.command()
 @click.argument("name")
 @options

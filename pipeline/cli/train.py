@@ -20,17 +20,16 @@ from pipeline.cli import common
 def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as_json: bool, **flags: Any) -> None:
     """Train a stage from the cache, after any earlier ones that are missing."""
     settings = common.gather(**flags)
-    from pipeline.runs.run import check_destination
     from pipeline.training.train import train
 
-    if out:
-        check_destination(out)
-    run = train(stage, settings, cache, runs, force)
-    if out:
-        run.copy_to(out)
+    run = train(stage, settings, cache, runs, force, out)
     record = run.record
     how = "Cross-validated" if record.calibrated.cross_validated else "On validation, which also chose its weights"
     chosen = ["It chose these weights:", common.columns((f"  {w:.2f}", name) for name, w in record.chosen.items())]
-    figures = f" {how}:\n{common.metrics_text(record.val)}" if record.val.get("top1") is not None else ""
+    figures = (
+        f" {how}:\n{common.metrics_text(record.val, record.vocabulary.is_plain)}"
+        if record.val.get("top1") is not None
+        else ""
+    )
     lines = [*(chosen if record.chosen else []), f"The run is {run.path}.{figures}"]
     common.emit({"run": str(run.path), "val": record.val, "chosen": record.chosen}, as_json, "\n".join(lines))

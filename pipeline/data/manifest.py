@@ -145,6 +145,10 @@ class Vocabulary:
         return [(attributes[label.attribute], objects[label.object]) for label in labels]
 
     @property
+    def is_plain(self) -> bool:
+        return not any(label.composed for label in self.labels)
+
+    @property
     def pair_words(self) -> tuple[list[str], list[str]]:
         """The attributes and the objects that occur in compositions."""
         composed = Vocabulary.of(label for label in self.labels if label.composed)

@@ -30,6 +30,10 @@ class Graded(Columns):
     def right(self) -> np.ndarray:
         return self.answers.choices[:, 0] == self.truth
 
+    @property
+    def headline(self) -> float | None:
+        return self.accuracy()["top1"]
+
     def accuracy(self) -> Metrics:
         """Top-1 and top-5 accuracy in percent, over the photos whose dish is on the menu."""
         hits = (self.answers.choices == self.truth[:, None])[self.truth >= 0]

@@ -7,28 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import EncodeError
 from onnx import helper
 
 from pipeline.data.images import Unreadable, load_image
-from pipeline.digests import digest_file
+from pipeline.digests import digest_file, digest_value
 from pipeline.errors import PipelineError
+from pipeline.export.folder import claim_folder, publish
 from pipeline.export.graph import build_graph, input_frame
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.shards import ShardSource
-from pipeline.files import json_bytes, write_files
+from pipeline.frozen.description import Backbone
 from pipeline.menu.menu import Menu
-from pipeline.outputs import claim, refuse_to_replace
 from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import Model
 from pipeline.results import Export
 from pipeline.runs.run import Run
-from pipeline.seal import seal
-from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, Exported, Resize, is_our_graph, sealed_graph
-from pipeline.store.cache import Cache
+from pipeline.serving.exported import KEY, Description, Exported, Resize, sealed_graph
+from pipeline.store.cache import Cache, size_text
 
 log = logging.getLogger(__name__)
 
-CHECKED = 16
+CHECKED, LARGEST = 16, 2**31
 NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 """An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
 
@@ -36,14 +36,32 @@ NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 def export(
     run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
 ) -> Export:
-    claim(out / DESCRIPTION, "description")
-    if not ((out / GRAPH).is_file() and is_our_graph(out / GRAPH)):
-        refuse_to_replace(out / GRAPH)
+    claim_folder(out)
+    content, description, result = prepare(run, out, int8, photos, cache, settings)
+    publish(out, content, description)
+    return result
+
+
+def menu_digest(run: Run) -> str:
+    return digest_value([change.id for change in Menu(run).history])
+
+
+def prepare(
+    run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
+) -> tuple[bytes, Description, Export]:
+    """The graph, once it has been checked against the run."""
     model = Model.load(run, {**settings, "compute.device": "cpu", "precision": "float32"})
     if views := sorted({spec.view for spec in model.reads} - {"original"}):
         raise PipelineError(
             f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
             f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
+        )
+    if (
+        size := sum(_graph_bytes(model.contexts[spec.backbone].text.backbone, int8) for spec in model.pooled)
+    ) > LARGEST:
+        raise PipelineError(
+            f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
+            f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
         )
     classifier = Classifier.of(model, Menu(run))
     frame, dishes = input_frame(classifier), classifier.dishes
@@ -58,15 +76,25 @@ def export(
         unsure_below=model.calibration.threshold,
         precision="int8" if int8 else "float32",
         run=run.record.id,
+        menu=menu_digest(run),
     )
     graph = build_graph(classifier, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
-    content = sealed_graph(graph.SerializeToString())
+    try:
+        content = sealed_graph(graph.SerializeToString())
+    except (ValueError, EncodeError) as error:
+        raise PipelineError(
+            "This export is past the 2 GB that one ONNX file holds. Use --int8 or fewer dishes."
+        ) from error
     del graph
     found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
     agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache))
-    write_files({out / DESCRIPTION: seal("description", json_bytes(description.model_dump())), out / GRAPH: content})
-    return Export(str(out), len(content), len(pictures), agreement, shift)
+    return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
+
+
+def _graph_bytes(backbone: Backbone, int8: bool) -> int:
+    """A transformer's block has about 12 weights for each pair of its channels."""
+    return 12 * backbone.blocks * backbone.hidden_width**2 * (1 if int8 else 4)
 
 
 def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[str], list[int]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from PIL import Image
 
 from pipeline.config import Config
@@ -23,7 +24,7 @@ from pipeline.frozen.backbones import find_again
 from pipeline.hardware import Hardware
 from pipeline.process import cores
 
-Picture = str | os.PathLike[str] | Image.Image | bytes | IO[bytes]
+Picture = str | os.PathLike[str] | Image.Image | bytes | IO[bytes] | np.ndarray
 MapFolders = Mapping[str, Path | str | None]
 """Folders of the user's own maps, under `masks` and `depth`."""
 IMPORTED = {"masks": ("masks", "--masks"), "depth": ("depth maps", "--depth-maps")}
@@ -34,13 +35,25 @@ def expand(images: Picture | Iterable[Picture]) -> Iterator[Picture]:
     single = isinstance(images, str | os.PathLike | Image.Image | bytes | bytearray | memoryview) or hasattr(
         images, "read"
     )
+    single |= isinstance(images, np.ndarray) and images.dtype.kind not in "UO" and images.ndim < 4
     for image in [images] if single else images:  # type: ignore[union-attr]
-        if not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):
+        if isinstance(image, np.ndarray):
+            yield _frame(image)
+        elif not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):
             yield image  # type: ignore[misc]
         elif found := list_images(os.fspath(image)):
             yield from found
         else:
             raise PipelineError(f"There is no photo in the folder {image}.")
+
+
+def _frame(pixels: np.ndarray) -> Image.Image:
+    """It is copied at once, since a camera may fill the same array again."""
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+        raise PipelineError(
+            f"A frame is uint8 of shape [height, width, 3] in RGB, not {pixels.dtype} {list(pixels.shape)}."
+        )
+    return Image.fromarray(pixels.copy())
 
 
 def picture_name(picture: Picture, place: int) -> str:
@@ -57,7 +70,9 @@ def _as_photo(picture: Picture) -> Photo:
         return Photo(picture)
     content = picture.read(MAX_BYTES + 1) if hasattr(picture, "read") else picture
     if not isinstance(content, bytes | bytearray | memoryview):
-        raise PipelineError(f"A photo is a path, bytes, a binary file or a PIL image, not {type(content).__name__}.")
+        raise PipelineError(
+            f"A photo is a path, bytes, a binary file, a PIL image or an array, not {type(content).__name__}."
+        )
     return Photo(bytes(content))
 
 

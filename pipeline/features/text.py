@@ -52,8 +52,8 @@ class TextEncoder:
             and len(self.tower.tokenize(text.spoken(prompt))) > self.tower.longest
         ):
             raise PipelineError(
-                f"The prompt '{prompt[:200]}' is longer than the {self.tower.longest} tokens that the text tower reads. "
-                "Shorten the label or the text."
+                f"The prompt '{prompt[:200]}' is longer than the {self.tower.longest} tokens that the text tower "
+                "reads. Shorten the label or the text."
             )
 
     def embed(self, texts: Sequence[str]) -> Tensor:

@@ -1,14 +1,15 @@
 """One dish of a menu, as the classifier needs it."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.answers.prediction import Dish
-from pipeline.data.manifest import Label, spelling_key, tidy
+from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
 from pipeline.features.entry import Entry
 
 
@@ -42,10 +43,32 @@ class MenuItem:
         return Dish(self.name, self.label.attribute, object_, len(self.trained or ()) + len(self.added))
 
 
+class Pin(NamedTuple):
+    """A photo whose answer the user has given: a dish, or `NO_DISH` for "not ours"."""
+
+    label: Label
+    vector: str
+
+
+def pinned_rows(manifest: Manifest) -> list[int]:
+    """A dataset's corrections, and its photos of what is not on the menu."""
+    corrected = manifest.corrected or [False] * len(manifest)
+    return [
+        row for row, split in enumerate(manifest.splits) if split == OFF_MENU or (corrected[row] and split == "train")
+    ]
+
+
+def trained_pins(entry: Entry, vectors: Iterable[np.ndarray]) -> dict[str, Pin]:
+    """By digest, from the pooled vectors of those rows."""
+    rows = zip(pinned_rows(entry.manifest), vectors)
+    return {entry.digests[row]: Pin(entry.manifest.labels[row], pack(vector)) for row, vector in rows}
+
+
 def trained_items(entry: Entry) -> list[MenuItem]:
     """The menu that training on a dataset gives."""
     manifest = entry.manifest
     photos: dict[Label, list[str]] = {label: [] for label in manifest.vocabulary.labels}
     for row in manifest.rows("train"):
-        photos[manifest.labels[row]].append(entry.digests[row])
+        for label in manifest.shown(row):
+            photos[label].append(entry.digests[row])
     return [MenuItem(label, manifest.spelling(label), digests) for label, digests in photos.items()]

@@ -2,27 +2,28 @@
 
 import difflib
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.data.manifest import MAX_LABEL, Label, as_spelt, spelling_key, tidy
+from pipeline.data.manifest import MAX_LABEL, OFF_MENU, Label, as_spelt, spelling_key, tidy
 from pipeline.digests import digest_value
 from pipeline.errors import Damaged, PipelineError, some
-from pipeline.files import locked
+from pipeline.files import link_or_copy, locked, write_bytes
 from pipeline.formats.tensors import read_additions
-from pipeline.menu.item import MenuItem, pack, trained_items
-from pipeline.runs.run import LOCK, MENU, Run
+from pipeline.menu.item import MenuItem, Pin, pack, trained_items, trained_pins
+from pipeline.runs.run import LOCK, MENU, PHOTOS, Run
 from pipeline.store.journal import Journal
 
 
 class Change(BaseModel, frozen=True):
     """One entry of the menu's journal."""
 
-    action: Literal["add", "remove", "rename"]
+    action: Literal["add", "remove", "rename", "off-menu"]
     label: Label
     name: str = ""
     id: str = ""
@@ -34,6 +35,8 @@ class Change(BaseModel, frozen=True):
     """For each backbone, the packed texts that adding the dish encoded, so that predicting needs no text tower."""
     backbones: str = ""
     """A digest of the weights that made those vectors."""
+    waiting: bool = False
+    """It came from an earlier run and does not fit this one. It is kept, since it may fit a later one."""
 
 
 class Menu:
@@ -41,12 +44,13 @@ class Menu:
 
     def __init__(self, run: Run) -> None:
         self._run, self._journal = run, Journal(run.path / MENU)
-        self._backbones = digest_value([backbone.weights.digest for backbone in run.record.backbones])
+        self.backbones = digest_value([backbone.weights.digest for backbone in run.record.backbones])
         first = read_additions(run.path, run.record.backbones[0].weights.digest)
         self._saved = [
             Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors)))
             for label, vectors in first.items()
         ] + self._read()
+        self._photos: dict[str, bytes | Path] = {}
         self._replay()
 
     def _replay(self) -> None:
@@ -60,11 +64,30 @@ class Menu:
         self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
         self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
         self._unsaved: list[Change] = []
+        self.pins = trained_pins(self._run.entries[0], map(np.asarray, self._run.tensors("pins").get("vectors", ())))
         for change in self._saved:
             self._apply(change)
 
     def __iter__(self) -> Iterator[MenuItem]:
         return iter(self.items.values())
+
+    @property
+    def history(self) -> list[Change]:
+        """Every change, oldest first, each with an id that it keeps from run to run."""
+        return [
+            change if change.id else change.model_copy(update={"id": digest_value([place, change.model_dump()])})
+            for place, change in enumerate([*self._saved, *self._unsaved])
+        ]
+
+    @property
+    def renamed(self) -> list[list[str]]:
+        """Each name that a trained dish has been given, with what its dataset calls it."""
+        given = ((c.name, c.label) for c in self.history if c.action != "remove" and c.label in self._trained)
+        names = {name: label for name, label in given if (self.lookup(name) or self._trained[label]).label == label}
+        return [[name, self._trained[label].name] for name, label in names.items() if name != self._trained[label].name]
+
+    def last_name(self, label: Label) -> str:
+        return item.name if (item := self.items.get(label) or self._removed.get(label)) else ""
 
     def knows(self, label: Label) -> bool:
         return label in self.items or label in self._removed
@@ -107,27 +130,19 @@ class Menu:
             label = Label("", tidy(name), f"{label.dish}+")
         return label, name
 
-    def add(
-        self, label: Label, name: str, examples: Mapping[str, np.ndarray], texts: Sequence[Mapping[str, np.ndarray]]
-    ) -> None:
-        """`examples` are pooled vectors, by their photos' digests."""
-        packed = [{key: pack(vector) for key, vector in each.items()} for each in texts]
-        vectors = {"photos": list(examples), "examples": list(map(pack, examples.values())), "texts": packed}
-        self._make(
-            Change.model_validate(
-                {"action": "add", "label": label, "name": name, "backbones": self._backbones, **vectors}
-            )
-        )
+    def keep_photo(self, digest: str, content: bytes | Path) -> None:
+        """Have `save` store a photo that a change names, so that a later run can encode it again."""
+        self._photos[digest] = content
 
     def remove(self, name: str) -> None:
         (item,) = self.find([name])
-        self._make(Change(action="remove", label=item.label, name=item.name))
+        self.make(Change(action="remove", label=item.label, name=item.name))
 
     def rename(self, old: str, new: str) -> None:
         (item,) = self.find([old])
         if not _usable(new):
             raise PipelineError(f"A name needs some letters, and at most {MAX_LABEL} characters.")
-        self._make(Change(action="rename", label=item.label, name=as_spelt(new)))
+        self.make(Change(action="rename", label=item.label, name=as_spelt(new)))
 
     def save(self) -> None:
         """Append this menu's changes to the run's, checking each against what others have saved meanwhile."""
@@ -139,24 +154,33 @@ class Menu:
                 self._replay()
                 for change in ours:
                     try:
-                        self._make(change)
+                        self.make(change)
                     except PipelineError as error:
                         conflicts.append(str(error))
+            for digest, content in self._photos.items():
+                if isinstance(content, Path):
+                    link_or_copy(content, self._run.path / PHOTOS / digest)
+                else:
+                    write_bytes(self._run.path / PHOTOS / digest, content)
             if self._unsaved:
                 self._journal.append([change.model_dump(exclude_defaults=True) for change in self._unsaved])
         self._saved += self._unsaved
-        self._unsaved = []
+        self._unsaved, self._photos = [], {}
         if conflicts:
             raise PipelineError(f"Another command changed the menu first. {' '.join(conflicts)}")
 
     def _read(self) -> list[Change]:
         changes = list(map(Change.model_validate, self._journal.read()))
-        if any(change.backbones not in ("", self._backbones) for change in changes):
+        if any(change.backbones not in ("", self.backbones) for change in changes):
             raise Damaged(f"{self._journal.path} was made with other backbones. Delete it and add its dishes again.")
         return changes
 
-    def _make(self, change: Change) -> None:
+    def make(self, change: Change) -> None:
         """Check a change against the menu as it is now, and apply it."""
+        if change.waiting:
+            return self._unsaved.append(change)
+        if change.action in ("add", "rename") and spelling_key(change.name) == spelling_key(OFF_MENU):
+            raise PipelineError(f"{OFF_MENU} is no dish. `pipeline menu off-menu` takes photos of what is not ours.")
         item, namesake = self.items.get(change.label), self.lookup(change.name)
         if change.action == "remove" and item and len(self.items) == 1:
             raise PipelineError(f"{item.name} is the last dish on the menu. Add another before you remove it.")
@@ -167,11 +191,20 @@ class Menu:
                 f"The menu has {namesake.name!r} already. Choose another name, or remove that dish first."
             )
         label = namesake.label if change.action == "add" and namesake and not item else change.label
-        self._apply(change := change.model_copy(update={"label": label, "id": change.id or uuid.uuid4().hex}))
-        self._unsaved.append(change)
+        own = {
+            "label": label,
+            "id": change.id or uuid.uuid4().hex,
+            "backbones": self.backbones * bool(change.examples or change.texts),
+        }
+        self._apply(change := change.model_copy(update=own))
+        return self._unsaved.append(change)
 
     def _apply(self, change: Change) -> None:
         label, item = change.label, self.items.get(change.label)
+        for digest, vector in zip(change.photos, change.examples) if not change.waiting else ():
+            self.pins[digest] = Pin(label, vector)
+        if change.waiting or change.action == "off-menu":
+            return
         if item:
             self._by_name.pop(spelling_key(item.name), None)
         if change.action == "remove":

@@ -22,13 +22,17 @@ MOST_NOISE = 4.0
 
 @dataclass(frozen=True)
 class Constants:
-    """`benchmarks/menu.py --tune` chose these, on photos that are never test questions."""
+    """`benchmarks/menu.py --tune` and `daily.py --tune` chose these, on photos that are never test questions."""
 
     text_photos: float = 4.0
     """How many photos the mean predicted from a fully trusted text is worth."""
     lift: float = 2.0
     """The cosine to a mean of few photos is smaller for the right class too. This is how strongly that is undone."""
     text_weight: float = 8.0
+    same_photo: float = 0.6
+    """A photo is a copy of another within this share of the usual distance between nearest photos."""
+    stranger: float = 3.0
+    """How much it counts against a photo to be nearer to one that is not ours than to any dish."""
 
 
 class Prototypes(ClassMeans):
@@ -39,6 +43,9 @@ class Prototypes(ClassMeans):
     """From 0 to 1: how well the training classes' texts pick out their own photos. Some names say little of a look."""
     noise: Tensor
     """How much photos vary within a class, as a multiple of how much the classes' means vary."""
+
+    usual: Tensor
+    """The median of 1 less the cosine between a photo and its nearest, after whitening."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -59,6 +66,9 @@ class Prototypes(ClassMeans):
         beaten = (matches < matches.diagonal()[:, None]).sum() / max(1, len(texts) * (len(texts) - 1))
         noise = self.within / (means @ self.whitening).square().sum(1).mean().clamp(min=1e-12)
         self.keep(counts=counts, trust=(2 * beaten - 1).clamp(min=0) ** 4, noise=noise.clamp(0, MOST_NOISE))
+        photos = self.whiten(pooled[:: 1 + len(pooled) // 2048])
+        distances = 1 - photos[:: 1 + len(photos) // 128] @ photos.T
+        self.keep(usual=distances.masked_fill(distances < 1e-5, 1).amin(1).median())
         return self
 
     def directions(self, labels: Sequence[Label], added: Mapping[int, Tensor] | None = None) -> Tensor:

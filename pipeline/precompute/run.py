@@ -8,19 +8,22 @@ from typing import Any
 
 from pipeline.config import VIEWS, Config
 from pipeline.data.datasets import backbone_names
+from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import Unreadable, load_image
+from pipeline.data.manifest import Manifest
 from pipeline.digests import digest_value
 from pipeline.errors import PipelineError, choose
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
 from pipeline.features.entry import Entry, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
+from pipeline.features.source import FeatureSpec
 from pipeline.files import write_json
-from pipeline.frozen.backbones import find_backbone
+from pipeline.frozen.backbones import find_again, find_backbone
 from pipeline.frozen.description import Backbone
 from pipeline.hardware import Hardware
 from pipeline.precompute.disk import check_space
-from pipeline.precompute.scan import Scan, scan
+from pipeline.precompute.scan import Scan, scan, scan_files
 from pipeline.precompute.tasks import Task, make_tasks
 from pipeline.precompute.worker import Job, Report
 from pipeline.results import Precomputed
@@ -68,18 +71,13 @@ def precompute(
         for leftover in cache.unfinished():
             leftover.unlink(missing_ok=True)
         scanned, report, names = scan(cache, config), Report(), backbone_names(config.backbone)
-        # The size follows the dataset, not the work left, so that a resumed run forms the same batches.
-        shard_size = min(512, max(256 if hardware.gpu else 64, len(scanned.photos) // 16_384 * 128))
-        shard_size, precision = config.compute.shard_size or shard_size, _precision(config, hardware)
-        works = [_work(cache, config.having({"backbone": name}), precision, only, scanned) for name in names]
+        shard_size, precision = _shard_size(config, scanned, hardware), _precision(config, hardware)
+        backbones = [find_backbone(name) for name in names]
+        if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
+            backbones = [replace(each, frame=each.frame.whole) for each in backbones]
+        works = [_work(cache, config.having({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
         for work in works:
-            # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
-            while tasks := work.tasks(cache, scanned, shard_size):
-                check_space(cache.root, tasks, work.config, work.backbone)
-                report.add(finished := _run(cache, work, tasks, hardware))
-                _drop_faults(scanned, finished.faults)
-                if not finished.faults:
-                    break
+            report.add(_fill(cache, work, scanned, shard_size, hardware))
         digests: dict[str, str] = {}
         for work in reversed(works):
             record(cache, entry := _entry(cache, work, scanned, names))
@@ -95,7 +93,45 @@ def precompute(
         computed={each.name: report.computed[each.name] for each in works[0].wanted},
         skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],
         kept_whole=report.flags["whole"],
+        encoded=len(report.photos),
     )
+
+
+def cover(
+    manifest: Manifest, entries: Sequence[Entry], configs: Sequence[Config], reads: Sequence[FeatureSpec], cache: Cache
+) -> list[Entry]:
+    """Entries like a run's own, for other photos. What the cache lacks is computed, and no dataset is recorded."""
+    hardware, used = Hardware.find(configs[0].compute.device, configs[0].precision), {}
+    with cache.writing():
+        views = sorted({"original", *(spec.view for spec in reads)})
+        scanned = scan_files(manifest, configs[0].having({"views": views}), Fingerprints(cache.root))
+        for place in {spec.backbone for spec in reads}:
+            own = [spec for spec in reads if spec.backbone == place]
+            config = configs[place].having(
+                {"views": ["original", *(spec.view for spec in own)], "compute.scheduler": None}
+            )
+            backbone, only = find_again(entries[place].backbone, config.backbone), [spec.extractor for spec in own]
+            used[place] = work = _work(cache, config, backbone, _precision(config, hardware), only, scanned)
+            _fill(cache, work, scanned, _shard_size(config, scanned, hardware), hardware)
+        covered = {place: _entry(cache, work, scanned, []) for place, work in used.items()}
+    return [covered.get(place, covered[min(covered)]) for place in range(len(entries))]
+
+
+def _shard_size(config: Config, scanned: Scan, hardware: Hardware) -> int:
+    """It follows the dataset, not the work left, so that a resumed run forms the same batches."""
+    return config.compute.shard_size or min(512, max(256 if hardware.gpu else 64, len(scanned.photos) // 16_384 * 128))
+
+
+def _fill(cache: Cache, work: Work, scanned: Scan, shard_size: int, hardware: Hardware) -> Report:
+    report = Report()
+    # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
+    while tasks := work.tasks(cache, scanned, shard_size):
+        check_space(cache.root, tasks, work.config, work.backbone)
+        report.add(finished := _run(cache, work, tasks, hardware))
+        _drop_faults(scanned, finished.faults)
+        if not finished.faults:
+            break
+    return report
 
 
 def _precision(config: Config, hardware: Hardware) -> str:
@@ -106,11 +142,10 @@ def _precision(config: Config, hardware: Hardware) -> str:
     return hardware.frozen_precision if config.precision == "auto" else config.precision
 
 
-def _work(cache: Cache, config: Config, precision: str, only: Collection[str], scanned: Scan) -> Work:
+def _work(
+    cache: Cache, config: Config, backbone: Backbone, precision: str, only: Collection[str], scanned: Scan
+) -> Work:
     """With `precision=auto`, rows from other hardware serve too, if they leave nothing to compute."""
-    backbone = find_backbone(config.backbone)
-    if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
-        backbone = replace(backbone, frame=backbone.frame.whole)
     work = Work.of(config, backbone, precision, only)
     others = {header.precision for header in headers(cache).values()} - {None, "int8", precision}
     if config.precision == "auto" and others and work.tasks(cache, scanned, len(scanned.photos)):

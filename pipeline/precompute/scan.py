@@ -31,7 +31,6 @@ def scan(cache: Cache, config: Config) -> Scan:
     """The quick part of `pipeline check`, with its findings logged."""
     manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
     prints.refresh(manifest.images)
-    readable = [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]
     log.info("%s", "\n".join(understood(manifest, CLASSES_SHOWN)))
     shown = Counter[str]()
     for problem in find_problems(manifest, prints):
@@ -40,7 +39,12 @@ def scan(cache: Cache, config: Config) -> Scan:
             log.log(logging.INFO if problem.note else logging.WARNING, "%s: %s", problem.kind, problem.message)
     if any(count > SHOWN for count in shown.values()):
         log.warning("There are more such problems; `pipeline check` lists them all")
-    if not readable:
+    return scan_files(manifest, config, prints)
+
+
+def scan_files(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan:
+    prints.refresh(manifest.images)
+    if not (readable := [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]):
         raise PipelineError(f"No photo of {manifest.name} can be read. Paths are relative to the table, or to --root.")
     maps = imported_maps(config, readable)
     prints.refresh(path for files in maps.values() for path in files.values())

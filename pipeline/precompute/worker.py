@@ -45,11 +45,13 @@ class Job:
 @dataclass
 class Report:
     computed: Counter[str] = field(default_factory=Counter)
+    photos: set[str] = field(default_factory=set)
     flags: Counter[str] = field(default_factory=Counter)
     faults: dict[str, Unreadable] = field(default_factory=dict)
 
     def add(self, other: "Report") -> None:
         self.computed += other.computed
+        self.photos |= other.photos
         self.flags += other.flags
         self.faults |= other.faults
 
@@ -135,4 +137,5 @@ def _store(cache: Cache, extractor: Extractor, keys: list[str], outputs: Arrays,
     arrays = {name: array[: len(keys)].numpy() for name, array in outputs.items()}
     write_shard(cache.shard_set(extractor.id).folder, keys, arrays)
     report.computed[extractor.name] += len(keys)
+    report.photos.update(() if extractor.imports else keys)
     report.flags.update({name: int(arrays[name].sum()) for name in FLAGS if name in arrays})

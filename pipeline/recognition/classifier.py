@@ -1,6 +1,6 @@
 """From features to the probabilities of a menu's dishes. `predict`, `evaluate` and `export` all run this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from pipeline.answers.prediction import Answers, Dish
-from pipeline.data.manifest import Label
+from pipeline.data.manifest import NO_DISH, Label
 from pipeline.errors import PipelineError
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import Graded
 from pipeline.evaluation.transduction import adapt, check_size
 from pipeline.features.source import Features, FeatureSource
 from pipeline.formats.run_1 import apply_examples
-from pipeline.menu.item import MenuItem, unpack
+from pipeline.menu.item import MenuItem, Pin, unpack
 from pipeline.menu.menu import Menu
 from pipeline.methods.scorer import Scorer, finite
 from pipeline.recognition.model import Model
+from pipeline.recognition.pins import Pins
 
 
 def method_scores(model: Model, label: Label) -> bool:
@@ -38,7 +39,7 @@ class Classifier:
     dishes, and a dish is treated alike whether it has no photo or hundreds.
     """
 
-    def __init__(self, model: Model, items: Sequence[MenuItem]) -> None:
+    def __init__(self, model: Model, items: Sequence[MenuItem], pins: Iterable[Pin] = ()) -> None:
         self.model, self.items, words, numbers = model, items, model.vocabulary, model.contexts[0].numbers
         added = [item.label for item in items if item.trained is None and method_scores(model, item.label)]
         self._known, labels = [*words.labels, *added], [item.label for item in items]
@@ -48,6 +49,9 @@ class Classifier:
         self._new = numbers([label not in place for label in labels])
         examples = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
         self._changed = bool(examples) or not set(labels) <= set(place)
+        self._width = model.contexts[model.pooled[0].backbone].backbone.width
+        wanted = {*labels, NO_DISH} if model.prototypes else set()
+        self._pins = Pins(model, labels, own) if (own := [pin for pin in pins if pin.label in wanted]) else None
         if model.prototypes:
             self._before, self._now = model.directions(self._known), model.directions(labels, examples)
         else:
@@ -64,7 +68,7 @@ class Classifier:
             context.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
         if not (items := list(menu) if only is None else menu.find(only)):
             raise PipelineError("There is no dish to choose among. Name at least one.")
-        return cls(model, items)
+        return cls(model, items, menu.pins.values())
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -97,7 +101,13 @@ class Classifier:
             before = evidence @ self._before.T / menu.temperature
             baseline = torch.where(self._new, before.logsumexp(1, keepdim=True), before[:, self._columns] - logits)
             logits = now / menu.temperature - baseline
-        return logits.log_softmax(1), now.amax(1) < model.off_menu_below
+        logs, familiarity = logits.log_softmax(1), now.amax(1)
+        if self._pins:
+            whitened = model.whiten(features)
+            logs, familiarity = self._pins(
+                whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
+            )
+        return logs, familiarity < model.off_menu_below
 
     def stream(
         self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None

@@ -144,6 +144,9 @@ class Model:
         ]
         return torch.cat(sides, dim=1)
 
+    def side_by_side(self, features: Features) -> Tensor:
+        return torch.cat([features[spec] for spec in self.pooled], dim=1)
+
     def by_backbone(self, vectors: Tensor) -> Features:
         """From pooled vectors that have all backbones side by side."""
         widths = [self.contexts[spec.backbone].backbone.width for spec in self.pooled]

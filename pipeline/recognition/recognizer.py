@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from pipeline.answers.prediction import Answers, Dish, Prediction
-from pipeline.digests import digest_bytes
 from pipeline.errors import PipelineError
 from pipeline.evaluation.transduction import check_size
-from pipeline.features.graph import Photo
-from pipeline.features.pixels import MapFolders, PhotoEncoder, Picture, expand, picture_name
-from pipeline.menu.menu import Menu
-from pipeline.methods.scorer import Scorer
-from pipeline.recognition.classifier import Classifier, method_scores
+from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
+from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.editor import Editor
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 
@@ -36,9 +32,8 @@ class Recognizer:
     """A trained run, ready for new photos. Any number of threads may share one; they take turns."""
 
     def __init__(self, run: Run, names: bool, settings: Mapping[str, Any]) -> None:
-        self._model, self._menu, self._lock = Model.load(run, settings, names), Menu(run), threading.RLock()
-        contexts = self._model.contexts
-        self._encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
+        self._editor, self._lock = Editor(run, Model.load(run, settings, names)), threading.RLock()
+        self._model, self._menu = self._editor.model, self._editor.menu
         self._ready: tuple[tuple[str, ...] | None, Classifier] | None = None
 
     @classmethod
@@ -76,26 +71,13 @@ class Recognizer:
         need no masks or depth maps, so those two arguments are not read.
         """
         with self._lock:
-            model, (label, name), (read, vectors) = self._model, self._menu.identify(dish), self._embed(photos)
-            examples = {digest_bytes(photo.content()): vector for photo, vector in zip(read, vectors)}
-            composes = method_scores(model, label)
-            known = self._menu.knows(label)
-            if not (known or composes or examples or any(p.context.backbone.has_text for p in model.prototypes)):
-                raise PipelineError(f"This run's backbone reads no text, so {name!r} needs an example photo.")
-            # Encoding the words now refuses bad ones before anything has changed.
-            sizes = [len(context.text.memory) for context in model.contexts]
-            if not known:
-                for prototypes in model.prototypes:
-                    if prototypes.context.backbone.has_text:
-                        prototypes.context.text.refuse_long(f"a photo of {name}")
-                    prototypes.describe([label])
-                if composes:
-                    Scorer(model.method, [label])
-            texts = [
-                {key: memory[key].numpy() for key in islice(reversed(memory), len(memory) - size)}
-                for memory, size in zip((context.text.memory for context in model.contexts), sizes)
-            ]
-            self._menu.add(label, name, examples, texts)
+            self._editor.add(dish, photos)
+            self._ready = None
+
+    def add_off_menu(self, photos: Picture | Iterable[Picture]) -> None:
+        """Give examples of what is not ours. Photos like them are then called off the menu."""
+        with self._lock:
+            self._editor.add_off_menu(photos)
             self._ready = None
 
     def remove(self, name: str) -> None:
@@ -121,20 +103,8 @@ class Recognizer:
 
     def embed(self, images: Picture | Iterable[Picture]) -> np.ndarray:
         """The photos' pooled vectors [N, D] in fp32, as the backbone gives them, or several side by side."""
-        return self._embed(images)[1]
-
-    def _embed(self, images: Picture | Iterable[Picture]) -> tuple[list[Photo], np.ndarray]:
-        pictures, specs = list(expand(images)), self._model.pooled
-        if not pictures:
-            return [], np.zeros(
-                (0, sum(self._model.contexts[spec.backbone].backbone.width for spec in specs)), np.float32
-            )
         with self._lock:
-            source = self._encoder.source(pictures)
-            parts = [torch.cat([features[spec] for spec in specs], dim=1).cpu() for features in source.stream(specs)]
-        for place, fault in source.faults.items():
-            raise PipelineError(f"The photo {picture_name(pictures[place], place)} cannot be used: {fault}.")
-        return source.photos, torch.cat(parts).numpy()
+            return self._editor.embed(images)[1]
 
     def predict(
         self,
@@ -149,7 +119,7 @@ class Recognizer:
         """One prediction for each photo, in order. A folder stands for the photos in it.
 
         Args:
-            images: paths, bytes, binary files or PIL images. One that cannot be read gets an `error`.
+            images: paths, bytes, binary files, PIL images or RGB arrays. One that cannot be read gets an `error`.
             top: how many guesses to keep.
             transductive: let the photos inform one another; each result then depends on the whole batch.
             masks, depth_maps: folders of these photos' maps, if the run was trained on imported ones.
@@ -196,7 +166,7 @@ class Recognizer:
         if transductive:
             check_size(len(pictures), len(classifier.items))
         with self._lock:
-            source = self._encoder.source(pictures, maps)
+            source = self._editor.encoder.source(pictures, maps)
             parts = [classifier.answers(*batch, top) for batch in classifier.stream(source, transductive)]
         answers, rows = Answers.join(parts) if parts else None, count()
         for place, picture in enumerate(pictures):

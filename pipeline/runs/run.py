@@ -15,13 +15,15 @@ from pipeline.config import Config, build
 from pipeline.digests import digest_bytes
 from pipeline.errors import Damaged, PipelineError
 from pipeline.features.entry import Entry, fixed_settings
-from pipeline.files import UNFINISHED, json_bytes, write_files
+from pipeline.files import UNFINISHED, json_bytes, link_or_copy, write_files
 from pipeline.formats.tensors import ADDITIONS, load_format_1, upgraded_tensors
 from pipeline.outputs import is_ours
 from pipeline.runs.record import RETRAIN, Record
 from pipeline.store.tensors import tensor_bytes
 
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
+PHOTOS = "menu-photos"
+"""The photos that were added to the menu, each named after its digest."""
 CHECKPOINTS = "checkpoint*.safetensors"
 
 
@@ -90,28 +92,41 @@ class Run:
             if name.startswith(prefix)
         }
 
+    @cached_property
+    def encoding(self) -> list[tuple[object, str]]:
+        """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
+        used = [place for place in range(len(self.entries)) if self.tensors(f"prototypes.{place}")] or [0]
+        return [(self.entries[place].backbone.identity, self.entries[place].precision) for place in used]
+
+    def is_kin(self, other: "Run") -> bool:
+        """Whether the two were trained on the same dataset, however it has changed or moved."""
+        ours, theirs = (set(zip(run.entries[0].digests, run.entries[0].manifest.labels)) for run in (self, other))
+        return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
+
     def copy_to(self, folder: Path) -> None:
-        """Copy the run and its menu, whole or not at all. An earlier copy of this very run keeps its own menu."""
-        if folder.resolve() == self.path.resolve():
-            return
-        check_destination(folder)
-        if (folder / RECORD).exists():
-            earlier = Record.load(folder / RECORD)
-            if folder.resolve().name == f"{earlier.stage}-{earlier.id[:10]}":
-                raise PipelineError(f"{folder} is another run's own folder. Give --out a place for a copy.")
-            if earlier.id != self.record.id and any((folder / name).exists() for name in (MENU, ADDITIONS)):
-                raise PipelineError(f"{folder} holds the menu of another run. Give --out a new or empty folder.")
-        menu = [MENU] if (self.path / MENU).exists() and not (folder / MENU).exists() else []
-        datasets = map(_dataset_file, range(len(self.entries)))
-        names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
-        write_files({folder / name: (self.path / name).read_bytes() for name in names})
+        """Copy the run and its menu, whole or not at all. It must have taken over any menu that the folder has."""
+        if folder.resolve() != self.path.resolve():
+            folder.mkdir(parents=True, exist_ok=True)
+            for photo in self.path.glob(f"{PHOTOS}/*"):
+                link_or_copy(photo, folder / PHOTOS / photo.name)
+            datasets, menu = map(_dataset_file, range(len(self.entries))), [MENU] * has_menu(self.path)
+            names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
+            write_files({folder / name: (self.path / name).read_bytes() for name in names})
+            (folder / ADDITIONS).unlink(missing_ok=True)
 
 
 def _dataset_file(place: int) -> str:
     return f"dataset-{place}.json.gz" if place else "dataset.json.gz"
 
 
-def check_destination(folder: Path) -> None:
-    others = folder.exists() and set(folder.iterdir()) - set(folder.glob(UNFINISHED))
-    if others and not is_ours(folder / RECORD, "run"):
+def has_menu(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MENU, ADDITIONS))
+
+
+def earlier_copy(folder: Path) -> Run | None:
+    """The run that a folder holds a copy of. Any other content is refused."""
+    if not (folder.exists() and set(folder.iterdir()) - {folder / PHOTOS, *folder.glob(UNFINISHED)}):
+        return None
+    if not is_ours(folder / RECORD, "run"):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
+    return Run.open(folder)

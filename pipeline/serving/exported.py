@@ -27,6 +27,16 @@ def sealed_graph(graph: bytes) -> bytes:
     return seal("export", graph + bytes([0x32, SEAL_BYTES]))
 
 
+def read_graph(path: Path) -> bytes:
+    if not path.is_file():
+        raise PipelineError(
+            f"{path.parent} holds no {path.name}. Write one with `pipeline export --out {path.parent}`."
+        )
+    if not (is_whole("export", content := path.read_bytes()) or is_whole_graph(content)):
+        raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` again.")
+    return content
+
+
 def is_our_graph(path: Path) -> bool:
     """Whether a file begins or ends as our graphs do, whole or not."""
     with path.open("rb") as file:
@@ -62,6 +72,14 @@ class Description(BaseModel, frozen=True):
     unsure_below: float
     precision: str
     run: str
+    menu: str = ""
+    """A digest of the changes to the run's menu."""
+
+    @classmethod
+    def parse(cls, saved: str) -> "Description":
+        if (version := json.loads(saved)["format_version"]) > FORMAT_VERSION:
+            raise PipelineError(f"This export has format version {version}, from a newer release. Upgrade pipeline.")
+        return cls.model_validate_json(saved)
 
     @cached_property
     def dishes(self) -> list[Dish]:
@@ -81,19 +99,12 @@ class Exported:
             self._session = start_session(graph, cores())
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise PipelineError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
-        saved = self._session.get_modelmeta().custom_metadata_map[KEY]
-        if (version := json.loads(saved)["format_version"]) > FORMAT_VERSION:
-            raise PipelineError(f"This export has format version {version}, from a newer release. Upgrade pipeline.")
-        self.description = Description.model_validate_json(saved)
+        self.description = Description.parse(self._session.get_modelmeta().custom_metadata_map[KEY])
 
     @classmethod
     def open(cls, folder: Path) -> "Exported":
-        if not (path := folder / GRAPH).is_file():
-            raise PipelineError(f"{folder} holds no {GRAPH}. Write one with `pipeline export --out {folder}`.")
-        if not (is_whole("export", content := path.read_bytes()) or is_whole_graph(content)):
-            raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` again.")
-        del content
-        return cls(path)
+        read_graph(folder / GRAPH)
+        return cls(folder / GRAPH)  # From bytes, the runtime would keep a copy.
 
     def run(self, pixels: np.ndarray) -> list[np.ndarray]:
         """Probabilities [N, dishes] and off-menu flags [N], from pixels [N, S, S, 3]."""

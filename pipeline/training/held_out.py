@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from pipeline.evaluation.calibration import Calibration, calibrate
 from pipeline.evaluation.graded import Graded
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import swept_auc
-from pipeline.menu.item import MenuItem
+from pipeline.menu.item import MenuItem, Pin
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
@@ -111,7 +111,11 @@ def fit_calibration(parts: Sequence[HeldOut], manifest: Manifest) -> Calibrated:
 
 
 def grade_folds(
-    folds: Sequence[HeldOut], manifest: Manifest, items: Sequence[MenuItem], transductive: bool = False
+    folds: Sequence[HeldOut],
+    manifest: Manifest,
+    items: Sequence[MenuItem],
+    pins: Mapping[str, Pin],
+    transductive: bool = False,
 ) -> Graded:
     """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
     parts = []
@@ -121,6 +125,8 @@ def grade_folds(
             scores = scores + calibrated.names.weight * named
         asked = set(fold.photos.digests)  # A photo that was also added to a dish must not answer for itself.
         own = [replace(i, examples={d: v for d, v in i.examples.items() if d not in asked}) for i in items]
-        classifier = Classifier(replace(fold.model, calibrated=calibrated), own)
+        classifier = Classifier(
+            replace(fold.model, calibrated=calibrated), own, [p for d, p in pins.items() if d not in asked]
+        )
         parts.append(classifier.grade(fold.photos.source, fold.photos.labels, transductive, scores))
     return Graded.join(parts)

@@ -1,9 +1,10 @@
 """`pipeline train`."""
 
 import logging
+import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,16 +24,17 @@ from pipeline.evaluation.metrics import Metrics, measure
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource, memory_budget
 from pipeline.files import locked
-from pipeline.menu.item import trained_items
+from pipeline.menu.item import Pin, pinned_rows, trained_items, trained_pins
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import TEXTS, Model, make_contexts
+from pipeline.recognition.takeover import take_over
 from pipeline.runs.identity import resolved_sections, run_identity
-from pipeline.runs.last import note_last
+from pipeline.runs.last import last_runs, note_last
 from pipeline.runs.record import Calibrated, Record
-from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run
+from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu
 from pipeline.store.cache import Cache
 from pipeline.training.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
 from pipeline.training.loop import descend
@@ -43,18 +45,32 @@ MOST_VALIDATED = 100_000_000
 """Of more validation photos × classes than this, a sample of the photos is scored."""
 
 
-def train(stage: str, settings: Mapping[str, Any], cache: Path, runs: Path, force: bool = False) -> Run:
-    """Train a stage, after any earlier ones that are missing. A run that exists is not trained again."""
+def train(
+    stage: str, settings: Mapping[str, Any], cache: Path, runs: Path, force: bool = False, out: Path | None = None
+) -> Run:
+    """Train a stage, after any earlier ones that are missing. A run that exists is not trained again.
+
+    It becomes the last run, and is copied to `out`.
+    """
     check_settings(settings)
-    kind, store = method_class(stage), Cache(cache)
+    kind, store, copy = method_class(stage), Cache(cache), out and earlier_copy(out)
     try:
         with store.reading():
-            return Trainer(store, runs, settings, kind.compares_backbones).run(stage, force)
+            run = (trainer := Trainer(store, runs, settings, kind.compares_backbones)).run(stage, force)
     except torch.OutOfMemoryError as error:
         raise PipelineError(
             f"The GPU ran out of memory while training `{stage}`. Lower the stage's batch_size, "
             "--set compute.resident_gb=0 to keep the features off it, or --set compute.device=cpu."
         ) from error
+    if copy and copy.path.resolve() != run.path.resolve():
+        if copy.path.resolve().name == f"{copy.record.stage}-{copy.record.id[:10]}":
+            raise PipelineError(f"{out} is another run's own folder. Give --out a place for a copy.")
+        if has_menu(copy.path) and not run.is_kin(copy):
+            raise PipelineError(f"{out} holds the menu of a run on other photos. Give --out a new or empty folder.")
+        take_over(run, [copy], trainer.compute)
+    if out:
+        run.copy_to(out)
+    return run
 
 
 class Trainer:
@@ -67,7 +83,7 @@ class Trainer:
         if not self.manifest.rows("train"):
             raise PipelineError(f"{self.manifest.name} has no train photos.")
         self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, runs / TEXTS)
-        self.hardware = self.contexts[0].hardware
+        self.hardware, self.compute = self.contexts[0].hardware, {"compute": self.config.compute.model_dump()}
 
     def examples(self, rows: Any) -> Examples:
         return Examples(ShardSource(self.cache, self.entries, rows, self.hardware))
@@ -75,7 +91,7 @@ class Trainer:
     def build(self, stage: str) -> Method:
         return method_class(stage).build(self.contexts).to(self.hardware.device)
 
-    def run(self, stage: str, force: bool = False) -> Run:
+    def run(self, stage: str, force: bool = False, latest: bool = True) -> Run:
         """A run's folder is named after all that shaped it, so nothing is overwritten and nothing stale is reused."""
         kind, method = method_class(stage), self.build(stage)
         for spec in method.reads:  # A feature that the cache lacks stops the command before any training.
@@ -93,8 +109,24 @@ class Trainer:
                 run = self._train(stage, identity, folder, parent)
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()
-        note_last(self.runs, stage, run.path)
+        take_over(run, self._predecessors(run), self.compute)
+        if latest:
+            note_last(self.runs, stage, run.path)
         return run
+
+    def _predecessors(self, run: Run) -> Iterator[Run]:
+        """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
+        stage, last = run.record.stage, last_runs(self.runs)
+        if stage not in last or last[stage].parent != run.path.parent:
+            others = (path for path in run.path.parent.glob(f"{stage}-*/{RECORD}") if path.parent != run.path)
+            last = (
+                {"newest": newest.parent, **last}
+                if (newest := max(others, key=os.path.getmtime, default=None))
+                else last
+            )
+        for path in last.values():
+            if path != run.path and has_menu(path) and run.is_kin(earlier := Run.open(path)):
+                yield earlier
 
     def _reuse(self, folder: Path) -> Run | None:
         if not (folder / RECORD).exists():
@@ -121,10 +153,13 @@ class Trainer:
         for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
             context.text.memory.clear()
         model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
+        pinned = self.examples(rows).source.stream(model.pooled) if (rows := pinned_rows(manifest)) else ()
+        vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
+        pins = trained_pins(self.entries[0], vectors.numpy())
         if val:
             model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
         else:
-            model.calibrated, metrics = self._judge(model, training, held_out)
+            model.calibrated, metrics = self._judge(model, training, held_out, pins)
         if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
             log.warning(
                 "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
@@ -147,7 +182,7 @@ class Trainer:
             calibrated=model.calibrated,
         )
         tensors = model.tensors() | {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
-        return Run.write(folder, record, self.entries, tensors)
+        return Run.write(folder, record, self.entries, tensors | {"pins.vectors": vectors})
 
     def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
         """The calibration, and the validation photos' metrics in the closed world."""
@@ -159,12 +194,14 @@ class Trainer:
         graded = Classifier(model, trained_items(self.entries[0])).grade(val.source, val.labels, scores=scores)
         return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
 
-    def _judge(self, model: Model, training: Examples, held_out: dict[str, np.ndarray]) -> tuple[Calibrated, Metrics]:
+    def _judge(
+        self, model: Model, training: Examples, held_out: dict[str, np.ndarray], pins: dict[str, Pin]
+    ) -> tuple[Calibrated, Metrics]:
         if not held_out:
             model.directions(model.vocabulary.labels)  # Its texts must be in the run all the same.
             return UNJUDGED, dict(NO_METRICS)
         folds = HeldOut.folds(model, training, **held_out)
-        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]))
+        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]), pins)
         return fit_calibration(folds, self.manifest), graded.metrics(model.vocabulary.labels)
 
     def _cross_validate(self, stage: str, training: Examples) -> dict[str, np.ndarray]:

@@ -86,7 +86,7 @@ def test_a_folder_of_the_users_is_not_taken_for_a_cache(plain, cli, name):
 def test_an_output_that_the_user_edited_is_kept(project, cli, writer):
     line, target = command(project, writer)
     cli(*line)
-    target.write_bytes(edited := target.read_bytes().replace(b"0", b"1", 1))
+    target.write_bytes(edited := b"\n" + target.read_bytes())
     assert "was edited" in cli(*line, status=1)
     assert target.read_bytes() == edited
 

@@ -129,6 +129,11 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         weights, kept = self._choose([each.sample() for each in rounds], whole)
         used = [index for index, (component, _) in enumerate(owners) if component in kept]
         self._use({component: whole[component] for component in whole if component in kept}, weights[:, used])
+        if views := sorted({spec.view for spec in self.reads} - {"original"}):
+            notes.append(
+                f"It kept the {' and '.join(views)} view, so this run cannot be exported. "
+                "For one that can, add --views original"
+            )
         shown = (weights.mean(0) * spreads(rounds)).nan_to_num(0).tolist()
         return Fit(chosen={self._name(*owner): weight for owner, weight in zip(owners, shown) if weight}, notes=notes)
 

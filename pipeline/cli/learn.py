@@ -1,0 +1,49 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipeline.cli import common
+
+
+@click.command()
+@click.argument("photos", metavar="PHOTOS...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=common.FOLDER, required=True, help="The folder that `pipeline serve` serves.")
+@click.option("--backbone", help="[default: siglip-b16]")
+@click.option("--force", is_flag=True, help="Put the new model there even if it is clearly worse.")
+@common.settings_options
+@common.cache_option
+@common.runs_option
+@common.json_option
+def learn(
+    photos: tuple[Path, ...], out: Path, force: bool, cache: Path, runs: Path, as_json: bool, **flags: Any
+) -> None:
+    """From folders or tables to a model to serve. Run it again whenever they, or the menu, have changed.
+
+    If the new model is clearly worse than the one in --out, that one stays, and the exit status is 1.
+    """
+    settings = common.gather(**flags)
+    from pipeline.learning.learn import learn
+
+    result = learn(photos, out, settings, cache, runs, force)
+    before, after = ("not known" if value is None else f"{value:.1f}" for value in (result.before, result.after))
+    lines = [
+        f"Encoded {result.encoded} new photos. The run is {result.run}.",
+        f"{'F1' if Path(result.run).name.startswith('locate') else 'Top-1'} before: {before}. After: {after}.",
+        f"{out} holds the new model." if result.replaced else f"{out} is as it was.",
+    ]
+    common.emit({key: value for key, value in asdict(result).items() if key != "refusal"}, as_json, "\n".join(lines))
+    if result.refusal:
+        raise click.ClickException(common.printable(result.refusal))
+
+
+@click.command()
+@click.argument("out", metavar="DIR", type=common.EXISTING_FOLDER)
+@common.runs_option
+@common.unused_cache_option
+def rollback(out: Path, runs: Path) -> None:
+    """Go back to the model that `learn` last replaced in DIR. Doing it again undoes that."""
+    from pipeline.learning.rollback import rollback
+
+    rollback(out, runs)
