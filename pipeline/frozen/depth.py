@@ -16,9 +16,10 @@ from pipeline.frozen.views import MAP_SIZE
 from pipeline.frozen.weights import find_weights, from_pretrained, loading
 
 WAYS_ON = (
-    "Ways on: give a local folder or another model with --set depth.model=DIR, import your own maps with "
+    "Ways on: give another model or a local folder, as in --set depth.model={}, import your own maps with "
     "--depth-maps DIR, or use fewer views: --views original,foreground."
 )
+OTHER_MODEL = "Intel/dpt-large"
 
 # Relative models and Depth Pro predict inverse depth; metric ones predict distance.
 NEAR = {"depth_anything": "high", "dpt": "high", "depth_pro": "high", "glpn": "low", "zoedepth": "low"}
@@ -39,8 +40,9 @@ def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
     """The model with its own processor's scaling, and the filter that the processor resizes with."""
     from transformers import AutoImageProcessor
 
-    weights = find_weights(settings.model, WAYS_ON)
-    with loading(settings.model, WAYS_ON):
+    ways_on = WAYS_ON.format("DIR" if settings.model.startswith(OTHER_MODEL) else OTHER_MODEL)
+    weights = find_weights(settings.model, ways_on)
+    with loading(settings.model, ways_on):
         config = read_json(Path(weights.path) / "config.json")
         processor = AutoImageProcessor.from_pretrained(weights.path, trust_remote_code=False)
         kind, multiple = config["model_type"], getattr(processor, "size_divisor", None) or 1

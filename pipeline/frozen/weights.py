@@ -13,12 +13,18 @@ from torch import Tensor, nn
 from pipeline.digests import digest_file, digest_value
 from pipeline.errors import PipelineError, first_line, some
 from pipeline.frozen.description import Weights
-from pipeline.frozen.download import DESCRIPTIONS, download, tensor_files
+from pipeline.frozen.download import download
 from pipeline.frozen.torchscript import is_torchscript, read_torchscript
+
+DESCRIBING = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.model")
+
+
+def tensor_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*pytorch_model*.bin"))
 
 
 def weights_at(name: str, path: Path) -> Weights:
-    described = [file for pattern in DESCRIPTIONS for file in sorted(path.glob(pattern))]
+    described = [file for pattern in DESCRIBING for file in sorted(path.glob(pattern))]
     files = described + tensor_files(path) if path.is_dir() else [path]
     digests = [_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     return Weights(name, str(path.absolute()), digest_value(digests))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pipeline.evaluation.answers import Answers
 from scipy.special import log_softmax, softmax
 
 from pipeline.api import PipelineError, score
 from pipeline.evaluation import metrics
-from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.calibration import calibrate, calibration_error
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.feasibility import feasibility

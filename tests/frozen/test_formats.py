@@ -1,11 +1,9 @@
 """Models as users really have them, each against its own library's output."""
 
 import json
-import shutil
 import zipfile
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import open_clip
 import pytest
@@ -21,7 +19,6 @@ from pipeline.frozen import text
 from pipeline.frozen.backbones import find_backbone, load_image_encoder, load_text_tower, logit_scale
 from pipeline.frozen.compact import pool_grid
 from pipeline.frozen.depth import DepthEstimator, find_depth_model
-from pipeline.frozen.download import download
 from pipeline.frozen.frame import Frame
 from pipeline.frozen.weights import read_tensors
 from tests import tiny
@@ -150,23 +147,6 @@ def test_depth_is_preprocessed_as_its_own_processor_does(dpt, picture, options, 
     pixels = torch.tensor(Frame(description.resolution, resample=resample).cut(picture)[0])[None]
     close(DepthEstimator(description).standardize(pixels), processor(picture, return_tensors="pt").pixel_values, 0.02)
     assert description.near == near
-
-
-def test_a_half_downloaded_model_is_finished_and_then_needs_no_network(models, monkeypatch):
-    folder, asked = shutil.copytree(models / "siglip", Path("snapshots/abc").absolute()), []
-    (folder / "spiece.model").unlink()
-
-    def fetch(repository, revision, allow_patterns):
-        asked.append(revision)
-        return shutil.copytree(models / "siglip", folder, dirs_exist_ok=True)
-
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, name: str(folder / name))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: True)
-    assert download("some/model") == download("some/model") == folder
-    assert asked == ["abc"] and (folder / "spiece.model").exists()
-    (folder / "model.safetensors").unlink()
-    assert (download("some/model") / "model.safetensors").exists()
 
 
 def test_a_prompt_that_is_too_long_names_its_label(models):

@@ -7,7 +7,7 @@ from types import ModuleType
 from pipeline.errors import PipelineError, choose
 from pipeline.files import read_json
 from pipeline.frozen.backbones import clip, siglip, timm, vit
-from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, TextTower
+from pipeline.frozen.backbones.base import ImageEncoder, TextTower, ways_on
 from pipeline.frozen.description import Backbone
 from pipeline.frozen.torchscript import is_torchscript
 from pipeline.frozen.weights import find_weights, loading, read_tensors
@@ -32,7 +32,8 @@ NAMES = {
 
 def find_backbone(name: str) -> Backbone:
     """Describe a backbone, downloading its weights if need be. No model is loaded."""
-    source = NAMES.get(name, name).removeprefix("hf-hub:").removeprefix("local-dir:")
+    short, at, revision = name.partition("@")
+    source = (NAMES.get(short, short) + at + revision).removeprefix("hf-hub:").removeprefix("local-dir:")
     path = Path(source).expanduser()
     if path.is_file():
         if path.stem.startswith("ViT-") and is_torchscript(path):  # OpenAI names its files after their architecture.
@@ -47,8 +48,8 @@ def find_backbone(name: str) -> Backbone:
                 f"Unknown backbone {name!r}. Choose from: {', '.join(NAMES)}; or give a folder, a hub model, "
                 "or an open_clip model as ARCHITECTURE:TAG or ARCHITECTURE:FILE."
             )
-    weights = find_weights(source, WAYS_ON)
-    with loading(name, WAYS_ON):
+    weights = find_weights(source, ways_on(name))
+    with loading(name, ways_on(name)):
         folder = Path(weights.path)
         is_clip = (folder / "open_clip_config.json").exists()
         family = "open_clip" if is_clip else read_json(folder / "config.json")["model_type"]

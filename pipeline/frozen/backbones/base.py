@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from pipeline.frozen.description import Backbone
 from pipeline.frozen.standardize import Standardize
 
-WAYS_ON = (
-    "Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone siglip-b16. "
-    "Fewer views (--views original) need no mask or depth model."
-)
+
+def ways_on(failed: str) -> str:
+    other = "clip-l14" if "siglip" in failed.lower() else "siglip-b16"
+    return f"Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}."
 
 
 class ImageEncoder(nn.Module, ABC):

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.frozen.backbones import clip_formats
-from pipeline.frozen.backbones.base import WAYS_ON, ImageEncoder, Packed, TextTower, Token
+from pipeline.frozen.backbones.base import ImageEncoder, Packed, TextTower, Token, ways_on
 from pipeline.frozen.description import Backbone, Weights
+from pipeline.frozen.download import download
 from pipeline.frozen.frame import Frame
 from pipeline.frozen.torchscript import is_torchscript
 from pipeline.frozen.weights import assign, find_weights, loading, read_tensors, weights_at
@@ -40,18 +41,21 @@ def describe_named(name: str, architecture: str, source: str) -> Backbone:
 
     if architecture not in open_clip.list_models():
         raise PipelineError(f"open_clip has no architecture {architecture!r}; open_clip.list_models() names them.")
-    model, pretrained = open_clip.get_model_config(architecture), open_clip.get_pretrained_cfg(architecture, source)
+    tag, at, revision = source.partition("@")
+    model, pretrained = open_clip.get_model_config(architecture), open_clip.get_pretrained_cfg(architecture, tag)
     if pretrained:
         # The activation belongs to the weights: OpenAI's load under plain GELU too, and then give wrong tokens.
         model["quick_gelu"] = pretrained.get("quick_gelu", False)
         _check_supported(name, model)
         label = f"{name} (open_clip {architecture}, {source} weights)"
-        with loading(label, WAYS_ON):
-            place = pretrained.get("hf_hub", "")
-            file = open_clip.download_pretrained(pretrained | {"hf_hub": place + PINNED.get(place, "")})
-            weights = weights_at(label, Path(file))
+        with loading(label, ways_on(name)):
+            if (place := pretrained.get("hf_hub", "")) in PINNED or revision:
+                file = download(place.rstrip("/") + at + revision, PINNED.get(place, "open_clip_model.safetensors"))
+            else:
+                file = Path(open_clip.download_pretrained(pretrained))
+            weights = weights_at(label, file)
     elif Path(source).expanduser().is_file():
-        weights = find_weights(source, WAYS_ON)
+        weights = find_weights(source, ways_on(name))
         if is_torchscript(Path(weights.path)):  # Only OpenAI's weights come in this form.
             model["quick_gelu"] = True
     else:

@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor
 
-from pipeline.files import read_json
+from pipeline.frozen.backbones.hub import image_processor
 
 RENAMES = (
     (r"^vision_model\.", "visual."),
@@ -32,7 +32,7 @@ def open_clip_config(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's and the preprocessing's settings."""
     from transformers import CLIPConfig
 
-    config, processor = CLIPConfig.from_pretrained(folder), read_json(folder / "preprocessor_config.json")
+    config, processor = CLIPConfig.from_pretrained(folder), image_processor(folder)
     vision, text = config.vision_config, config.text_config
     if {vision.hidden_act, text.hidden_act} not in ({"gelu"}, {"quick_gelu"}) or text.vocab_size != 49408:
         raise ValueError("only CLIP's own activations and vocabulary are supported")

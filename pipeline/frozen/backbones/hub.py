@@ -18,9 +18,16 @@ BASE = {
 }
 
 
+def image_processor(folder: Path) -> dict[str, Any]:
+    """transformers 5 keeps it inside the whole processor's file."""
+    if (folder / "preprocessor_config.json").exists() or not (folder / "processor_config.json").exists():
+        return read_json(folder / "preprocessor_config.json")
+    return read_json(folder / "processor_config.json")["image_processor"]
+
+
 def describe(name: str, weights: Weights, family: str, vision: dict[str, Any], resample: int, text: int) -> Backbone:
     vision = BASE | vision
-    preprocessing = read_json(Path(weights.path) / "preprocessor_config.json")
+    preprocessing = image_processor(Path(weights.path))
     frame = Frame(vision["image_size"], resample=preprocessing.get("resample", resample))
     if family == "dinov2":
         frame = Frame(
