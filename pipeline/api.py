@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.answers.prediction import Dish, Guess, Prediction
+from pipeline.answers.prediction import Dish, Guess, Item, Prediction
 from pipeline.config import merge
 from pipeline.errors import PipelineError
 from pipeline.evaluation.metrics import score
@@ -22,6 +22,7 @@ __all__ = [
     "Doubt",
     "Export",
     "Guess",
+    "Item",
     "Learned",
     "Match",
     "PipelineError",
@@ -80,6 +81,7 @@ def learn(
     out: Path | str,
     *,
     backbone: Path | str | None = None,
+    stage: str | None = None,
     force: bool = False,
     cache: Path | str = "cache",
     runs: Path | str = "runs",
@@ -90,7 +92,13 @@ def learn(
 
     sources = [photos] if isinstance(photos, Path | str) else photos
     return learn(
-        list(map(Path, sources)), Path(out), _settings(settings, backbone=backbone), Path(cache), Path(runs), force
+        list(map(Path, sources)),
+        Path(out),
+        _settings(settings, backbone=backbone),
+        Path(cache),
+        Path(runs),
+        force,
+        stage,
     )
 
 

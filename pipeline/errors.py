@@ -14,7 +14,11 @@ class Damaged(PipelineError):
     """A stored file is not as it was written."""
 
 
-class ReadOnly(PipelineError):
+class Unwritable(PipelineError):
+    """A folder cannot take what is to be written."""
+
+
+class ReadOnly(Unwritable):
     """A folder may not be written."""
 
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.errors import PipelineError, ReadOnly
+from pipeline.errors import PipelineError, ReadOnly, Unwritable
 from pipeline.seal import seal
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise PipelineError(
+            raise Unwritable(
                 f"The disk is full: cannot write to {folder} ({error.strerror}). Finished work is intact. "
                 "Free some space and run the same command again."
             ) from error

@@ -163,3 +163,32 @@ def settings(models):
         "hdaoe": quick | {"width": 16, "hidden": 32},
         **{stage: dict(quick) for stage in ("fusion", "debias", "joint", "tail")},
     }
+
+
+PORTIONS = {"Pho Bò": (220, 40, 40), "红烧肉": (40, 190, 60), "Fish & <Chips>": (40, 60, 220), "corn": (240, 230, 30)}
+QUARTERS = ((0, 0, 32, 24), (32, 0, 64, 24), (0, 24, 32, 48), (32, 24, 64, 48))
+
+
+def draw_tray(path, dishes, seed=0):
+    """64 × 48 pixels, with one of `PORTIONS`, or None, for each of its `QUARTERS`."""
+    pixels = np.full((48, 64, 3), 128.0)
+    for dish, (left, top, right, bottom) in zip(dishes, QUARTERS):
+        pixels[top:bottom, left:right] = PORTIONS.get(dish, 128)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noisy = pixels + np.random.default_rng(seed).normal(0, 12, pixels.shape)
+    Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def save_trays(folder, count=60):
+    """Trays of all the portions but corn: as lists in `lists.csv`, and with boxes in `yolo/`."""
+    names, generator, lines = list(PORTIONS)[:3], np.random.default_rng(0), ["image,labels"]
+    for number in range(count):
+        dishes = generator.permutation([*generator.permutation(names)[: number % 4], *[""] * 4][:4]).tolist()
+        draw_tray(folder / f"yolo/images/{number}.png", dishes, number)
+        lines.append(f"yolo/images/{number}.png,{'|'.join(filter(None, dishes))}")
+        boxes = [f"{names.index(d)} {0.25 + i % 2 / 2} {0.25 + i // 2 / 2} 0.5 0.5" for i, d in enumerate(dishes) if d]
+        (folder / "yolo/labels").mkdir(exist_ok=True)
+        (folder / f"yolo/labels/{number}.txt").write_text("\n".join(boxes))
+    (folder / "yolo/classes.txt").write_text("\n".join(names))
+    (folder / "lists.csv").write_text("\n".join(lines))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.answers.columns import Columns
+from pipeline.answers.regions import LIKELY, find_portions
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,16 @@ class Guess:
 
 
 @dataclass(frozen=True)
+class Item:
+    """One portion on a tray."""
+
+    name: str
+    probability: float
+    box: list[int]
+    """Left, top, right and bottom, in the upright photo's pixels."""
+
+
+@dataclass(frozen=True)
 class Prediction:
     image: str
     top: list[Guess]
@@ -39,6 +50,8 @@ class Prediction:
     error: str | None = None
     off_menu: bool = False
     """Whether the photo seems to show none of the dishes. `top` then holds the least unlike."""
+    items: list[Item] | None = None
+    """From a run of `locate`: what is on the tray, the likeliest first."""
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -52,14 +65,55 @@ class Answers(Columns):
     """[N, top]"""
     unsure: np.ndarray
     off_menu: np.ndarray
+    portions: np.ndarray
+    """[N] each tray's list of `Found`. None from a run that chooses one dish."""
 
     @classmethod
-    def of(cls, probabilities: np.ndarray, off_menu: np.ndarray, unsure_below: float, top: int = 5) -> "Answers":
+    def of(
+        cls,
+        probabilities: np.ndarray,
+        off_menu: np.ndarray,
+        regions: np.ndarray | None = None,
+        *,
+        unsure_below: float,
+        top: int = 5,
+    ) -> "Answers":
+        """From an export's outputs, or the same from a run."""
         choices = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].copy()
-        kept = np.take_along_axis(probabilities, choices, 1)
-        return cls(choices, kept, kept[:, 0] < unsure_below, off_menu)
+        kept, portions = np.take_along_axis(probabilities, choices, 1), np.full(len(choices), None)
+        if regions is None:
+            return cls(choices, kept, kept[:, 0] < unsure_below, off_menu, portions)
+        portions = np.fromiter(map(find_portions, probabilities, regions), object)
+        return cls(choices, kept, tray_confidence(probabilities) < unsure_below, kept[:, 0] < LIKELY, portions)
 
-    def prediction(self, row: int, image: str, dishes: Sequence[Dish]) -> Prediction:
+    def named(self, row: int) -> set[int]:
+        """The dishes that are answered for a photo."""
+        return {int(self.choices[row, 0])} if self.portions[row] is None else {each.dish for each in self.portions[row]}
+
+    def prediction(self, row: int, image: str, dishes: Sequence[Dish], size: tuple[int, int] = (0, 0)) -> Prediction:
+        """A tray needs the upright photo's `size`."""
         ranked = zip((dishes[choice] for choice in self.choices[row]), self.probabilities[row].tolist())
         top = [Guess(dish.attribute, dish.object, probability, dish.name) for dish, probability in ranked]
-        return Prediction(image, top, bool(self.unsure[row]), None, bool(self.off_menu[row]))
+        items = self.portions[row] and [
+            Item(dishes[dish].name, probability, _in_pixels(np.multiply(box, size * 2)))
+            for dish, probability, box in self.portions[row]
+        ]
+        return Prediction(image, top, bool(self.unsure[row]), None, bool(self.off_menu[row]), items)
+
+
+def _in_pixels(box: np.ndarray) -> list[int]:
+    return np.r_[np.floor(box[:2]), np.ceil(box[2:])].astype(int).tolist()
+
+
+def tray_confidence(probabilities: np.ndarray) -> np.ndarray:
+    """[N] how sure it is of the dish that it is least sure about, whether that is there or not."""
+    return np.maximum(probabilities, 1 - probabilities).min(1)
+
+
+def among(outputs: Sequence[np.ndarray], places: Sequence[int]) -> list[np.ndarray]:
+    """An export's outputs, for only some dishes. A photo that more likely shows another is off their menu."""
+    probabilities, off_menu, *regions = outputs
+    kept = probabilities[:, places].astype(float) + 1e-60
+    if regions:
+        return [kept, off_menu, regions[0][:, places]]
+    return [kept / kept.sum(1, keepdims=True), off_menu | (kept.sum(1) < LIKELY)]

@@ -9,11 +9,13 @@ from typing import Any
 from pipeline.assessment.evaluator import Evaluator, Report
 from pipeline.config import build
 from pipeline.data.datasets import anchor, read_dataset
-from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
+from pipeline.data.manifest import OFF_MENU, Label, Manifest
 from pipeline.errors import PipelineError, some
 from pipeline.evaluation.graded import Graded
+from pipeline.evaluation.trays import GradedTrays
 from pipeline.features.entry import Entry
 from pipeline.features.shards import ShardSource
+from pipeline.methods.base import Examples
 from pipeline.precompute.run import cover
 from pipeline.store.cache import Cache
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 class Answered:
     entry: Entry
     """The photos that could be read."""
-    graded: Graded
+    graded: Graded | GradedTrays
 
 
 def read_collection(dataset: Path | str, split: str, settings: Mapping[str, Any], cache: Cache) -> Manifest:
@@ -56,7 +58,7 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
     kept = entries[0].manifest
     with evaluator.cache.reading():
         source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
-        return Answered(entries[0], evaluator.classifier.grade(source, [known.get(label) for label in kept.labels]))
+        return Answered(entries[0], evaluator.classifier.grade(Examples(source), known))
 
 
 def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:
@@ -64,6 +66,10 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
     if protocol.world != "closed" or protocol.transductive or protocol.shortlist:
         raise PipelineError(
             "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."
+        )
+    if manifest.has_trays and not evaluator.model.method.locates:
+        raise PipelineError(
+            f"Some photos of {manifest.name} show several dishes or none. Measure a run of `locate` on them."
         )
     # The folder of training maps serves only the training photos: a new 1.jpg must not get the old one's map.
     for view, name in (("foreground", "masks"), ("depth", "depth")):
@@ -80,24 +86,23 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
     known, found = on_menu(evaluator, manifest), answer(evaluator, manifest)
     graded, skipped = found.graded, found.entry.skipped
     if strangers := [manifest.spelling(label) for label in manifest.vocabulary.labels if label not in known]:
-        count = sum(label not in known and label != NO_DISH for label in manifest.labels)
+        count = sum(any(label not in known for label in manifest.shown(row)) for row in range(len(manifest)))
         log.warning("%d photos are of dishes that the menu lacks: %s", count, some(strangers, 20))
     if skipped:
         log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
     if learned := len(evaluator.learned.intersection(found.entry.digests)):
         log.warning("The run has learned from %d of these photos, so the figures flatter it", learned)
     warn_if_turned_away(graded, given.menu.keep)
-    counts = {
-        "photos": int((graded.truth >= 0).sum()),
-        "unmatched": int((graded.truth < 0).sum()),
-        "skipped": len(skipped),
-    }
+    unmatched = int((graded.truth < 0).sum()) if isinstance(graded, Graded) else 0
+    counts = {"photos": len(found.entry.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}
     details = graded.details([item.name for item in items]) | {"intervals": graded.intervals()} if detailed else {}
     return graded.metrics([item.label for item in items]) | counts | details | protocol.marks
 
 
-def warn_if_turned_away(graded: Graded, keep: float) -> None:
+def warn_if_turned_away(graded: Graded | GradedTrays, keep: float) -> None:
     """Far more means twice the expected share, and three standard deviations above it."""
+    if isinstance(graded, GradedTrays):
+        return
     flags, share = graded.answers.off_menu[graded.truth >= 0], 1 - keep
     if flags.sum() > max(2 * share * len(flags), share * len(flags) + 3 * (len(flags) * share * keep) ** 0.5, 2):
         log.warning(

@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
+from pipeline.answers.prediction import Answers
 from pipeline.assessment.collection import answer, on_menu
 from pipeline.assessment.evaluator import Evaluator, Report
 from pipeline.data.manifest import Label, Manifest
@@ -17,9 +19,14 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
     """Top-1 of `theirs`, and that of `ours` less it, on the photos of a manifest whose dishes are on both menus.
 
     If every one of them was learned from, each run's held-out answers stand in. Without those, `photos` is 0.
+    For trays it is F1, which is top-1 where each photo shows one dish and gets one answer.
     """
     menus = [on_menu(each, manifest) for each in (ours, theirs)]
-    rows = [row for row, label in enumerate(manifest.labels) if all(label in menu for menu in menus)]
+    rows = [
+        row for row in range(len(manifest)) if all(label in menu for label in manifest.shown(row) for menu in menus)
+    ]
+    trays = manifest.has_trays or ours.model.method.locates or theirs.model.method.locates
+    rows = [row for row in rows if trays or manifest.shown(row)]
     chose = {e.run.entries[0].digests[row] for e in (ours, theirs) for row in e.manifest.rows("val") if split != "val"}
     used = ours.learned | theirs.learned | chose
     fresh = [row for row in rows if digests[row] not in used]
@@ -27,18 +34,22 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
     rows = list({digests[row]: row for row in fresh or rows if all(digests[row] in own for own in answers)}.values())
     if not rows:
         return {"photos": 0, "top1": None, "difference": None, "interval": None}
-    mine, other = (
-        np.array([own[digests[r]] == menu[manifest.labels[r]] for r in rows], int) for own, menu in zip(answers, menus)
-    )
-    gains, by_dish = mine - other, Counter[str]()
-    for row, gain in zip(rows, gains.tolist()):
-        by_dish[ours.menu.last_name(menus[0][manifest.labels[row]])] += gain
-    draws = np.random.default_rng(0).multinomial(len(rows), np.bincount(gains + 1, minlength=3) / len(rows), RESAMPLES)
+    counts, by_dish = np.zeros((len(rows), 2, 2)), Counter[str]()
+    for side, (own, menu) in enumerate(zip(answers, menus)):
+        for place, row in enumerate(rows):
+            answered, shown = own[digests[row]], manifest.shown(row)
+            found = [label for label in shown if menu[label] in answered]
+            counts[place, side] = 2 * len(found), len(answered) + len(shown)
+            (by_dish.subtract if side else by_dish.update)(ours.menu.last_name(menus[0][label]) for label in found)
+    kinds, often = np.unique(counts.reshape(-1, 4), axis=0, return_counts=True)
+    draws = np.r_[often[None], np.random.default_rng(0).multinomial(len(rows), often / len(rows), RESAMPLES)] @ kinds
+    mine, other = (100 * draws[:, ::2] / draws[:, 1::2].clip(1)).T
     return {
         "photos": len(rows),
-        "top1": 100 * float(other.mean()),
-        "difference": 100 * float(gains.mean()),
-        "interval": np.percentile(100 * (draws[:, 2] - draws[:, 0]) / len(rows), [2.5, 97.5]).tolist(),
+        "top1": None,
+        "f1" if trays else "top1": float(other[0]),
+        "difference": float(mine[0] - other[0]),
+        "interval": np.percentile((mine - other)[1:], [2.5, 97.5]).tolist(),
         "held_out": not fresh,
         "gained": dict((+by_dish).most_common(SHOWN)),
         "lost": dict((-by_dish).most_common(SHOWN)),
@@ -51,39 +62,36 @@ def compare_on(ours: Evaluator, theirs: Evaluator, owner: Evaluator, split: str)
     return compare(ours, theirs, owner.manifest.keep(rows), [digests[row] for row in rows], split)
 
 
-def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows: list[int]) -> dict[str, Label]:
+def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows: list[int]) -> dict[str, set[Label]]:
     """By digest: a held-out answer for a photo that was learned from, if there is one, and otherwise `predict`'s."""
-    found, items, entry = dict[str, Label](), evaluator.classifier.items, evaluator.run.entries[0]
-    if (
-        any(digests[row] in evaluator.learned for row in rows)
-        and evaluator.cross_validated("val")
-        and (held := evaluator.graded("val"))
-    ):
-        found |= {
-            entry.digests[row]: items[choice].label for row, choice in zip(held[0], held[1].answers.choices[:, 0])
-        }
-    place, new = (
-        {digest: row for row, digest in enumerate(entry.digests)},
-        [r for r in rows if digests[r] not in evaluator.learned],
-    )
+    found, items, entry = dict[str, set[Label]](), evaluator.classifier.items, evaluator.run.entries[0]
+
+    def note(keys: Iterable[str], answers: Answers) -> None:
+        found.update({key: {items[dish].label for dish in answers.named(row)} for row, key in enumerate(keys)})
+
+    new, place = [r for r in rows if digests[r] not in evaluator.learned], {d: r for r, d in enumerate(entry.digests)}
+    if len(new) < len(rows) and evaluator.cross_validated("val") and (held := evaluator.graded("val")):
+        note((entry.digests[row] for row in held[0]), held[1].answers)
     if own := [place[digests[row]] for row in new if digests[row] in place]:
-        choices = evaluator.classifier.grade(evaluator.source(np.array(own)), [None] * len(own)).answers.choices[:, 0]
-        found |= {entry.digests[row]: items[choice].label for row, choice in zip(own, choices)}
+        note((entry.digests[row] for row in own), evaluator.classifier.grade(evaluator.examples(own)).answers)
     if others := [row for row in new if digests[row] not in place and os.path.isfile(manifest.images[row])]:
         answered = answer(evaluator, manifest.keep(others))
-        found |= {
-            d: items[choice].label for d, choice in zip(answered.entry.digests, answered.graded.answers.choices[:, 0])
-        }
+        note(answered.entry.digests, answered.graded.answers)
     return found
+
+
+def their_figure(against: Report) -> float:
+    return against["f1" if "f1" in against else "top1"]
 
 
 def in_words(against: Report, other: str) -> str:
     if not against["photos"]:
         return f"It cannot tell whether this is better than {other}: no photo can be put fairly to both."
     photos = "with held-out answers" if against["held_out"] else "that neither learned from"
-    (low, high), difference, top1 = against["interval"], against["difference"], against["top1"]
+    (low, high), difference, top1 = against["interval"], against["difference"], their_figure(against)
     lines = [
-        f"Against {other}, on {against['photos']} photos {photos}: top-1 {top1 + difference:.1f} against {top1:.1f}, "
+        f"Against {other}, on {against['photos']} photos {photos}: {'F1' if 'f1' in against else 'top-1'} "
+        f"{top1 + difference:.1f} against {top1:.1f}, "
         f"a difference of {difference:+.1f} (95% interval {low:+.1f} to {high:+.1f})."
     ]
     for key, sign in (("gained", "+"), ("lost", "-")):

@@ -11,23 +11,27 @@ from pydantic import Field, model_validator
 
 from pipeline.config import Section
 from pipeline.data.manifest import Label
+from pipeline.errors import PipelineError
 from pipeline.evaluation import feasibility
 from pipeline.evaluation.calibration import calibration_error
-from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
+from pipeline.evaluation.candidates import EvaluationSet, evaluation_set, split_rows
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import NO_METRICS, Graded
 from pipeline.evaluation.metrics import auc_or_accuracy, intervals, measure
 from pipeline.evaluation.transduction import adapt, check_size
+from pipeline.evaluation.trays import GradedTrays
 from pipeline.features.shards import ShardSource
 from pipeline.formats.tensors import scores_from_answers
 from pipeline.menu.menu import Menu
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.answerer import Answerer
+from pipeline.recognition.classifier import answerer
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 from pipeline.training.held_out import HeldOut, can_judge, grade_folds
+from pipeline.training.trays import grade_trays, saved_folds
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,10 @@ class Evaluator:
     ) -> None:
         self.run, self.cache, self.protocol = run, cache, protocol or Protocol()
         self.manifest, self.model = run.entries[0].manifest, Model.load(run, settings, self.protocol.names, True)
+        if self.model.method.locates and self.protocol != Protocol():
+            raise PipelineError(
+                "A run of `locate` is measured on its whole menu, tray by tray. Leave out the other options."
+            )
         self._results: dict[str, tuple[EvaluationSet, list[TopCandidates]]] = {}
         self._scorer: tuple[list[Label], Scorer] | None = None
 
@@ -77,6 +85,9 @@ class Evaluator:
 
     def source(self, rows: np.ndarray) -> ShardSource:
         return ShardSource(self.cache, self.run.entries, rows, self.model.contexts[0].hardware)
+
+    def examples(self, rows: Any) -> Examples:
+        return Examples(self.source(rows))
 
     def scorer(self, photos: EvaluationSet) -> Scorer:
         """In the open world validation and test have the same candidates, which are then encoded once."""
@@ -155,17 +166,21 @@ class Evaluator:
         return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.pins.keys()
 
     @cached_property
-    def classifier(self) -> Classifier:
+    def classifier(self) -> Answerer:
         """For the run's menu as it stands."""
-        return Classifier.of(self.model, self.menu)
+        return answerer(self.model, self.menu)
 
-    def graded(self, split: str) -> tuple[np.ndarray, Graded] | None:
+    def graded(self, split: str) -> tuple[np.ndarray, Graded | GradedTrays] | None:
         """The split's rows, and what `predict` answers for them. None if the run has too few photos to be judged."""
         if not self.cross_validated(split):
-            world = "real" if self.protocol.world == "real" else "closed"
-            photos = Examples(self.source(evaluation_set(self.manifest, world, split).rows))
-            return photos.source.rows, self.classifier.grade(photos.source, photos.labels, self.protocol.transductive)
-        training, saved = Examples(self.source(np.array(self.manifest.rows("train")))), self.run.tensors("held_out")
+            photos = self.examples(split_rows(self.manifest, self.protocol.world, split))
+            return photos.source.rows, self.classifier.grade(photos, None, self.protocol.transductive)
+        training, saved = self.examples(self.manifest.rows("train")), self.run.tensors("held_out")
+        if self.model.method.locates:
+            if not (kept := list(saved_folds(self.model, self.examples, saved))):
+                return None
+            rows = np.concatenate([fold.photos.source.rows for fold in kept])
+            return rows, grade_trays(self.model, kept, self.classifier.items, self.menu.pins.values())
         if answers := self.run.tensors("answers"):
             log.warning(
                 "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"
@@ -187,8 +202,9 @@ class Evaluator:
         if not (found := self.graded(split)):
             return NO_METRICS | {"cross_validated": True}
         graded, items = found[1], self.classifier.items
-        if self.cross_validated(split):
-            result: Report = graded.metrics([item.label for item in items]) | {"cross_validated": True}
+        if self.cross_validated(split) or isinstance(graded, GradedTrays):
+            result: Report = dict(graded.metrics([item.label for item in items]))
+            result |= {"cross_validated": True} if self.cross_validated(split) else {}
         else:
             result = self._field_metrics(split, detailed) | graded.accuracy()
         if detailed or dishes:

@@ -25,6 +25,7 @@ from pipeline.cli import (
 from pipeline.cli.common import printable
 from pipeline.errors import PipelineError
 from pipeline.process import take_over_process
+from pipeline.version import VERSION
 
 
 class Stderr(logging.Handler):
@@ -51,7 +52,7 @@ class Commands(click.Group):
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="pipeline")
+@click.version_option(VERSION)
 def main() -> None:
     """Recognise attribute-object compositions never seen in training, and the dishes of a menu."""
     take_over_process(keep_memory=click.get_current_context().invoked_subcommand != "serve")

@@ -16,6 +16,7 @@ EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 STAGE = click.Choice(list(STAGES))
+TRAY_METRICS = {"f1": "F1", "whole": "wholly right", "map50": "mAP50"}
 METRICS = {
     "seen": "S",
     "unseen": "U",
@@ -133,6 +134,8 @@ def metrics_text(metrics: Mapping[str, Any], plain: bool = False) -> str:
     shown = {key: title for key, title in METRICS.items() if key in metrics}
     if "top1" in metrics and (plain or metrics["unseen"] is None):  # The field's metrics are about unseen compositions.
         shown = {key: shown[key] for key in ("top1", "top5")}
+    if "f1" in metrics:
+        shown = {key: title for key, title in TRAY_METRICS.items() if key in metrics}
     rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])

@@ -11,13 +11,21 @@ from pipeline.cli import common
 @click.argument("photos", metavar="PHOTOS...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--out", type=common.FOLDER, required=True, help="The folder that `pipeline serve` serves.")
 @click.option("--backbone", help="[default: siglip-b16]")
+@click.option("--stage", type=common.STAGE, help="[default: locate for trays, and otherwise best]")
 @click.option("--force", is_flag=True, help="Put the new model there even if it is clearly worse.")
 @common.settings_options
 @common.cache_option
 @common.runs_option
 @common.json_option
 def learn(
-    photos: tuple[Path, ...], out: Path, force: bool, cache: Path, runs: Path, as_json: bool, **flags: Any
+    photos: tuple[Path, ...],
+    out: Path,
+    force: bool,
+    stage: str | None,
+    cache: Path,
+    runs: Path,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """From folders or tables to a model to serve. Run it again whenever they, or the menu, have changed.
 
@@ -26,7 +34,7 @@ def learn(
     settings = common.gather(**flags)
     from pipeline.learning.learn import learn
 
-    result = learn(photos, out, settings, cache, runs, force)
+    result = learn(photos, out, settings, cache, runs, force, stage)
     before, after = ("not known" if value is None else f"{value:.1f}" for value in (result.before, result.after))
     lines = [
         f"Encoded {result.encoded} new photos. The run is {result.run}.",

@@ -58,7 +58,12 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         if as_json:
             click.echo(("[" if place == 0 else ", ") + json.dumps(prediction.as_json()), nl=False)
         elif as_csv:
-            click.echo(common.printable(sheet.as_csv([CSV_HEADER] * (place == 0) + _cells(prediction))), nl=False)
+            click.echo(
+                common.printable(
+                    sheet.as_csv([(*CSV_HEADER, *["box"] * recognizer.locates)] * (place == 0) + _cells(prediction))
+                ),
+                nl=False,
+            )
         else:
             click.echo(common.printable(_lines(prediction)))
     if as_json:
@@ -68,7 +73,25 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
 
 
 def _cells(found: "Prediction") -> list[tuple[Any, ...]]:
+    from pipeline.data.manifest import OFF_MENU
+
     unsure, off_menu = str(found.unsure).lower(), str(found.off_menu).lower()
+    if found.items is not None:
+        return [
+            (
+                found.image,
+                1,
+                "",
+                "",
+                round(item.probability, 6),
+                unsure,
+                "",
+                item.name,
+                off_menu,
+                " ".join(map(str, item.box)),
+            )
+            for item in found.items
+        ] or [(found.image, 1, "", "", "", unsure, "", OFF_MENU, off_menu, "")]
     return [
         (
             found.image,
@@ -87,7 +110,10 @@ def _cells(found: "Prediction") -> list[tuple[Any, ...]]:
 
 def _lines(found: "Prediction") -> str:
     note = f"error: {found.error}" if found.error else "not on the menu" if found.off_menu else "unsure" * found.unsure
-    first, *others = [(f"{guess.probability:6.1%}", guess.name) for guess in found.top] or [("", "")]
+    named = [(each.probability, each.name) for each in found.top]
+    if found.items is not None:
+        named = [(item.probability, f"{item.name} at {item.box}") for item in found.items]
+    first, *others = [(f"{probability:6.1%}", name) for probability, name in named] or [("", "")]
     return common.columns([(found.image, *first, note), *(("", *cells, "") for cells in others)])
 
 

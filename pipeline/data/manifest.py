@@ -210,10 +210,17 @@ class Manifest:
     def rows(self, *splits: str) -> list[int]:
         return [row for row, split in enumerate(self.splits) if split in splits]
 
+    def portions_of(self, row: int) -> list[Portion]:
+        return self.portions[row] if self.portions else [Portion(self.labels[row])] * (self.labels[row] != NO_DISH)
+
     def shown(self, row: int) -> list[Label]:
         """The dishes in a photo."""
-        labels = [portion.label for portion in self.portions[row]] if self.portions else [self.labels[row]]
-        return [label for label in dict.fromkeys(labels) if label != NO_DISH]
+        return list(dict.fromkeys(portion.label for portion in self.portions_of(row)))
+
+    @cached_property
+    def has_trays(self) -> bool:
+        """Whether some photos show several dishes or none, so that one answer a photo will not do."""
+        return bool(self.portions) and any(len(self.shown(row)) != 1 for row in range(len(self)))
 
     def photos_by_name(self) -> dict[str, int]:
         counts = Counter(label for row in range(len(self)) for label in self.shown(row))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.config import Data
 from pipeline.data.class_names import find_class_names, is_number, read_class_names
+from pipeline.data.corrections import dish_of
 from pipeline.data.dishes import read_compositions
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
@@ -140,6 +141,13 @@ def _correct(listing: Listing, later: Listing, renamed: list[list[str]], prints:
         later.note(
             "corrected", f"{len(overruled)} photos are given again, and the later label counts: {some(overruled, 3)}."
         )
+    # The service stores a tray once in the folder of each of its dishes.
+    first: dict[str, str] = {}
+    later.rows = [
+        row._replace(image=first.setdefault(Path(row.image).name, row.image)) if dish_of(row.image) else row
+        for row in later.rows
+    ]
+    later.several |= len(first) < sum(bool(dish_of(row.image)) for row in later.rows)
     listing.rows = [row for row in listing.rows if prints[row.image].digest not in again] + [
         row._replace(
             written=(*row.written[:2], earlier.get(spelling_key(row.written[2]), row.written[2])), corrected=True

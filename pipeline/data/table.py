@@ -179,7 +179,12 @@ def _one_hot(path: Path, implied: str, listing: Listing) -> Cells:
 
 def _guesses(path: Path, listing: Listing) -> Cells:
     """What `predict --csv` printed, with its mistakes edited. Each photo's first row counts."""
-    rows = [(line, list(map(as_text, cells))) for line, cells in read_rows(path, GUESSES, {})[1]]
+    present, read = read_rows(path, GUESSES, {"box": ("box",)})
+    rows = [(line, list(map(as_text, cells[:-1]))) for line, cells in read]
+    if "box" in present:
+        listing.layout, listing.several = "the trays of `predict --csv`, without their boxes", True
+        yield from ((line, cells[0], [("", "", cells[-1])], None, "") for line, cells in rows if cells[-1])
+        return
     rows = sorted((row for row in rows if any(row[1][3:])), key=lambda row: (row[1][0], row[1][1].zfill(9)))
     named, edited = _usual_names([cells for _, cells in rows]), []
     for image, own in groupby(rows, key=lambda row: row[1][0]):

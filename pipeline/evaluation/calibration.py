@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from pipeline.answers.prediction import tray_confidence
+from pipeline.answers.regions import LIKELY
 from pipeline.evaluation.curve import TopCandidates
 
 BINS = 15
@@ -35,6 +37,26 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
     temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
     logs = Calibration(bias, temperature).log_probabilities(scores, seen)
     return Calibration(bias, temperature, _threshold(np.exp(logs.max(1)), logs.argmax(1) == truth))
+
+
+def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
+    """Platt's scaling of scores [N, P], given whether each dish is `shown`. The bias is then for every dish.
+
+    Photos of one dish say nothing of how strong a dish is among others, so with only those the bias stays at 0.
+    """
+    several, doubt = float(shown.sum(1).max() > 1), 1 / (shown.size + 2)
+    targets = np.where(shown, 1 - doubt, doubt)
+
+    def loss(both: np.ndarray) -> float:
+        logits = (scores + several * both[0]) / np.exp(both[1])
+        return float((np.logaddexp(0, logits) - targets * logits).sum() + both @ both / 2)
+
+    bias, log_temperature = scipy.optimize.minimize(loss, [0, 0]).x.tolist()
+    probabilities = scipy.special.expit((scores + several * bias) / np.exp(log_temperature))
+    right = ((probabilities >= LIKELY) == shown).all(1)
+    return Calibration(
+        several * bias, float(np.exp(log_temperature)), _threshold(tray_confidence(probabilities), right)
+    )
 
 
 def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:

@@ -36,6 +36,21 @@ class EvaluationSet:
         )
 
 
+def _splits(world: str, split: str) -> tuple[str, ...]:
+    choose("world", world, dict.fromkeys(WORLDS))
+    choose("split", split, dict.fromkeys(("val", "test")))
+    return ("test", "real") if (world, split) == ("real", "test") else (split,)
+
+
+def split_rows(manifest: Manifest, world: str, split: str) -> list[int]:
+    if not (rows := manifest.rows(*_splits(world, split))):
+        other = " Add --split val to measure on validation." if manifest.rows("val") else ""
+        raise PipelineError(
+            f"{manifest.name} has no {split} photos. `pipeline check` says what its splits hold.{other}"
+        )
+    return rows
+
+
 def evaluation_set(manifest: Manifest, world: str, split: str) -> EvaluationSet:
     """The photos of a split, and the candidates of a world.
 
@@ -43,17 +58,10 @@ def evaluation_set(manifest: Manifest, world: str, split: str) -> EvaluationSet:
     world has every attribute × object. On validation, the real world adds the other classes as wrong answers, and
     none of their photos.
     """
-    choose("world", world, dict.fromkeys(WORLDS))
-    choose("split", split, dict.fromkeys(("val", "test")))
-    splits = ("test", "real") if (world, split) == ("real", "test") else (split,)
-    if not (rows := manifest.rows(*splits)):
-        other = " Add --split val to measure on validation." if manifest.rows("val") else ""
-        raise PipelineError(
-            f"{manifest.name} has no {split} photos. `pipeline check` says what its splits hold.{other}"
-        )
+    rows = split_rows(manifest, world, split)
     if world == "open":
         return EvaluationSet.of(manifest, rows, manifest.vocabulary.open_world())
     every = (world, split) == ("real", "val")
     return EvaluationSet.of(
-        manifest, rows, manifest.vocabulary.labels if every else manifest.labels_in("train", *splits)
+        manifest, rows, manifest.vocabulary.labels if every else manifest.labels_in("train", *_splits(world, split))
     )

@@ -27,6 +27,11 @@ class Graded(Columns):
         return self.candidates.truth
 
     @property
+    def lists(self) -> list[tuple[set[int], set[int]]]:
+        """The dishes that were answered for each photo, and those that it shows."""
+        return [(self.answers.named(row), {dish}) for row, dish in enumerate(self.truth.tolist())]
+
+    @property
     def right(self) -> np.ndarray:
         return self.answers.choices[:, 0] == self.truth
 
@@ -46,12 +51,8 @@ class Graded(Columns):
         return measure(self.candidates[known], np.array(Vocabulary.of(labels).number(labels))) | self.accuracy()
 
     def intervals(self) -> dict[str, list[float]]:
-        """Wilson's 95% interval of top-1."""
-        if not (count := int((self.truth >= 0).sum())):
-            return {}
-        hits, z = int(self.right.sum()), 1.96
-        reach = z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
-        return {"top1": [100 * (hits + z**2 / 2 + side) / (count + z**2) for side in (-reach, reach)]}
+        count = int((self.truth >= 0).sum())
+        return {"top1": wilson(int(self.right.sum()), count)} if count else {}
 
     def details(self, names: Sequence[str]) -> dict[str, Any]:
         """Each dish's accuracy, the accuracy of only the surest answers, and how often a photo is turned away."""
@@ -74,6 +75,12 @@ class Graded(Columns):
         ]
         turned_away = {"on_menu": _percent(known.answers.off_menu), "others": _percent(others.answers.off_menu)}
         return {"dishes": dishes, "coverage": coverage, "turned_away": turned_away}
+
+
+def wilson(hits: int, count: int, z: float = 1.96) -> list[float]:
+    """Wilson's 95% interval, in percent."""
+    reach = z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
+    return [100 * (hits + z**2 / 2 + side) / (count + z**2) for side in (-reach, reach)]
 
 
 def _percent(flags: np.ndarray) -> float | None:

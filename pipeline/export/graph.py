@@ -12,19 +12,19 @@ from pipeline.features.source import FeatureSpec
 from pipeline.frozen.compact import pool_grid
 from pipeline.frozen.frame import Frame
 from pipeline.frozen.onnx import encoder_graph, trace
-from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.answerer import Answerer
 
 HALVED_FROM = 4096
 """In an int8 export, the constants that are left in fp32 are stored in fp16 from this many values."""
 
 
-def input_frame(classifier: Classifier) -> Frame:
+def input_frame(classifier: Answerer) -> Frame:
     """The graph has one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
     frames = [classifier.model.contexts[spec.backbone].backbone.frame for spec in classifier.model.pooled]
     return max(frames, key=lambda frame: (not frame.crop, frame.size / (frame.short_side or frame.size), frame.size))
 
 
-def build_graph(classifier: Classifier, int8: bool) -> onnx.ModelProto:
+def build_graph(classifier: Answerer, int8: bool) -> onnx.ModelProto:
     model, frame = classifier.model, input_frame(classifier)
     parts: list[onnx.ModelProto] = []
     outputs: dict[FeatureSpec, str] = {}
@@ -43,26 +43,27 @@ def build_graph(classifier: Classifier, int8: bool) -> onnx.ModelProto:
                 torch.randn(2, hidden, backbone.hidden_width) if spec.blocks else torch.randn(2, tokens, backbone.width)
             )
 
-    def head(*arrays: Tensor) -> tuple[Tensor, Tensor]:
+    def head(*arrays: Tensor) -> tuple[Tensor, ...]:
         given, features = dict(zip(examples, arrays)), {}
         for spec, name in outputs.items():
             values, grid = given[name], model.contexts[spec.backbone].config.tokens.grid
             features[spec] = values[:, 0] if spec.kind == "pooled" else values
             if spec.kind == "tokens" and grid:
                 features[spec] = pool_grid(values, grid)
-        logs, off_menu = classifier(features)
-        return logs.exp(), off_menu
+        logs, *rest = classifier(features)
+        return logs.exp(), *rest
 
-    head(*examples.values())  # The classes are encoded on first use, which must not be traced.
-    parts.append(_traced(head, examples, ["probabilities", "off_menu"], "head/"))
-    size, dishes = frame.size, len(classifier.items)
+    results = head(*examples.values())  # The classes are encoded on first use, which must not be traced.
+    parts.append(_traced(head, examples, list(classifier.outputs), "head/"))
     graph = helper.make_graph(
         [node for part in parts for node in part.graph.node],
         "pipeline",
-        [helper.make_tensor_value_info("pixels", onnx.TensorProto.UINT8, ["N", size, size, 3])],
+        [helper.make_tensor_value_info("pixels", onnx.TensorProto.UINT8, ["N", frame.size, frame.size, 3])],
         [
-            helper.make_tensor_value_info("probabilities", onnx.TensorProto.FLOAT, ["N", dishes]),
-            helper.make_tensor_value_info("off_menu", onnx.TensorProto.BOOL, ["N"]),
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(each.numpy().dtype), ["N", *each.shape[1:]]
+            )
+            for name, each in zip(classifier.outputs, results)
         ],
         [tensor for part in parts for tensor in part.graph.initializer],
     )

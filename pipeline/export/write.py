@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import EncodeError
 from onnx import helper
 
+from pipeline.answers.regions import LIKELY
 from pipeline.data.images import Unreadable, load_image
 from pipeline.digests import digest_file, digest_value
 from pipeline.errors import PipelineError
@@ -19,7 +20,8 @@ from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.shards import ShardSource
 from pipeline.frozen.description import Backbone
 from pipeline.menu.menu import Menu
-from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.answerer import Answerer
+from pipeline.recognition.classifier import answerer
 from pipeline.recognition.model import Model
 from pipeline.results import Export
 from pipeline.runs.run import Run
@@ -63,7 +65,7 @@ def prepare(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
             f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
         )
-    classifier = Classifier.of(model, Menu(run))
+    classifier = answerer(model, Menu(run))
     frame, dishes = input_frame(classifier), classifier.dishes
     pictures, rows = _check_photos(run, photos)
     description = Description(
@@ -77,6 +79,7 @@ def prepare(
         precision="int8" if int8 else "float32",
         run=run.record.id,
         menu=menu_digest(run),
+        trays=model.method.locates,
     )
     graph = build_graph(classifier, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
@@ -88,7 +91,7 @@ def prepare(
         ) from error
     del graph
     found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
-    agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache))
+    agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache), description.trays)
     return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
 
 
@@ -112,21 +115,24 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[st
     return [images[row] for row in rows], rows if given is None else []
 
 
-def _expected(run: Run, classifier: Classifier, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
+def _expected(run: Run, classifier: Answerer, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
     """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
     contexts, keys = classifier.model.contexts, run.entries[0].digests
     if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
         with suppress(PipelineError), (cache := Cache(root)).reading():
             source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
-            return np.exp(np.concatenate([logs for logs, _ in classifier.stream(source)]))
+            return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(source)]))
     encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
-    return np.exp(np.concatenate([logs for logs, _ in classifier.stream(encoder.source(pictures))]))
+    return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(encoder.source(pictures))]))
 
 
-def _compare(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    chosen = np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
-    agreement, shift = (chosen == expected.max(1)).mean(), abs(found - expected).sum(1).mean() / 2
-    if not ((chosen >= expected.max(1) - NEAR_TIE).mean() >= LEAST_SHARE and shift <= MOST_SHIFT):
+def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[float, float]:
+    if trays:
+        behind = (abs(found - expected) * ((found >= LIKELY) != (expected >= LIKELY))).max(1)
+    else:
+        behind = expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
+    agreement, shift = (behind == 0).mean(), (abs(found - expected).sum(1) / expected.sum(1).clip(1)).mean() / 2
+    if not ((behind <= NEAR_TIE).mean() >= LEAST_SHARE and shift <= MOST_SHIFT):
         raise PipelineError(
             f"The export agrees poorly with the run, so nothing was written: {agreement:.0%} of {len(found)} answers "
             f"are the same, and {shift:.0%} of the probability moved. Leave out --int8, or train with one --backbone."

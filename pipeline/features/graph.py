@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pipeline.data.images import Unreadable, as_rgb, decode, read_file
+from pipeline.data.images import Unreadable, as_rgb, decode, peek, read_file, upright_size
 from pipeline.digests import digest_bytes, digest_value
 from pipeline.errors import PipelineError
 from pipeline.features.models import Frozen, Models
@@ -51,6 +51,9 @@ class Photo:
             return self.source.read() if isinstance(self.source, File) else self.source
         self.open().save(out := io.BytesIO(), "PNG", compress_level=1)
         return out.getvalue()
+
+    def size(self) -> tuple[int, int]:
+        return upright_size(self.source if isinstance(self.source, Image.Image) else peek(self.content()))
 
     def open(self) -> Image.Image:
         return as_rgb(self.source if isinstance(self.source, Image.Image) else decode(self.content()))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from pipeline.precompute.check import check
 from pipeline.results import Learned
 from pipeline.runs.last import note_last
 from pipeline.store.cache import Cache
+from pipeline.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,13 @@ DEFAULTS = {"backbone": "siglip-b16", "views": ["original"], "precision": "int8"
 
 
 def learn(
-    photos: Sequence[Path], out: Path, settings: Mapping[str, Any], cache: Path, runs: Path, force: bool = False
+    photos: Sequence[Path],
+    out: Path,
+    settings: Mapping[str, Any],
+    cache: Path,
+    runs: Path,
+    force: bool = False,
+    stage: str | None = None,
 ) -> Learned:
     """Each step is whole or absent, and the export changes last. So a kill costs only the step in hand."""
     if not photos:
@@ -38,7 +44,7 @@ def learn(
     runs.mkdir(parents=True, exist_ok=True)
     with locked(runs / "learn.lock"):
         _, dataset, manifest = check(Cache(cache), build(asked), quick=True)
-        inputs, state = digest_value([version("pipeline"), asked, dataset, _stamps(asked["backbone"])]), State.load(out)
+        inputs, state = digest_value([VERSION, asked, stage, dataset, _stamps(asked["backbone"])]), State.load(out)
         if (
             state.run
             and state.stamp == stamp(inputs, out, run := Path(state.run), runs)
@@ -49,7 +55,7 @@ def learn(
             return Learned(str(runs / run.relative_to(runs.absolute())), 0, False, state.top1, state.top1)
         from pipeline.learning.update import update
 
-        result = update(asked, out, cache, runs, state.rolled_back, force)
+        result = update(asked, out, cache, runs, state.rolled_back, force, stage)
         if not result.refusal:
             run = Path(result.run).absolute()
             State(run=str(run), top1=result.after, stamp=stamp(inputs, out, run, runs)).save(out)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from pipeline.assessment.collection import answer, warn_if_turned_away
-from pipeline.assessment.comparison import compare_on, in_words
+from pipeline.assessment.comparison import compare_on, in_words, their_figure
 from pipeline.assessment.evaluator import Evaluator
 from pipeline.config import Settings, merge
 from pipeline.data.corrections import dish_of
@@ -28,7 +28,9 @@ WORSE = 2.0
 """A model is clearly worse if it loses more points than this, and the whole interval of that is a loss."""
 
 
-def update(asked: Settings, out: Path, root: Path, runs: Path, rolled_back: str, force: bool) -> Learned:
+def update(
+    asked: Settings, out: Path, root: Path, runs: Path, rolled_back: str, force: bool, stage: str | None
+) -> Learned:
     graph, cache = live_graph(out), Cache(root)
     live = describe(graph) if graph else None
     earlier = Run.open(folder) if live and (folder := find_run(runs, live.run)) else None
@@ -38,7 +40,8 @@ def update(asked: Settings, out: Path, root: Path, runs: Path, rolled_back: str,
     encoded = precompute(asked, root).encoded
     with cache.reading():
         trainer = Trainer(cache, runs, asked)
-        run = trainer.run(stage := "locate" if trainer.manifest.portions else "best", latest=False)
+        stage = stage or ("locate" if trainer.manifest.portions or (live and live.trays) else "best")
+        run = trainer.run(stage, latest=False)
         kin = [earlier] if earlier and run.is_kin(earlier) else []
         take_over(run, kin, trainer.compute)
         new = Evaluator(run, cache, settings=trainer.compute)
@@ -84,7 +87,7 @@ def _judge(new: Evaluator, old: Evaluator | None) -> tuple[float | None, float |
         f"The new model is clearly worse on the earlier photos, above all on {some(against['lost'], 3)}. "
         "`pipeline review` lists doubtful labels."
     )
-    return against["top1"], against["top1"] + against["difference"], reason if worse else None
+    return their_figure(against), their_figure(against) + against["difference"], reason if worse else None
 
 
 def _say_what_changed(new: Evaluator, old: Evaluator) -> None:

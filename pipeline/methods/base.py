@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config import Config, Schedule, Section
-from pipeline.data.manifest import Label, Vocabulary
+from pipeline.data.manifest import Label, Portion, Vocabulary
 from pipeline.errors import PipelineError
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import Features, FeatureSpec
@@ -65,6 +65,10 @@ class Examples:
     @cached_property
     def labels(self) -> list[Label]:
         return [self.source.entries[0].manifest.labels[row] for row in self.source.rows]
+
+    @cached_property
+    def portions(self) -> list[list[Portion]]:
+        return list(map(self.source.entries[0].manifest.portions_of, self.source.rows))
 
     @cached_property
     def groups(self) -> list[str]:
@@ -146,6 +150,8 @@ class Method(nn.Module, ABC, Generic[L, I]):
     """The stage whose weights it starts from."""
     compares_backbones: ClassVar[bool] = False
     """Whether it should be offered every cached backbone when the user names none."""
+    locates: ClassVar[bool] = False
+    """Whether it finds several dishes in a photo, where the others choose one."""
     refines = False
     """Whether scoring a class is dear enough, for each photo, that a shortlist is worth having."""
 

@@ -23,6 +23,7 @@ STAGES = {
     "troika": "salientfusion.stages:Troika",
     "tail": "salientfusion.tail:Tail",
     "best": "best.blend:Best",
+    "locate": "locate.model:Locate",
     "closed-form": "closed_form:ClosedForm",
 }
 

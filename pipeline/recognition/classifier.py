@@ -1,23 +1,24 @@
-"""From features to the probabilities of a menu's dishes. `predict`, `evaluate` and `export` all run this."""
+"""From features to the one dish of a menu that a photo shows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.answers.prediction import Answers, Dish
 from pipeline.data.manifest import NO_DISH, Label
 from pipeline.errors import PipelineError
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import Graded
-from pipeline.evaluation.transduction import adapt, check_size
-from pipeline.features.source import Features, FeatureSource
+from pipeline.features.source import Features
 from pipeline.formats.run_1 import apply_examples
 from pipeline.menu.item import MenuItem, Pin, unpack
 from pipeline.menu.menu import Menu
-from pipeline.methods.scorer import Scorer, finite
+from pipeline.methods.base import Examples
+from pipeline.methods.scorer import Scorer
+from pipeline.recognition.answerer import Answerer
+from pipeline.recognition.locator import Locator
 from pipeline.recognition.model import Model
 from pipeline.recognition.pins import Pins
 
@@ -28,10 +29,12 @@ def method_scores(model: Model, label: Label) -> bool:
     A method can place a new composition only if its bias for unseen classes was calibrated on some.
     """
     words = model.vocabulary
-    return not model.prototypes or (label.composed and len(words.seen) < len(words.labels))
+    return not model.method.locates and (
+        not model.prototypes or (label.composed and len(words.seen) < len(words.labels))
+    )
 
 
-class Classifier:
+class Classifier(Answerer):
     """The method divides the probability among the classes that it knows, and the prototypes see to any change.
 
     A known dish that was given more photos moves by as much as its prototype's score moved. A new dish gets the
@@ -60,30 +63,16 @@ class Classifier:
                 for row, vectors in examples.items()
             }
 
-    @classmethod
-    def of(cls, model: Model, menu: Menu, only: Sequence[str] | None = None) -> "Classifier":
-        """For a run's menu as it stands, or for some of its dishes."""
-        for context, texts in zip(model.contexts, menu.texts):
-            new = texts.keys() - context.text.memory.keys()
-            context.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
-        if not (items := list(menu) if only is None else menu.find(only)):
-            raise PipelineError("There is no dish to choose among. Name at least one.")
-        return cls(model, items, menu.pins.values())
-
     @cached_property
     def scorer(self) -> Scorer:
         return Scorer(self.model.method, self._known)
 
-    @cached_property
-    def dishes(self) -> list[Dish]:
-        return [item.dish for item in self.items]
+    def recalls(self, scores: np.ndarray | None) -> bool:
+        return scores is not None and scores.shape[1] == len(self._known)
 
     @torch.no_grad()
     def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [B, dishes], and whether each photo is off the menu [B].
-
-        `scores` are the method's for the classes of its training, if they are known already.
-        """
+        """Log-probabilities [B, dishes], and whether each photo is off the menu [B]."""
         model = self.model
         if scores is None:
             scores = self.scorer(features)
@@ -109,40 +98,30 @@ class Classifier:
             )
         return logs, familiarity < model.off_menu_below
 
-    def stream(
-        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """That, for each batch of some photos. If they are to inform one another, they are one batch."""
-        model, start, batches = self.model, 0, []
-        recalled = scores is not None and scores.shape[1] == len(self._known)
-        for features in source.stream(model.pooled if recalled else model.reads):
-            rows = slice(start, start := start + len(features[model.pooled[0]]))
-            logs, off_menu = self(features, None if scores is None else model.contexts[0].numbers(scores[rows]))
-            batch = finite(logs.cpu().numpy()).astype(float), off_menu.cpu().numpy()
-            if transductive:
-                check_size(start, len(self.items))
-                batches.append((*batch, model.whiten(features).cpu().numpy()))
-            else:
-                yield batch
-        if batches:
-            every, flags, vectors = map(np.concatenate, zip(*batches))
-            yield adapt(every, vectors), flags
-
-    def answers(self, logs: np.ndarray, off_menu: np.ndarray, top: int = 5) -> Answers:
-        return Answers.of(np.exp(logs), off_menu, self.model.calibration.threshold, top)
-
     def grade(
         self,
-        source: FeatureSource,
-        labels: Sequence[Label | None],
+        photos: Examples,
+        known: Mapping[Label, Label] | None = None,
         transductive: bool = False,
         scores: np.ndarray | None = None,
     ) -> Graded:
-        """The answers for some photos, beside their `labels`."""
-        place, start, parts = {item.label: column for column, item in enumerate(self.items)}, 0, []
-        truth = np.array([place.get(label, -1) if label else -1 for label in labels])
+        place, start, parts = self.places(known), 0, []
+        truth = np.array([place.get(label, -1) for label in photos.labels])
         seen = np.array([bool(item.trained) for item in self.items])
-        for logs, off_menu in self.stream(source, transductive, scores):
+        for logs, off_menu in self.stream(photos.source, transductive, scores):
             own = truth[start : (start := start + len(logs))]
             parts.append(Graded(self.answers(logs, off_menu), TopCandidates.of(logs, own, seen)))
         return Graded.join(parts)
+
+
+def answerer(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Answerer:
+    """For a run's menu as it stands, or for some of its dishes."""
+    for context, texts in zip(model.contexts, menu.texts):
+        new = texts.keys() - context.text.memory.keys()
+        context.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
+    if not (items := list(menu) if only is None else menu.find(only)):
+        raise PipelineError("There is no dish to choose among. Name at least one.")
+    if not model.method.locates:
+        return Classifier(model, items, menu.pins.values())
+    asked = {item.label for item in items}
+    return Locator(model, items, menu.pins.values(), [item for item in menu if item.label not in asked])

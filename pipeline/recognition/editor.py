@@ -1,18 +1,21 @@
 """Changes to a menu that need a model: photos and names must be encoded before they can be added."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Label
 from pipeline.digests import digest_bytes
 from pipeline.errors import PipelineError
 from pipeline.features.graph import Photo
 from pipeline.features.pixels import PhotoEncoder, Picture, expand, picture_name
+from pipeline.features.source import Features, FeatureSpec
 from pipeline.menu.item import pack
 from pipeline.menu.menu import Change, Menu
+from pipeline.methods.locate.model import Locate
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import method_scores
 from pipeline.recognition.model import Model
@@ -24,15 +27,17 @@ class Editor:
         self.run, self.model, self.menu, contexts = run, model, Menu(run), model.contexts
         self.encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
 
-    def embed(self, images: Picture | Iterable[Picture]) -> tuple[list[Photo], np.ndarray]:
-        """The photos, and their pooled vectors [N, D] with all backbones side by side."""
+    def embed(
+        self, images: Picture | Iterable[Picture], specs: Sequence[FeatureSpec], vectors: Callable[[Features], Tensor]
+    ) -> tuple[list[Photo], np.ndarray]:
+        """The photos, and their `vectors` [N, D], which have all backbones side by side."""
         pictures, model = list(expand(images)), self.model
         if not pictures:
             return [], np.zeros(
                 (0, sum(model.contexts[spec.backbone].backbone.width for spec in model.pooled)), np.float32
             )
         source = self.encoder.source(pictures)
-        parts = [model.side_by_side(features).cpu() for features in source.stream(model.pooled)]
+        parts = [vectors(features).cpu() for features in source.stream(specs)]
         for place, fault in source.faults.items():
             raise PipelineError(f"The photo {picture_name(pictures[place], place)} cannot be used: {fault}.")
         return source.photos, torch.cat(parts).numpy()
@@ -42,12 +47,14 @@ class Editor:
         self.make(self.with_photos(Change(action="add", label=label, name=name), photos))
 
     def add_off_menu(self, photos: Picture | Iterable[Picture]) -> None:
-        if not self.model.prototypes:
+        if not (self.model.prototypes or self.model.method.locates):
             raise PipelineError("A run of format 1 never calls a photo off the menu. Train it again first.")
         self.make(self.with_photos(Change(action="off-menu", label=NO_DISH), photos))
 
     def with_photos(self, change: Change, images: Picture | Iterable[Picture]) -> Change:
-        photos, vectors = self.embed(images)
+        method, model = self.model.method, self.model
+        how = (method.reads, method.example) if isinstance(method, Locate) else (model.pooled, model.side_by_side)
+        photos, vectors = self.embed(images, *how)
         examples = {}
         for photo, vector in zip(photos, vectors):
             examples[digest := digest_bytes(content := photo.content())] = pack(vector)

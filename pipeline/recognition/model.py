@@ -55,7 +55,7 @@ class Model:
     contexts: Sequence[Context]
     method: Method
     prototypes: list[Prototypes]
-    """One for each backbone that the method reads. A run of format 1 has none."""
+    """One for each backbone that the method reads. A run of format 1, or of `locate`, has none."""
     calibrated: Calibrated = field(default_factory=Calibrated)
     names: bool = False
     space: ClassMeans | None = None
@@ -64,6 +64,8 @@ class Model:
     @classmethod
     def of(cls, contexts: Sequence[Context], method: Method, training: Examples) -> "Model":
         """A fitted method with prototypes from the same photos, not yet calibrated."""
+        if method.locates:
+            return cls(contexts, method, [])
         truth, used = training.truth(contexts[0].vocabulary.seen), [contexts[place] for place in backbones_of(method)]
         return cls(
             contexts, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used]

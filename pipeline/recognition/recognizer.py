@@ -12,7 +12,8 @@ from pipeline.answers.prediction import Answers, Dish, Prediction
 from pipeline.errors import PipelineError
 from pipeline.evaluation.transduction import check_size
 from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
-from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.answerer import Answerer
+from pipeline.recognition.classifier import answerer
 from pipeline.recognition.editor import Editor
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
@@ -34,7 +35,7 @@ class Recognizer:
     def __init__(self, run: Run, names: bool, settings: Mapping[str, Any]) -> None:
         self._editor, self._lock = Editor(run, Model.load(run, settings, names)), threading.RLock()
         self._model, self._menu = self._editor.model, self._editor.menu
-        self._ready: tuple[tuple[str, ...] | None, Classifier] | None = None
+        self._ready: tuple[tuple[str, ...] | None, Answerer] | None = None
 
     @classmethod
     def load(cls, run: Path | str, *, names: bool = False, settings: Mapping[str, Any] | None = None) -> "Recognizer":
@@ -51,6 +52,11 @@ class Recognizer:
         """The dishes that it chooses among."""
         with self._lock:
             return [item.dish for item in self._menu]
+
+    @property
+    def locates(self) -> bool:
+        """Whether it finds several dishes in a photo, and so gives `items`."""
+        return self._model.method.locates
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -104,7 +110,7 @@ class Recognizer:
     def embed(self, images: Picture | Iterable[Picture]) -> np.ndarray:
         """The photos' pooled vectors [N, D] in fp32, as the backbone gives them, or several side by side."""
         with self._lock:
-            return self._editor.embed(images)[1]
+            return self._editor.embed(images, self._model.pooled, self._model.side_by_side)[1]
 
     def predict(
         self,
@@ -147,16 +153,16 @@ class Recognizer:
             yield from self._predict(classifier, part, start, top, transductive, {"masks": masks, "depth": depth_maps})
             start += len(part)
 
-    def _classifier(self, only: Iterable[str] | None = None) -> Classifier:
+    def _classifier(self, only: Iterable[str] | None = None) -> Answerer:
         with self._lock:
             names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
             if not self._ready or self._ready[0] != names:
-                self._ready = names, Classifier.of(self._model, self._menu, names)
+                self._ready = names, answerer(self._model, self._menu, names)
             return self._ready[1]
 
     def _predict(
         self,
-        classifier: Classifier,
+        classifier: Answerer,
         pictures: Sequence[Picture],
         start: int,
         top: int,
@@ -167,11 +173,12 @@ class Recognizer:
             check_size(len(pictures), len(classifier.items))
         with self._lock:
             source = self._editor.encoder.source(pictures, maps)
-            parts = [classifier.answers(*batch, top) for batch in classifier.stream(source, transductive)]
+            parts = [classifier.answers(*batch, top=top) for batch in classifier.stream(source, transductive)]
         answers, rows = Answers.join(parts) if parts else None, count()
         for place, picture in enumerate(pictures):
             name = picture_name(picture, start + place)
             if answers and place not in source.faults:
-                yield answers.prediction(next(rows), name, classifier.dishes)
+                size = source.photos[place].size() if self.locates else (0, 0)
+                yield answers.prediction(next(rows), name, classifier.dishes, size)
             else:
                 yield Prediction(name, [], True, str(source.faults[place]))

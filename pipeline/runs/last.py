@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 
 from pipeline.errors import Damaged, PipelineError
@@ -38,3 +39,11 @@ def last_run(runs: Path, stage: str | None = None) -> Path:
         )
     log.info("Using the run %s", path)
     return path
+
+
+def other_of_stage(run: Path) -> Path | None:
+    """The newest other run of its stage and dataset."""
+    others = (
+        path for path in run.parent.glob(f"{run.name.rpartition('-')[0]}-{'?' * 10}/run.json") if path.parent != run
+    )
+    return newest.parent if (newest := max(others, key=os.path.getmtime, default=None)) else None

@@ -17,6 +17,7 @@ from pipeline.errors import Damaged, PipelineError
 from pipeline.features.entry import Entry, fixed_settings
 from pipeline.files import UNFINISHED, json_bytes, link_or_copy, write_files
 from pipeline.formats.tensors import ADDITIONS, load_format_1, upgraded_tensors
+from pipeline.methods.registry import method_class
 from pipeline.outputs import is_ours
 from pipeline.runs.record import RETRAIN, Record
 from pipeline.store.tensors import tensor_bytes
@@ -95,6 +96,8 @@ class Run:
     @cached_property
     def encoding(self) -> list[tuple[object, str]]:
         """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
+        if method_class(self.record.stage).locates:
+            return [(entry.backbone.identity, f"{entry.precision} patches") for entry in self.entries]
         used = [place for place in range(len(self.entries)) if self.tensors(f"prototypes.{place}")] or [0]
         return [(self.entries[place].backbone.identity, self.entries[place].precision) for place in used]
 

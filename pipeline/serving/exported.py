@@ -1,5 +1,6 @@
 """An export's format, and how to run one. docs/serving.md describes both."""
 
+import hashlib
 import json
 import re
 from functools import cached_property
@@ -11,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from pipeline.answers.prediction import Dish
+from pipeline.data.manifest import spelling_key
 from pipeline.errors import Damaged, PipelineError, first_line
 from pipeline.formats.unsealed import GRAPH_MARK, is_whole_graph
 from pipeline.frozen.frame import Frame
@@ -74,6 +76,8 @@ class Description(BaseModel, frozen=True):
     run: str
     menu: str = ""
     """A digest of the changes to the run's menu."""
+    trays: bool = False
+    """Whether it finds several dishes, and has the third output."""
 
     @classmethod
     def parse(cls, saved: str) -> "Description":
@@ -84,6 +88,19 @@ class Description(BaseModel, frozen=True):
     @cached_property
     def dishes(self) -> list[Dish]:
         return list(map(Dish, self.labels, self.attributes, self.objects, self.photos))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """By the `spelling_key` of a dish's name, or of its composition."""
+        composed = {
+            f"{dish.attribute} {dish.object}": place for place, dish in enumerate(self.dishes) if dish.attribute
+        }
+        named = zip(self.labels, range(len(self.labels)))
+        return {spelling_key(name): place for name, place in (*composed.items(), *named)}
 
     @property
     def frame(self) -> Frame:
@@ -107,6 +124,6 @@ class Exported:
         return cls(folder / GRAPH)  # From bytes, the runtime would keep a copy.
 
     def run(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """Probabilities [N, dishes] and off-menu flags [N], from pixels [N, S, S, 3]."""
+        """The graph's outputs, from pixels [N, S, S, 3]."""
         parts = [self._session.run(None, {"pixels": part}) for part in np.split(pixels, range(4, len(pixels), 4))]
         return [np.concatenate(column) for column in zip(*parts)]

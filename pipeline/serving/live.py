@@ -2,18 +2,31 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.answers.prediction import Answers, Prediction
-from pipeline.data.images import as_rgb, decode
-from pipeline.errors import PipelineError
+import numpy as np
+
+from pipeline.answers.prediction import Answers, Prediction, among
+from pipeline.data.images import as_rgb, decode, upright_size
+from pipeline.data.manifest import MAX_LABEL, OFF_MENU, as_spelt, spelling_key
+from pipeline.errors import PipelineError, some
+from pipeline.frozen.frame import Frame
 from pipeline.serving.exported import GRAPH, Exported
 
 log = logging.getLogger(__name__)
 
+MOST_ON_A_TRAY = 30
 MOST_MEMORY = 420_000_000
 """For decoding one photo. With the upload and a shrunk copy, that stays under half a gigabyte."""
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    size: tuple[int, int]
+    format: str
 
 
 class LiveExport:
@@ -39,11 +52,29 @@ class LiveExport:
             except (PipelineError, OSError) as error:
                 log.warning("Still serving the earlier export: %s", error)
 
-    def predict(self, content: bytes, name: str, top: int) -> Prediction:
+    def read(self, content: bytes, frame: Frame | None = None) -> Decoded:
+        with self._decoding:
+            picture = decode(content, self.max_pixels, MOST_MEMORY)
+            pixels = (frame or self.exported.description.frame).cut(as_rgb(picture))[0]
+            return Decoded(pixels, upright_size(picture), picture.format or "")
+
+    def predict(self, content: bytes, name: str, top: int, only: Sequence[str] = ()) -> Prediction:
         exported = self.exported
         about = exported.description
-        with self._decoding:
-            pixels = about.frame.cut(as_rgb(decode(content, self.max_pixels, MOST_MEMORY)))[0]
+        if absent := [repr(each[:MAX_LABEL]) for each in only if spelling_key(each) not in about.places]:
+            raise PipelineError(f"Not on the menu: {some(absent, 20)}. GET /menu shows it.")
+        photo, places = self.read(content, about.frame), sorted({about.places[spelling_key(each)] for each in only})
         with self._running:
-            probabilities, off_menu = exported.run(pixels[None])
-        return Answers.of(probabilities, off_menu, about.unsure_below, top).prediction(0, name, about.dishes)
+            outputs = exported.run(photo.pixels[None])
+        answers = Answers.of(*(among(outputs, places) if places else outputs), unsure_below=about.unsure_below, top=top)
+        return answers.prediction(0, name, [about.dishes[place] for place in places] or about.dishes, photo.size)
+
+    def corrected(self, names: Sequence[str]) -> list[str]:
+        """The dishes of a correction, as the menu spells those that it has."""
+        about = self.exported.description
+        known = {key: about.labels[place] for key, place in about.places.items()} | {spelling_key(OFF_MENU): OFF_MENU}
+        dishes = list({spelling_key(name): known.get(spelling_key(name), as_spelt(name)) for name in names}.values())
+        if not 0 < len(dishes) <= (MOST_ON_A_TRAY if about.trays and OFF_MENU not in dishes else 1):
+            many = f", or up to {MOST_ON_A_TRAY} times for the dishes of a tray" * about.trays
+            raise PipelineError(f"Give the form field 'dish' once, with a name or with {OFF_MENU}{many}.")
+        return dishes

@@ -128,5 +128,5 @@ def grade_folds(
         classifier = Classifier(
             replace(fold.model, calibrated=calibrated), own, [p for d, p in pins.items() if d not in asked]
         )
-        parts.append(classifier.grade(fold.photos.source, fold.photos.labels, transductive, scores))
+        parts.append(classifier.grade(fold.photos, None, transductive, scores))
     return Graded.join(parts)

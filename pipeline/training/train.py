@@ -1,7 +1,6 @@
 """`pipeline train`."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pipeline.config import Schedule
-from pipeline.errors import Damaged, PipelineError
+from pipeline.data.manifest import OFF_MENU
+from pipeline.errors import Damaged, PipelineError, some
 from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import NO_METRICS
@@ -32,15 +32,18 @@ from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import TEXTS, Model, make_contexts
 from pipeline.recognition.takeover import take_over
 from pipeline.runs.identity import resolved_sections, run_identity
-from pipeline.runs.last import last_runs, note_last
+from pipeline.runs.last import last_runs, note_last, other_of_stage
 from pipeline.runs.record import Calibrated, Record
 from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu
 from pipeline.store.cache import Cache
+from pipeline.training import trays
 from pipeline.training.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
 from pipeline.training.loop import descend
 
 log = logging.getLogger(__name__)
 
+Finished = tuple[Model, Metrics, dict[str, Tensor]]
+"""A calibrated model, its figures on held-out photos, and what else its run keeps."""
 MOST_VALIDATED = 100_000_000
 """Of more validation photos × classes than this, a sample of the photos is scored."""
 
@@ -93,7 +96,14 @@ class Trainer:
 
     def run(self, stage: str, force: bool = False, latest: bool = True) -> Run:
         """A run's folder is named after all that shaped it, so nothing is overwritten and nothing stale is reused."""
-        kind, method = method_class(stage), self.build(stage)
+        if (kind := method_class(stage)).locates:
+            self._uncrop()
+        elif self.manifest.has_trays:
+            raise PipelineError(
+                f"Some photos of {self.manifest.name} show several dishes or none, and `{stage}` gives each one name. "
+                "Train --stage locate."
+            )
+        method = self.build(stage)
         for spec in method.reads:  # A feature that the cache lacks stops the command before any training.
             self.entries[spec.backbone].rows(self.cache, spec.extractor)
         parent = self.run(kind.parent) if kind.parent else None
@@ -114,16 +124,23 @@ class Trainer:
             note_last(self.runs, stage, run.path)
         return run
 
+    def _uncrop(self) -> None:
+        """Photos of one dish are cropped as their backbone likes, but no edge of a tray may be cut off."""
+        if any(entry.backbone.frame.crop for entry in self.entries):
+            from pipeline.precompute.run import cover
+
+            log.info("Trays are seen whole, so `locate` needs these photos encoded without their crop")
+            whole = [replace(e, backbone=replace(e.backbone, frame=e.backbone.frame.whole)) for e in self.entries]
+            configs, reads = [each.config for each in self.contexts], [each.spec("tokens") for each in self.contexts]
+            self.entries = cover(self.manifest, whole, configs, reads, self.cache)
+            self.manifest = self.entries[0].manifest
+            self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, self.runs / TEXTS)
+
     def _predecessors(self, run: Run) -> Iterator[Run]:
         """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
         stage, last = run.record.stage, last_runs(self.runs)
-        if stage not in last or last[stage].parent != run.path.parent:
-            others = (path for path in run.path.parent.glob(f"{stage}-*/{RECORD}") if path.parent != run.path)
-            last = (
-                {"newest": newest.parent, **last}
-                if (newest := max(others, key=os.path.getmtime, default=None))
-                else last
-            )
+        if (stage not in last or last[stage].parent != run.path.parent) and (newest := other_of_stage(run.path)):
+            last = {"newest": newest, **last}
         for path in last.values():
             if path != run.path and has_menu(path) and run.is_kin(earlier := Run.open(path)):
                 yield earlier
@@ -142,29 +159,15 @@ class Trainer:
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
         started, manifest, words = time.monotonic(), self.manifest, self.manifest.vocabulary
-        training = self.examples(manifest.rows("train"))
+        locates = method_class(stage).locates
+        training = self.examples(manifest.rows("train", *[OFF_MENU] * locates))
         val = self.examples(rows) if (rows := manifest.rows("val")) else None
         method, fit = self._fit(
             stage, training, val, parent.tensors("method", self.hardware.device) if parent else None, folder
         )
         for note in fit.notes:
             log.info("%s", note)
-        held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
-        for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
-            context.text.memory.clear()
-        model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
-        pinned = self.examples(rows).source.stream(model.pooled) if (rows := pinned_rows(manifest)) else ()
-        vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
-        pins = trained_pins(self.entries[0], vectors.numpy())
-        if val:
-            model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
-        else:
-            model.calibrated, metrics = self._judge(model, training, held_out, pins)
-        if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
-            log.warning(
-                "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
-                "they may be answered too seldom or too often. Give some of their photos the split `val`"
-            )
+        model, metrics, kept = (self._finish_trays if locates else self._finish)(stage, method, training, val)
         record = Record(
             stage=stage,
             method_version=method_class(stage).version,
@@ -181,8 +184,45 @@ class Trainer:
             seconds=time.monotonic() - started,
             calibrated=model.calibrated,
         )
-        tensors = model.tensors() | {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
-        return Run.write(folder, record, self.entries, tensors | {"pins.vectors": vectors})
+        return Run.write(folder, record, self.entries, model.tensors() | kept)
+
+    def _finish(self, stage: str, method: Method, training: Examples, val: Examples | None) -> Finished:
+        manifest, words = self.manifest, self.manifest.vocabulary
+        held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
+        for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
+            context.text.memory.clear()
+        model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
+        pinned = self.examples(rows).source.stream(model.pooled) if (rows := pinned_rows(manifest)) else ()
+        vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
+        pins = trained_pins(self.entries[0], vectors.numpy())
+        if val:
+            model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
+        else:
+            model.calibrated, metrics = self._judge(model, training, held_out, pins)
+        if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
+            log.warning(
+                "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
+                "they may be answered too seldom or too often. Give some of their photos the split `val`"
+            )
+        kept = {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
+        return model, metrics, kept | {"pins.vectors": vectors}
+
+    def _finish_trays(self, stage: str, method: Method, training: Examples, val: Examples | None) -> Finished:
+        def fit(photos: Examples) -> Method:
+            return self._fit(stage, photos, None, None, None)[0]
+
+        model, words = Model.of(self.contexts, method, training), self.manifest.vocabulary
+        saved = {} if val else trays.cross_validate(fit, training, self.config.menu.folds)
+        folds = [trays.Fold(val, method)] if val else list(trays.saved_folds(model, self.examples, saved))
+        model.calibrated = Calibrated(plain=trays.calibration(folds), cross_validated=not val)
+        if not folds:
+            log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
+        if unseen := set(words.labels) - set(words.seen):
+            log.warning(
+                "No training photo shows these dishes, so they are never found: %s", some(sorted(map(str, unseen)))
+            )
+        metrics = trays.grade_trays(model, folds, trained_items(self.entries[0]), ()).metrics() if folds else NO_METRICS
+        return model, dict(metrics), {f"held_out.{name}": value for name, value in saved.items()}
 
     def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
         """The calibration, and the validation photos' metrics in the closed world."""
@@ -191,7 +231,7 @@ class Trainer:
         closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
         place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
         candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
-        graded = Classifier(model, trained_items(self.entries[0])).grade(val.source, val.labels, scores=scores)
+        graded = Classifier(model, trained_items(self.entries[0])).grade(val, scores=scores)
         return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
 
     def _judge(

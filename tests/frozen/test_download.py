@@ -101,7 +101,7 @@ def test_without_a_network_the_advice_is_never_the_model_that_failed(hub, monkey
     for failed, advised in (("siglip-b16", "clip-l14"), ("clip-l14", "siglip-b16")):
         with pytest.raises(PipelineError, match=rf"(?s)cannot be reached.*--backbone {advised}"):
             find_backbone(failed)
-    with pytest.raises(PipelineError, match="depth.model=Intel/dpt-large"):
+    with pytest.raises(PipelineError, match=r"depth\.model=Intel/dpt-large"):
         find_depth_model(Depth())
 
 

@@ -1,0 +1,90 @@
+"""Which dish each patch shows, learned from no more than each photo's list of dishes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.data.manifest import Label, Portion
+from pipeline.methods.parts import Estimated
+
+IN_A_BOX = 0.1
+"""The weight of the background inside a box, against 1 for the box's dish."""
+AT_ONCE = 64
+
+
+class Clues(NamedTuple):
+    """What the labels say. Each photo has K slots: the background, its dishes, and padding."""
+
+    parts: Tensor
+    """[N, K] the mixture's part in each slot. The last part is the background."""
+    allowed: Tensor
+    """[N, T, K] how much of each patch may show it: what its boxes cover, or all if it has none."""
+    boxed: Tensor
+    """[N, K]"""
+
+    @classmethod
+    def of(cls, photos: Sequence[Sequence[Portion]], place: Mapping[Label, int], grid: int) -> "Clues":
+        slots, edges = 1 + max(len({each.label for each in own}) for own in photos), np.arange(grid)
+        parts, boxed = np.full((len(photos), slots), len(place)), np.zeros((len(photos), slots), bool)
+        allowed = np.zeros((len(photos), grid, grid, slots), np.float32)
+        for row, own in enumerate(photos):
+            slot_of: dict[Label, int] = {}
+            for label, box in own:
+                slot = slot_of.setdefault(label, 1 + len(slot_of))
+                left, top, right, bottom = ((grid * side - edges).clip(0, 1) for side in box or (0, 0, 1, 1))
+                allowed[row, ..., slot] = np.maximum(allowed[row, ..., slot], np.outer(bottom - top, right - left))
+                parts[row, slot], boxed[row, slot] = place[label], bool(box)
+            allowed[row, ..., 0] = (1 - (allowed[row] * boxed[row]).max(-1)).clip(IN_A_BOX)
+        return cls(torch.from_numpy(parts), torch.from_numpy(allowed).flatten(1, 2), torch.from_numpy(boxed))
+
+
+class Mixture(Estimated):
+    """A Gaussian for each dish and one for all else, with one covariance, fitted by expectation-maximisation.
+
+    A dish's part can claim patches only in photos that list the dish. So what all photos share, such as the plate,
+    falls to the background, and what tells a dish's photos from the others falls to the dish.
+    """
+
+    means: Tensor
+    precision: Tensor
+    log_shares: Tensor
+
+    def fit(self, patches: Tensor, clues: Clues, count: int, rounds: int, ridge: float) -> Tensor:
+        """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots."""
+        total, width = patches.shape[0] * patches.shape[1], patches.shape[2]
+        batches = [slice(start, start + AT_ONCE) for start in range(0, len(patches), AT_ONCE)]
+        moment = (
+            torch.stack([(flat := patches[rows].flatten(0, 1).float()).T @ flat for rows in batches]).sum(0) / total
+        )
+        claims = clues.allowed.clone()
+        claims[..., 1:] /= claims[..., 1:].sum(-1, keepdim=True).clamp(min=1)
+        claims = F.normalize(claims, 1, -1)
+        for _ in range(rounds):
+            sums, sizes = moment.new_zeros(count, width), moment.new_full((count,), 1e-6)
+            for rows in batches:
+                parts = clues.parts[rows].flatten()
+                sums.index_add_(0, parts, (claims[rows].mT @ patches[rows].float()).flatten(0, 1))
+                sizes.index_add_(0, parts, claims[rows].sum(1).flatten())
+            means, identity = sums / sizes[:, None], torch.eye(width, device=sums.device)
+            within = moment - means.T @ sums / total
+            precision = torch.linalg.inv(within + ridge * moment.diagonal().mean().clamp(min=1e-9) * identity)
+            self.keep(means=means, precision=precision.contiguous(), log_shares=(sizes / total).log())
+            weights = self.weights(self.means, self.log_shares)
+            for rows in batches:
+                logits = affine(patches[rows].float(), weights[clues.parts[rows]])
+                claims[rows] = (logits + clues.allowed[rows].log()).softmax(-1)
+        return claims
+
+    def weights(self, means: Tensor, log_shares: Tensor) -> Tensor:
+        """[P, D + 1] for `affine`, which then gives each part's log-density, less a term that all share."""
+        slopes = means @ self.precision
+        return torch.cat([slopes, (log_shares - (slopes * means).sum(-1) / 2)[..., None]], dim=-1)
+
+
+def affine(patches: Tensor, weights: Tensor) -> Tensor:
+    """[B, T, P] from weights [P, D + 1], or [B, P, D + 1] for each photo's own."""
+    return patches @ weights[..., :-1].transpose(-1, -2) + weights[..., -1].unsqueeze(-2)
