@@ -1,38 +1,46 @@
-"""The routes, and `pipeline serve`."""
+"""The routes."""
 
 import asyncio
 import base64
 import hashlib
-import ipaddress
-import logging
-import os
 import re
-import signal
-import socket
-import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-import uvicorn
-from fastapi import FastAPI, HTTPException, Query, Request, UploadFile
+from fastapi import Depends, FastAPI, Form, HTTPException, Query, Request, UploadFile
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
+from fastapi.security import APIKeyHeader, HTTPBearer
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
 from pipeline.answers.prediction import Dish, Prediction
 from pipeline.data.images import TooLarge, Unreadable
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, Unwritable
+from pipeline.serving.corrections import Corrections
 from pipeline.serving.gate import Gate, Limits, refusal
 from pipeline.serving.live import LiveExport
+from pipeline.version import VERSION
 
-log = logging.getLogger(__name__)
-
-PAGE = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+T = TypeVar("T")
 LOOK_EVERY = 0.5
+ERRORS = {
+    400: "The file is no readable image, or the form is malformed",
+    401: "The service has a key, and the request lacks it",
+    403: "A page on another site sent it, and --allow-origin does not name that site",
+    404: "The service was started without --corrections",
+    408: "The upload stalled, or took too long",
+    413: "The upload or the photo is past a limit",
+    422: "A form field is missing, repeated or wrong",
+    500: "The service failed",
+    503: "The queue is full",
+    507: "The folder of corrections is full, or cannot be written",
+}
+UPLOADING = (400, 401, 408, 413, 422, 500, 503)
 
 
 class Error(BaseModel):
@@ -43,20 +51,56 @@ class Health(BaseModel):
     status: str
     run: str
     dishes: int
+    menu: str
+    """A digest that changes whenever the menu does."""
+    corrections: bool
 
 
-def _policy() -> str:
-    """The page may run its own script and style, and talk to this service, and do nothing else."""
-    digests = {
-        tag: base64.b64encode(hashlib.sha256(re.findall(f"<{tag}>(.*)</{tag}>", PAGE, re.DOTALL)[0].encode()).digest())
-        for tag in ("script", "style")
+class Stored(BaseModel):
+    dishes: list[str]
+
+
+def _page() -> tuple[str, str]:
+    """With its policy: it may run its own script and style, and talk to this service, and do nothing else."""
+    page, policy = Path(__file__).with_name("page.html"), "default-src 'none'; img-src data:; connect-src 'self'"
+    text = page.read_text(encoding="utf-8")
+    for tag, suffix in (("script", ".js"), ("style", ".css")):
+        content = page.with_suffix(suffix).read_text(encoding="utf-8")
+        text = text.replace(f"<{tag}></{tag}>", f"<{tag}>{content}</{tag}>")
+        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
+    return text, policy
+
+
+def _guarded(*statuses: int) -> dict[str, Any]:
+    """How a route behind the `Gate` is described. The gate itself checks the key."""
+    about = "The PIPELINE_API_KEY that the service was started with, if any"
+    schemes = (
+        HTTPBearer(description=about, auto_error=False),
+        APIKeyHeader(name="X-API-Key", description=about, auto_error=False),
+    )
+    return {
+        "dependencies": [Depends(scheme) for scheme in schemes],
+        "responses": {status: {"model": Error, "description": ERRORS[status]} for status in sorted(statuses)},
     }
-    own = "; ".join(f"{tag}-src 'sha256-{digest.decode()}'" for tag, digest in digests.items())
-    return f"default-src 'none'; img-src blob: data:; connect-src 'self'; {own}"
 
 
-def create_app(folder: Path, limits: Limits, key: str | None = None) -> FastAPI:
+def _origin(url: str) -> str:
+    """As a browser writes it."""
+    if not re.fullmatch(r"\*|https?://[^/\s]+/?", url := url.lower()):
+        raise PipelineError(f"--allow-origin takes a site such as https://till.example:8443, with no path, not {url}.")
+    return url.rstrip("/").removesuffix(":443" if url.startswith("https") else ":80")
+
+
+def _lines(fields: Sequence[str]) -> list[str]:
+    return [line for field in fields for line in field.splitlines() if line.strip()]
+
+
+def create_app(
+    folder: Path, limits: Limits, key: str | None = None, corrections: Path | None = None, origins: Sequence[str] = ()
+) -> FastAPI:
+    origins, (text, policy) = list(map(_origin, origins)), _page()
     live, workers = LiveExport(folder, limits.max_pixels), ThreadPoolExecutor(2)
+    store = Corrections(corrections, limits.corrections_bytes) if corrections else None
 
     async def follow() -> None:
         while True:
@@ -69,11 +113,31 @@ def create_app(folder: Path, limits: Limits, key: str | None = None) -> FastAPI:
         yield
         following.cancel()
 
+    async def with_photo(request: Request, photo: UploadFile, work: Callable[[bytes], T]) -> T:
+        if (count := len((await request.form()).getlist("photo"))) > 1:
+            raise HTTPException(422, f"The field 'photo' holds {count} files. Send each in a request of its own.")
+        try:
+            return await asyncio.wrap_future(workers.submit(lambda: work(photo.file.read())))
+        except Unreadable as fault:
+            raise HTTPException(
+                413 if isinstance(fault, TooLarge) else 400, f"The photo cannot be used: {fault}."
+            ) from fault
+        except PipelineError as error:
+            raise HTTPException(507 if isinstance(error, Unwritable) else 422, str(error)) from error
+
     # FastAPI's own pages for the description load their scripts from elsewhere, so only the JSON is served.
     app = FastAPI(
-        title="pipeline", summary="Recognise the dish in a photo.", docs_url=None, redoc_url=None, lifespan=lifespan
+        title="pipeline",
+        summary="Recognise the dishes in a photo.",
+        version=VERSION,
+        servers=[{"url": "."}],
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lifespan,
     )
     app.add_middleware(Gate, limits=limits, key=key)
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(AnyHTTPException)
     async def refuse(_: Request, error: AnyHTTPException) -> Response:
@@ -81,62 +145,57 @@ def create_app(folder: Path, limits: Limits, key: str | None = None) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def explain(_: Request, error: RequestValidationError) -> Response:
-        return refusal(422, "Send one image file in the form field 'photo'. If you give 'top', it must be 1 or more.")
+        return refusal(
+            422, "Send one image file in the form field 'photo', and names as text. 'top' must be 1 or more."
+        )
 
     @app.exception_handler(Exception)
     async def fail(_: Request, error: Exception) -> Response:
         return refusal(500, "The service failed on this request. Its log has the cause.")
 
+    @app.head("/", include_in_schema=False)
     @app.get("/", response_class=HTMLResponse, summary="A page to try the model on")
     async def page() -> HTMLResponse:
-        return HTMLResponse(PAGE, headers={"Content-Security-Policy": _policy()})
+        return HTMLResponse(text, headers={"Content-Security-Policy": policy})
 
-    @app.get("/healthz", summary="Whether the service is up")
+    @app.head("/healthz", include_in_schema=False)
+    @app.get("/healthz", summary="Whether the service is up, and what it serves")
     async def health() -> Health:
-        return Health(status="ok", run=live.exported.description.run, dishes=len(live.exported.description.labels))
+        about = live.exported.description
+        return Health(status="ok", run=about.run, dishes=len(about.labels), menu=about.digest, corrections=bool(store))
 
-    @app.get("/menu", summary="The dishes that it chooses among", responses={401: {"model": Error}})
+    @app.get("/menu", summary="The dishes that it chooses among", **_guarded(401))
     async def menu() -> list[Dish]:
         return live.exported.description.dishes
 
-    failures: dict[int | str, dict[str, Any]] = {code: {"model": Error} for code in (400, 401, 408, 413, 422, 503)}
+    @app.post("/predict", summary="Recognise one photo", response_model_exclude_none=True, **_guarded(*UPLOADING))
+    async def predict(
+        request: Request,
+        photo: UploadFile,
+        only: Annotated[Sequence[str], Form(description="The dishes to choose among, one a line")] = (),
+        top: Annotated[int, Query(ge=1)] = 5,
+    ) -> Prediction:
+        return await with_photo(
+            request, photo, lambda content: live.predict(content, photo.filename or "", top, _lines(only))
+        )
 
-    @app.post("/predict", summary="Recognise one photo", responses=failures, response_model_exclude_none=True)
-    async def predict(photo: UploadFile, top: Annotated[int, Query(ge=1)] = 5) -> Prediction:
-        try:
-            return await asyncio.wrap_future(
-                workers.submit(lambda: live.predict(photo.file.read(), photo.filename or "", top))
-            )
-        except Unreadable as fault:
-            raise HTTPException(
-                413 if isinstance(fault, TooLarge) else 400, f"The photo cannot be used: {fault}."
-            ) from fault
+    @app.post("/corrections", summary="Store a photo with its right answer", **_guarded(*UPLOADING, 403, 404, 507))
+    async def correct(
+        request: Request,
+        photo: UploadFile,
+        dish: Annotated[Sequence[str], Form(description="A name, or off-menu. For a tray, repeat the field")] = (),
+    ) -> Stored:
+        foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if foreign and not {"*", request.headers.get("origin")} & set(origins):
+            raise HTTPException(403, f"{ERRORS[403]}.")
+
+        def keep(content: bytes) -> Stored:
+            if not store:
+                raise HTTPException(404, f"{ERRORS[404]}, so it stores nothing.")
+            dishes = live.corrected(dish)
+            store.store(content, live.read(content).format, dishes)
+            return Stored(dishes=dishes)
+
+        return await with_photo(request, photo, keep)
 
     return app
-
-
-def serve(folder: Path, host: str, port: int, limits: Limits) -> None:
-    """Serve until SIGTERM or Ctrl-C, and then finish the requests in hand."""
-    app = create_app(folder, limits, key := os.environ.get("PIPELINE_API_KEY"))
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
-    except OSError as error:
-        raise PipelineError(
-            f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
-        ) from error
-    address, port = listener.getsockname()[:2]
-    if not (key or ipaddress.ip_address(address).is_loopback):
-        log.warning("Anyone who can reach this machine can use the service. Set PIPELINE_API_KEY to require a key")
-    log.info("Serving %s at http://%s:%d", folder, f"[{host}]" if ":" in host else host, port)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30))
-    with listener:
-        if threading.current_thread() is not threading.main_thread():
-            server.run([listener])
-            return
-        # Once it has stopped, uvicorn raises the signal again, which by default would make a clean stop look a failure.
-        before = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGTERM, signal.SIGINT)}
-        server.run([listener])
-        for number, handler in before.items():
-            signal.signal(number, handler)

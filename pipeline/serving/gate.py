@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 OPEN_PATHS = ("/", "/healthz", "/openapi.json")
-UPLOAD_SECONDS = 60
+UPLOAD_SECONDS, STALL_SECONDS = 60, 10
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,11 @@ class Limits:
     max_bytes: int = 20_000_000
     max_pixels: int = 50_000_000
     queue: int = 64
+    corrections_bytes: int = 2_000_000_000
 
 
 def refusal(status: int, message: str) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}.get(status)
     return JSONResponse({"error": message}, status, headers)
 
 
@@ -35,7 +36,10 @@ class Gate:
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
         given = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
-        if self.key and not hmac.compare_digest(given.encode("latin-1"), self.key.encode()):
+        # Beyond ASCII, some clients send a header in UTF-8 and others in Latin-1.
+        if self.key and not any(
+            hmac.compare_digest(given.encode(form), self.key.encode()) for form in ("latin-1", "utf-8")
+        ):
             return await refusal(401, "Send the API key, as 'Authorization: Bearer KEY'.")(scope, receive, send)
         if scope["method"] != "POST":
             return await self.app(scope, receive, send)
@@ -56,10 +60,10 @@ class Gate:
         async def limited() -> Message:
             nonlocal size
             try:
-                async with asyncio.timeout_at(deadline):
+                async with asyncio.timeout_at(deadline), asyncio.timeout(STALL_SECONDS):
                     message = await receive()
             except TimeoutError:
-                raise HTTPException(408, f"The upload took more than {UPLOAD_SECONDS} seconds.") from None
+                raise HTTPException(408, f"The upload stalled, or took more than {UPLOAD_SECONDS} seconds.") from None
             if (size := size + len(message.get("body", b""))) > self.limits.max_bytes:
                 raise HTTPException(413, self._too_large)
             return message

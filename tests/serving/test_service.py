@@ -1,63 +1,25 @@
-"""The real service, started by its command in an install that has only what the docs list."""
+"""The service, with real HTTP clients."""
 
 import io
-import os
-import re
+import resource
 import shutil
 import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 from PIL import Image
 
 from pipeline import api
-from tests import light, tiny
-from tests.conftest import REPOSITORY
+from pipeline.data.corrections import dish_of
+from tests import tiny
 from tests.precompute.test_survival import wait_for
 
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=x"}
-
-
-@pytest.fixture(scope="module")
-def serving(canteen, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serving")
-    api.export(canteen.train("best"), folder / "export")
-    listed = re.search(r"pip install (click .*)", (REPOSITORY / "docs/serving.md").read_text())[1].split()
-    python = light.python_with(folder / "site", listed)
-    (folder / "site/pipeline").symlink_to(REPOSITORY / "pipeline")
-
-    @contextmanager
-    def start(*flags, export=folder / "export", **environment):
-        line = [*python, "-m", "pipeline", "serve", export, "--port", "0", *flags]
-        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
-            try:
-                said = process.stderr.readline()
-                assert "http://127.0.0.1:" in said, said + process.stderr.read()
-                with httpx.Client(base_url=said.split()[-1], trust_env=False, timeout=60) as client:
-                    client.process = process
-                    yield client
-            finally:
-                process.kill()
-
-    return start
-
-
-@pytest.fixture(scope="module")
-def service(serving):
-    with serving("--max-bytes", "50000", "--max-pixels", "10000") as client:
-        yield client
-
-
-@pytest.fixture
-def soup(canteen):
-    return canteen.folder / "photos/soup/0.png"
 
 
 def post(client, content, **options):
@@ -72,7 +34,7 @@ def unfinished_upload(client, content):
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
         assert b"100 Continue" in connection.recv(1000)
-        yield lambda: connection.sendall(body) or connection.recv(1000)
+        yield lambda send=True: connection.sendall(body * send) or connection.recv(1000)
 
 
 def test_it_answers_as_the_commands_do(service, canteen, soup, cli):
@@ -85,7 +47,7 @@ def test_it_answers_as_the_commands_do(service, canteen, soup, cli):
     assert found["top"][0] == pytest.approx(expected["top"][0], abs=0.01) and len(found["top"]) == 4
     assert service.get("/menu").json() == cli("menu", "list", *run)
     assert service.get("/healthz").json()["status"] == "ok"
-    assert set(service.get("/openapi.json").json()["paths"]) == {"/", "/healthz", "/menu", "/predict"}
+    assert set(service.get("/openapi.json").json()["paths"]) == {"/", "/healthz", "/menu", "/predict", "/corrections"}
     assert {c.laddr.ip for c in psutil.Process(service.process.pid).net_connections()} == {"127.0.0.1"}
 
 
@@ -109,6 +71,7 @@ def test_every_refusal_is_json_with_its_status_and_harms_no_other_request(servic
         (400, service.post("/predict", headers=MULTIPART, content=b"nonsense")),
         (422, service.post("/predict", data={"photo": str(soup)})),
         (422, post(service, soup.read_bytes(), params={"top": 0})),
+        (422, service.post("/predict", files=[("photo", soup.read_bytes())] * 2)),
         (404, service.get("/model.onnx")),
         (405, service.get("/predict")),
     ]
@@ -131,7 +94,7 @@ def test_a_new_export_is_taken_up_without_dropping_a_request(serving, canteen, s
     run = shutil.copytree(canteen.train("best"), "run")
     api.export(run, "out")
     with serving(export=Path("out").absolute()) as client, ThreadPoolExecutor(1) as pool:
-        names = []
+        names, health = [], client.get("/healthz").json()
         asking = pool.submit(
             wait_for,
             lambda: names.append(post(client, soup.read_bytes()).json()["top"][0]["name"]) or names[-1] == "Borscht",
@@ -142,49 +105,101 @@ def test_a_new_export_is_taken_up_without_dropping_a_request(serving, canteen, s
         recognizer.save()
         api.export(run, "out")
         asking.result()
-        assert set(names) == {"soup", "Borscht"}
+        assert set(names) == {"soup", "Borscht"} and client.get("/healthz").json()["menu"] != health["menu"]
         Path("out/model.onnx").write_text("half a copy")
         while "Still serving" not in (line := client.process.stderr.readline()):
             assert "Serving the new export" in line
         assert post(client, soup.read_bytes()).json()["top"][0]["name"] == "Borscht"
 
 
-def test_a_key_guards_the_model_and_the_page_asks_for_it(serving, soup, page):
-    with serving(PIPELINE_API_KEY="sesame") as client:
-        tries = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer sesame"}, {"X-API-Key": "sesame"}]
-        assert [post(client, soup.read_bytes(), headers=headers).status_code for headers in tries] == [
-            401,
-            401,
-            200,
-            200,
-        ]
+def test_a_key_guards_the_model_in_any_alphabet(serving, soup):
+    with serving("--corrections", "fixed", PIPELINE_API_KEY="sésame\n") as client:
+        keys = [{"Authorization": "Bearer sesame"}, {"Authorization": "Bearer sésame".encode()}]
+        tries = [{}, *keys, {"X-API-Key": "sésame".encode("latin-1")}]
+        assert [post(client, soup.read_bytes(), headers=each).status_code for each in tries] == [401, 401, 200, 200]
         assert [client.get(path).status_code for path in ("/menu", "/healthz", "/")] == [401, 200, 200]
-        page.goto(str(client.base_url))
-        page.get_by_label("API key").fill("sesame")
-        page.keyboard.press("Enter")
-        page.get_by_text("红烧肉").wait_for()
+        assert correct(client, soup, "soup").status_code == 401
 
 
-def test_the_page_works_by_keyboard_at_a_phones_width_and_shows_labels_as_text(service, soup, page):
-    requests, faults = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.set_viewport_size({"width": 320, "height": 640})
-    page.goto(str(service.base_url))
-    page.get_by_text("Fish & <Chips>").wait_for()
-    page.keyboard.press("Tab")
-    with page.expect_file_chooser() as chooser:
-        page.keyboard.press("Space")
-    chooser.value.set_files(soup)
-    page.locator("#guesses li").first.wait_for()
-    assert page.locator("#guesses li").first.inner_text().split()[0] == "soup"
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+def test_the_description_has_the_version_the_key_and_every_error(service, cli):
+    about = service.get("/openapi.json").json()
+    assert about["info"]["version"] == cli("--version").split()[-1] and service.head("/healthz").status_code == 200
+    route = about["paths"]["/predict"]["post"]
+    assert len(route["security"]) == 2 and set(route["responses"]) == set("200 400 401 408 413 422 500 503".split())
 
-    other = list(tiny.draw(Path("other.png"), "deep-blue", "bar").read_bytes())
-    dropped = page.evaluate_handle(
-        "b => { const t = new DataTransfer(); t.items.add(new File([new Uint8Array(b)], 'x')); return t }", other
-    )
-    page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
-    page.get_by_text("Not on the menu").wait_for()
-    assert faults == [] and all(url.removeprefix("blob:").startswith(str(service.base_url)) for url in requests)
+
+def test_only_narrows_the_menu(service, soup):
+    def ask(only):
+        return post(service, soup.read_bytes(), data={"only": only}).json()
+
+    kept, other = ask("SOUP\r\n\r\n红烧肉\n"), ask("Pho Bò\n红烧肉")
+    assert [guess["name"] for guess in kept["top"]] == ["soup", "红烧肉"] and len(ask(" ")["top"]) == 4
+    assert other["off_menu"] and sum(guess["probability"] for guess in other["top"]) == pytest.approx(1)
+    assert "'stew'" in ask("soup\nstew")["error"]
+
+
+def test_trays_get_items(serving, trays):
+    api.export(trays.run, "out", cache=trays.cache)
+    photo = tiny.draw_tray(Path("a.png"), ["Pho Bò", None, None, "红烧肉"])
+    with serving(export=Path("out").absolute()) as client:
+        found, one = (post(client, photo.read_bytes(), data={"only": only}).json()["items"] for only in ("", "红烧肉"))
+        assert post(client, tiny.draw_tray(Path("b.png"), []).read_bytes()).json()["items"] == []
+    assert len(found) == 2 and [(each["name"], each["box"]) for each in one] == [
+        ("红烧肉", pytest.approx([32, 24, 64, 48], abs=6))
+    ]
+
+
+def correct(client, photo, dish, **options):
+    return client.post("/corrections", files={"photo": photo.read_bytes()}, data={"dish": dish}, **options)
+
+
+def test_corrections_are_stored_under_names_that_stay_names(serving, service, soup, cli):
+    assert correct(service, soup, "soup").status_code == 404
+    with serving("--corrections", "fixed", "--corrections-bytes", "9000") as client:
+        for dish in ("../../up", "/etc/x", ".hidden", "a\\b: 50%", "SOUP", "Off Menu"):
+            (said,), (path,) = (
+                correct(client, soup, dish).json()["dishes"],
+                (p for p in Path().rglob("*") if p.is_file()),
+            )
+            assert path.parent.parent == Path("fixed") and path.read_bytes() == soup.read_bytes()
+            assert dish_of(str(path)) == said == {"SOUP": "soup", "Off Menu": "off-menu"}.get(dish, dish)
+        assert {correct(client, soup, dish).status_code for dish in ("", "..", "x" * 300, ["a", "b"])} == {422}
+        assert correct(client, Path(__file__), "soup").status_code == 400
+        assert correct(client, soup, "soup", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+        assert correct(client, soup.with_name("1.png"), "soup").status_code == 507
+        assert [p for p in Path().rglob("*") if p.is_file()] == [path]
+
+
+def test_only_the_named_origins_may_call_it(serving, service, soup):
+    def allowed(client, origin):
+        asked = {
+            "Origin": origin,
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "x-api-key",
+        }
+        replies = client.options("/predict", headers=asked), post(client, b"", headers={"Origin": origin})
+        return [reply.headers.get("access-control-allow-origin") for reply in replies]
+
+    with serving("--allow-origin", "https://Till.example/", PIPELINE_API_KEY="k") as client:
+        assert allowed(client, "https://till.example") == ["https://till.example"] * 2
+        assert allowed(client, "https://other.example") == allowed(service, "https://till.example") == [None] * 2
+
+
+def test_silent_connections_are_closed_with_one_line_of_log(serving, soup):
+    with serving(before=["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh"]) as client, ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        address = ("127.0.0.1", client.base_url.port)
+        with unfinished_upload(client, b"") as stalled:
+            silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1020)]
+            silent[-1].sendall(b"GET / HT")
+            assert post(client, soup.read_bytes()).status_code == 200
+            assert [each.recv(1) for each in silent[-2:]] == [b"", b""] and b" 408 " in stalled(send=False)
+        client.process.terminate()
+        assert len(client.process.stderr.readlines()) == 1
+
+
+def test_sigterm_does_not_wait_for_a_stalled_upload(serving):
+    with serving() as client, unfinished_upload(client, b"") as stalled:
+        client.process.terminate()
+        # It hangs up, where waiting out the upload's own limit would end in a 408.
+        assert (stalled(send=False), client.process.wait(30), client.process.stderr.read()) == (b"", 0, "")
