@@ -63,7 +63,8 @@ stages:
 
   prompts:
     cmd: pipeline train ${settings} --stage prompts --out results/runs/prompts
-    deps: [cache/receipts/dataset.json, cache/receipts/tokens-original.json]
+    # After the baseline, so that the last run, which `predict` and `report` take, is the whole model.
+    deps: [cache/receipts/dataset.json, cache/receipts/tokens-original.json, results/runs/zero-shot]
     params:
       - configs/params.yaml: [seed, loss, score, prompts]
     outs:

@@ -1,6 +1,7 @@
 """`pipeline review`: near-duplicate photos and doubtful labels, from cached vectors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
 from pipeline.evaluation.calibration import calibrate
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.features.catalog import find_dataset
+from pipeline.features.entry import Entry
 from pipeline.features.shards import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
@@ -36,12 +38,16 @@ FOLDS = 5
 def review(root: Path, settings: Mapping[str, Any]) -> Review:
     with (cache := Cache(root)).reading():
         entries, config = find_dataset(cache, settings)
-        manifest = entries[0].manifest.keep(rows := entries[0].manifest.rows(*SPLITS))
-        context = make_contexts(config, entries, Vocabulary.of(manifest.labels), None)[0]
-        source = ShardSource(cache, entries, rows, context.hardware)
-        vectors, spec = source.read(context.spec()), context.spec("tokens")
-        F.normalize(vectors, dim=-1, out=vectors)
-        cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()
+        return review_cached(cache, entries, make_contexts(config, entries, entries[0].manifest.vocabulary, None)[0])
+
+
+def review_cached(cache: Cache, entries: Sequence[Entry], context: Context) -> Review:
+    manifest = entries[0].manifest.keep(rows := entries[0].manifest.rows(*SPLITS))
+    context = replace(context, vocabulary=Vocabulary.of(manifest.labels))
+    source = ShardSource(cache, entries, rows, context.hardware)
+    vectors, spec = source.read(context.spec()), context.spec("tokens")
+    F.normalize(vectors, dim=-1, out=vectors)
+    cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()
     for row in np.flatnonzero(np.bincount(cluster)[cluster] > 1).tolist():
         members.setdefault(cluster[row], []).append(row)
     groups = sorted(members.values(), key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)

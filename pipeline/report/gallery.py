@@ -1,93 +1,84 @@
-"""Right and wrong predictions, with their views and where the fusion attends (SalientFusion's Fig. 5)."""
+"""The parts of the page that show photos: confusions, mistakes, right answers, and what `review` finds."""
 
-import base64
-import io
-import math
-import os
-from dataclasses import dataclass
+from collections import defaultdict
+from itertools import product
+from typing import Any
 
 import numpy as np
-import torch
-from matplotlib import colormaps
-from PIL import Image
 
 from pipeline.assessment.evaluator import Evaluator
-from pipeline.data.images import Unreadable, load_image
+from pipeline.curation.review import review_cached
 from pipeline.evaluation.graded import Graded
-from pipeline.frozen.views import depth_view, foreground_view, unpack_mask
-from pipeline.methods.salientfusion.model import SalientFusion
+from pipeline.evaluation.trays import GradedTrays
+from pipeline.report.pictures import Pictures
 
-EACH = 6
-
-
-@dataclass(frozen=True)
-class Card:
-    file: str
-    truth: str
-    unseen: bool
-    guesses: list[tuple[str, float]]
-    views: dict[str, str]
-    """Pictures as data addresses."""
-    fault: str | None
+CONFUSIONS, MISTAKEN, EXAMPLES, MISTAKES, RIGHT, REVIEWED = 8, 4, 2, 18, 6, 18
 
 
-def gallery(evaluator: Evaluator, rows: np.ndarray, names: list[str], answers: Graded) -> dict[str, list[Card]]:
-    """Each part shows a dish once at most. The first two are drawn at random, so they are no pick of the best."""
-    manifest, seen = evaluator.manifest, set(evaluator.model.vocabulary.seen)
-    folder = os.path.commonpath([os.path.dirname(image) for image in manifest.images])
+class Gallery:
+    def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded | GradedTrays) -> None:
+        self.evaluator, self.rows, self.answers, self.lists = evaluator, rows, graded.answers, graded.lists
+        self.items, self.picture, self._right = evaluator.classifier.items, Pictures(evaluator), graded.right
+        self.wrong = sorted(np.flatnonzero(~self._right).tolist(), key=self._sureness, reverse=True)
 
-    def cards(places: np.ndarray) -> list[Card]:
-        return list(map(card, places[np.sort(np.unique(answers.truth[places], return_index=True)[1])][:EACH]))
+    def _sureness(self, place: int) -> float:
+        """Of a photo's surest wrong answer. A dish that was only missed counts as 0."""
+        if (portions := self.answers.portions[place]) is None:
+            return self.answers.probabilities[place, 0]
+        return max((each.probability for each in portions if each.dish not in self.lists[place][1]), default=0)
 
-    def card(place: int) -> Card:
-        row = rows[place]
-        try:
-            views, fault = _views(evaluator, row), None
-        except Unreadable as error:
-            views, fault = {}, str(error)
-        guesses = [
-            (names[c], float(p))
-            for c, p in zip(answers.answers.choices[place, :3], answers.answers.probabilities[place])
+    def mistakes(self) -> list[dict[str, Any]]:
+        return list(map(self._card, self.wrong[:MISTAKES]))
+
+    def right(self) -> list[dict[str, Any]]:
+        """Drawn at random, so they are no pick of the best."""
+        return list(map(self._card, np.random.default_rng(0).permutation(np.flatnonzero(self._right))[:RIGHT]))
+
+    def _card(self, place: int) -> dict[str, Any]:
+        shown, portions = self.lists[place][1], self.answers.portions[place]
+        ranked = zip(self.answers.choices[place, :3], self.answers.probabilities[place], [None] * 3)
+        return {
+            "truth": ", ".join(self.items[dish].name for dish in sorted(shown)) or "nothing",
+            "unseen": any(not self.items[dish].trained for dish in shown),
+            "picture": self.picture(self.rows[place], views=True),
+            "guesses": [
+                {"name": self.items[dish].name, "probability": probability, "right": dish in shown, "box": box}
+                for dish, probability, box in (ranked if portions is None else portions)
+            ],
+        }
+
+    def confusions(self) -> list[dict[str, Any]]:
+        """A dish that was missed in a photo, and one that was wrongly answered there."""
+        places, photos = defaultdict(list), defaultdict(list)
+        for place in self.wrong:
+            answered, shown = self.lists[place]
+            for pair in product(shown - answered, answered - shown):
+                places[pair].append(place)
+        manifest = self.evaluator.manifest
+        for row in sorted(range(len(manifest)), key=lambda r: (len(manifest.shown(r)), manifest.splits[r] != "train")):
+            for label in manifest.shown(row):
+                photos[label].append(row)
+        return [
+            {
+                "truth": self.items[truth].name,
+                "guess": self.items[guess].name,
+                "count": len(own),
+                "of": sum(truth in shown for _, shown in self.lists),
+                "photos": [self.picture(self.rows[place]) for place in own[:MISTAKEN]],
+                "examples": list(map(self.picture, photos[self.items[guess].label][:EXAMPLES])),
+            }
+            for (truth, guess), own in sorted(places.items(), key=lambda each: -len(each[1]))[:CONFUSIONS]
         ]
-        file, unseen = os.path.relpath(manifest.images[row], folder), manifest.labels[row] not in seen
-        return Card(file, names[answers.truth[place]], unseen, guesses, views, fault)
 
-    drawn, surest = np.random.default_rng(0).permutation(len(rows)), np.argsort(-answers.answers.probabilities[:, 0])
-    return {
-        "right": cards(drawn[answers.right[drawn]]),
-        "wrong": cards(drawn[~answers.right[drawn]]),
-        "worst": cards(surest[~answers.right[surest]]),
-    }
-
-
-def _views(evaluator: Evaluator, row: int) -> dict[str, str]:
-    entry = evaluator.run.entries[0]
-    frame = entry.backbone.frame
-    pixels, box = (torch.tensor(part)[None] for part in frame.cut(load_image(entry.manifest.images[row])))
-
-    def stored(extractor: str, array: str) -> torch.Tensor:
-        return torch.from_numpy(entry.rows(evaluator.cache, extractor)[[row]].read(array))
-
-    views = {"original": pixels[0].numpy()}
-    if "masks" in entry.keys:
-        views["foreground"] = foreground_view(pixels, box, unpack_mask(stored("masks", "mask")))[0][0].numpy()
-    if "depth" in entry.keys:
-        views["depth"] = depth_view(box, stored("depth", "depth"), frame.size)[0].numpy()
-    if isinstance(method := evaluator.model.method, SalientFusion) and method.fusion:
-        with torch.no_grad(), method.context.hardware.heads():
-            features = next(evaluator.source(np.array([row])).stream(method.reads))
-            weights = method.fusion.summary(method.by_view(features))[1][0, 1:]
-        views["attention"] = _heat(views["original"], weights.float().cpu().numpy())
-    return {name: _address(view) for name, view in views.items()}
-
-
-def _heat(pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The photo in grey, under colours that run from its least attended patch to its most."""
-    grid = ((weights - weights.min()) / max(np.ptp(weights), 1e-9)).reshape(math.isqrt(len(weights)), -1)
-    heat = np.asarray(Image.fromarray(grid).resize(pixels.shape[:2], Image.Resampling.BICUBIC)).clip(0, 1)
-    return (0.4 * pixels.mean(-1, keepdims=True) + 0.6 * 255 * colormaps["inferno"](heat)[..., :3]).astype(np.uint8)
-
-
-def _address(pixels: np.ndarray) -> str:
-    Image.fromarray(pixels).save(out := io.BytesIO(), "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(out.getvalue()).decode()
+    def review(self) -> dict[str, Any]:
+        evaluator, model = self.evaluator, self.evaluator.model
+        found = review_cached(evaluator.cache, evaluator.run.entries, model.contexts[model.pooled[0].backbone])
+        row = {image: row for row, image in enumerate(evaluator.manifest.images)}
+        return {
+            "found": found,
+            "doubtful": [(doubt, self.picture(row[doubt.image])) for doubt in found.doubtful[:REVIEWED]],
+            "duplicates": [
+                (len(group), [(found.splits[image], self.picture(row[image])) for image in group[:MISTAKEN]])
+                for group in found.duplicates[:REVIEWED]
+            ],
+        }
