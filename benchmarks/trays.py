@@ -3,6 +3,7 @@
 The folder holds `plates.csv` and `voc/`. `--tune` tries other settings, and reads no test photo.
 """
 
+import argparse
 import csv
 import time
 from collections import defaultdict
@@ -104,12 +105,17 @@ def service_ratio(plates: Plates, runs: list[Path]) -> list[float]:
     return [trays, single, trays / single]
 
 
-def main() -> None:
-    parser = support.parser(__doc__)
+def tray_parser(description: str) -> argparse.ArgumentParser:
+    parser = support.parser(description)
     parser.add_argument("folder", type=lambda path: Path(path).absolute())
     parser.add_argument("--cache", type=Path, default="cache")
     parser.add_argument("--backbone", default="siglip-b16")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    return parser
+
+
+def main() -> None:
+    parser = tray_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--tune", nargs="*", metavar="KEY", help="all the settings, or these")
     parser.add_argument("--added", action="store_true", help="leave out each dish in turn, and add it to the menu")
@@ -122,7 +128,7 @@ def main() -> None:
         every, trays = plates.table("known", known), plates.table("trays", [r for r in known if "|" in r[1]])
         if options.tune is not None and not options.added:
             for key, value in [("", None), *((each, value) for each in options.tune or TRIED for value in TRIED[each])]:
-                more = {"menu.folds": 3} | ({f"locate.{key}": value} if key else {})
+                more = {f"locate.{key}": value} if key else {}
                 found = (
                     plates.evaluate(plates.train(every, **more)),
                     plates.evaluate(plates.train(singles, **more), on=trays),

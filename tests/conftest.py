@@ -135,7 +135,7 @@ def trays(tmp_path_factory, models):
     """As `canteen`, for trays with boxes. `run` is its run of `locate`."""
     tiny.save_trays(folder := tmp_path_factory.mktemp("trays"))
     quick = {"backbone": str(models / "vit"), "views": ["original"], "locate": {"steps": 40, "box_steps": 80}}
-    trays = Project(folder, quick | {"dataset": str(folder / "yolo"), "menu": {"folds": 3}})
+    trays = Project(folder, quick | {"dataset": str(folder / "yolo")})
     trays.precompute(dataset=folder / "yolo")
     trays.run = trays.train("locate")
     return trays

@@ -16,7 +16,7 @@ from torch import Tensor
 from pipeline.config import Schedule
 from pipeline.data.manifest import OFF_MENU
 from pipeline.errors import Damaged, PipelineError, some
-from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
+from pipeline.evaluation.candidates import EvaluationSet
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import NO_METRICS
 from pipeline.evaluation.held_out import score_held_out
@@ -26,9 +26,11 @@ from pipeline.features.shards import ShardSource, memory_budget
 from pipeline.files import locked
 from pipeline.menu.item import Pin, pinned_rows, trained_items, trained_pins
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
+from pipeline.methods.locate.settings import LocateSettings
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.locator import Locator
 from pipeline.recognition.model import TEXTS, Model, make_contexts
 from pipeline.recognition.takeover import take_over
 from pipeline.runs.identity import resolved_sections, run_identity
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 
 Finished = tuple[Model, Metrics, dict[str, Tensor]]
 """A calibrated model, its figures on held-out photos, and what else its run keeps."""
+MOST_REFINED = 1000
 MOST_VALIDATED = 100_000_000
 """Of more validation photos × classes than this, a sample of the photos is scored."""
 
@@ -162,6 +165,9 @@ class Trainer:
         locates = method_class(stage).locates
         training = self.examples(manifest.rows("train", *[OFF_MENU] * locates))
         val = self.examples(rows) if (rows := manifest.rows("val")) else None
+        if val and len(val.source) > MOST_REFINED and self.build(stage).refines and not self.hardware.gpu:
+            log.info("`%s` is slow to score, so it validates on %d of %d photos", stage, MOST_REFINED, len(rows))
+            val = val.sample(MOST_REFINED)
         method, fit = self._fit(
             stage, training, val, parent.tensors("method", self.hardware.device) if parent else None, folder
         )
@@ -212,8 +218,11 @@ class Trainer:
             return self._fit(stage, photos, None, None, None)[0]
 
         model, words = Model.of(self.contexts, method, training), self.manifest.vocabulary
-        saved = {} if val else trays.cross_validate(fit, training, self.config.menu.folds)
-        folds = [trays.Fold(val, method)] if val else list(trays.saved_folds(model, self.examples, saved))
+        # Validation trays often repeat training's combinations, and would then set too strict a threshold for new ones.
+        several = any(len(self.manifest.shown(row)) > 1 for row in training.source.rows)
+        count = self.config.section(LocateSettings).folds
+        saved = trays.cross_validate(fit, training, count) if several or not val else {}
+        folds = [*trays.saved_folds(model, self.examples, saved), *([trays.Fold(val, method)] if val else [])]
         model.calibrated = Calibrated(plain=trays.calibration(folds), cross_validated=not val)
         if not folds:
             log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
@@ -221,8 +230,11 @@ class Trainer:
             log.warning(
                 "No training photo shows these dishes, so they are never found: %s", some(sorted(map(str, unseen)))
             )
-        metrics = trays.grade_trays(model, folds, trained_items(self.entries[0]), ()).metrics() if folds else NO_METRICS
-        return model, dict(metrics), {f"held_out.{name}": value for name, value in saved.items()}
+        items = trained_items(self.entries[0])
+        if val:
+            return model, Locator(model, items).grade(val).metrics(), {}
+        metrics = trays.grade_trays(model, folds, items, ()).metrics() if folds else dict(NO_METRICS)
+        return model, metrics, {f"held_out.{name}": value for name, value in saved.items()}
 
     def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
         """The calibration, and the validation photos' metrics in the closed world."""
@@ -289,7 +301,7 @@ class Trainer:
     ) -> Fit:
         def validate() -> Metrics:
             assert val
-            photos = evaluation_set(self.manifest, "closed", "val")
+            photos = EvaluationSet.of(self.manifest, val.source.rows, self.manifest.labels_in("train", "val"))
             scorer = Scorer(method, photos.labels)
             return measure(
                 scorer.top_candidates(val.source, photos.truth, photos.seen, shortlist=shortlist)[0], photos.words

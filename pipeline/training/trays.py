@@ -74,7 +74,7 @@ def calibration(folds: Sequence[Fold]) -> Calibration:
 
 
 def grade_trays(model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], pins: Iterable[Pin]) -> GradedTrays:
-    """What `predict` would answer with a menu. Each fold is calibrated on the others, if there are any."""
+    """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
     parts = []
     for fold in folds:
         own = Calibrated(plain=calibration([other for other in folds if other is not fold] or folds))

@@ -50,7 +50,7 @@ def test_folders_of_single_dishes_are_enough_and_no_edge_is_cropped(plain, model
         for number in range(8):
             tiny.draw_tray(Path(f"photos/{name}/{number}.png"), [None] * (number % 4) + [name], number)
     plain.precompute(dataset="photos")  # With CLIP, which crops.
-    run = plain.train("locate", {"menu.folds": 2})
+    run = plain.train("locate")
     assert items(api.Recognizer.load(run), [PHO, None, None, PORK]) == [(PHO, 0), (PORK, 3)]
     assert plain.evaluate(run)["f1"] > 90
 

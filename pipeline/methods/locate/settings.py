@@ -19,4 +19,5 @@ class LocateSettings(Section):
     dropout: float = Field(0.3, ge=0, lt=1)
     agreement: Weight = 0.5
     shrink: Weight = 0.5
+    folds: int = Field(3, ge=2, le=20)
     box_steps: int = Field(400, ge=0, le=10**6)

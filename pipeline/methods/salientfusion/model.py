@@ -1,6 +1,7 @@
 """The parts put together, with the probabilities and losses of Eqs. 2-4."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -60,7 +61,7 @@ class SalientFusion(Method[Texts, Visual]):
     """Some of those and prompts, or just prompts.prefixes or prompts.words."""
     schedule: ClassVar[type[Schedule] | None] = None
     exact: ClassVar[bool] = False
-    """Whether it always takes the paper's form: prompts learned through the text tower, and no shortlist."""
+    """Whether it takes no short cut in training: prompts are learned through the text tower, with no shortlist."""
 
     scale: Tensor
 
@@ -96,7 +97,10 @@ class SalientFusion(Method[Texts, Visual]):
             schedule = self.context.config.section(self.schedule)
             if isinstance(schedule, PromptSettings):
                 schedule = schedule.schedule(through_tower=isinstance(self.prompts, TokenPrompts))
-            fit = data.descend(self, self.loss, schedule, shortlist=self.shortlist)
+            # DebiasAT is the one head that is heavy enough for 16 bits to pay on a CPU too.
+            hardware = self.context.hardware
+            with hardware.mixed() if self.debias and not hardware.gpu else nullcontext():
+                fit = data.descend(self, self.loss, schedule, shortlist=self.shortlist)
         if not self.parent:
             self.prompts.fix()
         return fit
