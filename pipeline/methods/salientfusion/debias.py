@@ -22,7 +22,7 @@ class DebiasAT(nn.Module):
 
     def __init__(self, width: int, settings: DebiasSettings) -> None:
         super().__init__()
-        hidden = width * settings.expansion
+        hidden, self.normalize = width * settings.expansion, settings.normalize
         self.attention = Attention(width, settings.heads)
         zeroed(self.attention.out)
         self.feed_forward = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), zeroed(nn.Linear(hidden, width)))
@@ -42,4 +42,4 @@ class DebiasAT(nn.Module):
         mixed = self.first_norm(texts + self.attention(texts, memory))
         refined = self.second_norm(mixed + self.feed_forward(mixed))
         # A LayerNorm's output is about √D long, which would swamp the unit text whatever λ is.
-        return texts + self.gates[branch] * F.normalize(refined, dim=-1)
+        return texts + self.gates[branch] * (F.normalize(refined, dim=-1) if self.normalize else refined)

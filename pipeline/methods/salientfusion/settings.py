@@ -53,6 +53,7 @@ class DebiasSettings(Schedule):
     expansion: int = Field(1, ge=1, le=16)
     gate: float = Field(0.1, ge=0.001, le=0.999)
     shortlist: Count | None = 6
+    normalize: bool = True
 
 
 class JointSettings(Schedule):
