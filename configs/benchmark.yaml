@@ -3,7 +3,7 @@
 dataset: ut-zappos # or mit-states, cgqa
 data:
   root: null # The folder that holds images/ and the .t7 file, if it is not data/<dataset>.
-backbone: siglip-b16 # SalientFusion's is clip-l14
+backbone: clip-l14
 views: [original]
 tokens:
   grid: 4

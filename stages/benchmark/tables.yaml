@@ -104,6 +104,7 @@ tables:
         printed:
           ut-zappos: {closed: {auc: 18.8, hm: 34.6, seen: 52.1, unseen: 49.3}}
           mit-states: {closed: {auc: 13.5, hm: 29.8, seen: 34.4, unseen: 47.6}}
+      - {label: CSP, stage: csp}
       - label: Troika
         stage: troika
         printed:
@@ -114,3 +115,6 @@ tables:
         printed:
           ut-zappos: {closed: {auc: 38.1, hm: 51.6, seen: 66.9, unseen: 71.4}}
           mit-states: {closed: {auc: 22.2, hm: 39.4, seen: 50.5, unseen: 51.8}}
+      - {label: SalientFusion before DebiasAT, stage: fusion}
+      - {label: HDA-OE, stage: hdaoe}
+      - {label: best, stage: best}
