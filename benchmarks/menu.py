@@ -5,6 +5,7 @@ first 20 photos, in a fixed order, are for training or adding, and the rest are 
 the prototypes' constants within those first 20 alone.
 """
 
+import argparse
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +16,16 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from pipeline import api
+from pipeline.data.manifest import NO_DISH
 from pipeline.data.sheet import as_csv
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import FeatureSpec
 from pipeline.hardware import Hardware
-from pipeline.menu.menu import Menu
+from pipeline.menu.item import pack
+from pipeline.menu.menu import Change, Menu
 from pipeline.methods.prototypes import Constants
-from pipeline.recognition.classifier import Classifier
+from pipeline.recognition.classifier import answerer
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 from pipeline.settings_file import read_settings
@@ -48,6 +51,20 @@ class Photos:
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         return self.source(rows).read(FeatureSpec(0)).cpu().numpy()
 
+    def add(self, menu: Menu, dish: str | None, rows: np.ndarray) -> None:
+        """As `menu add` would, or with no dish `menu off-menu`, but from the cached vectors."""
+        label, name = menu.identify(dish) if dish else (NO_DISH, "")
+        digests, vectors = [self.entries[0].digests[row] for row in rows], self.vectors(rows) if len(rows) else ()
+        menu.make(
+            Change(
+                action="add" if dish else "off-menu",
+                label=label,
+                name=name,
+                photos=digests,
+                examples=list(map(pack, vectors)),
+            )
+        )
+
     def draw(self, seed: int) -> tuple[list[str], list[str], list[str]]:
         """The menu's dishes, those to add, and all others."""
         enough = [dish for dish, rows in self.rows.items() if len(rows) >= KNOWN + LEAST_QUESTIONS]
@@ -66,7 +83,7 @@ def measure(photos: Photos, run: Run, model: Model, draw: tuple, count: int, ask
 
     def answers(menu: Menu, dishes: list[str], part: slice = asked) -> tuple[float, float]:
         """Top-1 and the share called off the menu."""
-        classifier = Classifier.of(model, menu)
+        classifier = answerer(model, menu)
         rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
         logs, off_menu = map(np.concatenate, zip(*(batch[:2] for batch in classifier.stream(photos.source(rows)))))
         return 100 * np.mean(np.array([item.name for item in menu])[logs.argmax(1)] == truth), 100 * off_menu.mean()
@@ -76,7 +93,7 @@ def measure(photos: Photos, run: Run, model: Model, draw: tuple, count: int, ask
     for shots in (0, 1, 5, count):
         menu = Menu(run)
         for dish in new:
-            menu.add(*menu.identify(dish), photos.vectors(photos.rows[dish][:count])[:shots], [])
+            photos.add(menu, dish, photos.rows[dish][:shots])
         result[f"{shots} photos: old dishes' loss"] = result["top-1"] - answers(menu, old)[0]
         result[f"{shots} photos: new dishes' top-1"] = answers(menu, new)[0]
     return result
@@ -93,13 +110,18 @@ def logistic_regression(photos: Photos, dishes: list[str]) -> float:
     return 100 * model.score(*table(slice(KNOWN, None)))
 
 
-def main() -> None:
-    parser = support.parser(__doc__)
+def menu_parser(description: str) -> argparse.ArgumentParser:
+    parser = support.parser(description)
     parser.add_argument("--cache", type=Path, default="cache")
     parser.add_argument("--runs", type=Path, default="runs")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="such as dataset=... backbone=...")
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--tune", action="store_true")
+    return parser
+
+
+def main() -> None:
+    parser = menu_parser(__doc__)
     parser.add_argument("--strangers", metavar="DATASET", help="also ask about 1,000 photos of this cached dataset")
     options, figures = parser.parse_args(), defaultdict(list)
     photos = Photos(options.cache, read_settings(assignments=options.set))
@@ -122,8 +144,8 @@ def main() -> None:
             if options.strangers:
                 other = Photos(options.cache, {"dataset": options.strangers, "backbone": photos.config.backbone})
                 rows = np.random.default_rng(0).permutation(len(other.manifest))[:1000]
-                batches = Classifier.of(model, Menu(run)).stream(other.source(rows))
-                found[f"{options.strangers} turned away"] = 100 * np.concatenate([off for _, off, _ in batches]).mean()
+                batches = answerer(model, Menu(run)).stream(other.source(rows))
+                found[f"{options.strangers} turned away"] = 100 * np.concatenate([off for _, off in batches]).mean()
             for name, value in found.items():
                 figures[name].append(value)
     support.show({name: np.mean(values, 0).round(1).tolist() for name, values in figures.items()}, options.json)

@@ -1,5 +1,6 @@
 """A run's exports and their service, each beside `Recognizer.predict`. The run's cache must be at hand."""
 
+import io
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import support
+from PIL import Image
 
 from pipeline import api
 from pipeline.assessment.evaluator import Evaluator, Protocol
@@ -21,6 +23,15 @@ from pipeline.serving.exported import Exported
 from pipeline.store.cache import Cache
 
 CLIENTS = 32
+LARGE = [
+    ("JPEG", "RGB", (16320, 12240), {}),
+    ("JPEG", "RGB", (12000, 9000), {"progressive": True}),
+    ("PNG", "RGBA", (8000, 6200), {"compress_level": 1}),
+    ("PNG", "L", (1, 49_000_000), {"compress_level": 1}),
+    ("PNG", "RGB", (49, 1_000_000), {"compress_level": 1}),
+    ("TIFF", "CMYK", (8000, 6200), {"compression": "tiff_adobe_deflate"}),
+    ("WEBP", "RGB", (6000, 4100), {"method": 0}),
+]
 
 
 @contextmanager
@@ -39,6 +50,9 @@ def under_load(folder: Path, photo: bytes, seconds: float) -> dict[str, object]:
     with service(folder) as (client, pid):
         client.post("/predict", files={"photo": photo}).raise_for_status()
         result: dict[str, object] = {"serve: start to first answer, s": time.perf_counter() - started}
+        result["ms for /healthz, kept alive"] = 1000 * np.median(
+            [support.seconds(lambda: client.get("/healthz")) for _ in range(20)]
+        )
         statuses, memory, started = Counter[int](), [], time.perf_counter()
 
         def ask(_: int) -> None:
@@ -56,6 +70,18 @@ def under_load(folder: Path, photo: bytes, seconds: float) -> dict[str, object]:
         }
 
 
+def large_photos(folder: Path) -> dict[str, object]:
+    """The status, and the MB that one photo adds to a fresh service at its peak."""
+    result: dict[str, object] = {}
+    for kind, mode, size, options in LARGE:
+        Image.new(mode, size, "gray").save(content := io.BytesIO(), kind, **options)
+        with service(folder) as (client, pid):
+            before = support.memory(pid)
+            status = client.post("/predict", files={"photo": content.getvalue()}).status_code
+            result[f"{kind} {mode} {size} {options}"] = status, round((support.memory(pid, "VmHWM") - before) / 1e6)
+    return result
+
+
 def main() -> None:
     parser = support.parser(__doc__)
     parser.add_argument("run", type=lambda path: Path(path).absolute())
@@ -65,12 +91,12 @@ def main() -> None:
     options, result = parser.parse_args(), {}
     # The cached features give `predict`'s answers without encoding each photo a third time.
     evaluator = Evaluator(Run.open(options.run), Cache(options.cache), Protocol(world="real"))
-    rows, _, answers = evaluator.answers("test")
+    rows, graded = evaluator.graded("test")
     drawn = np.random.default_rng(0).permutation(len(rows))[: options.photos]
-    paths, answers = [evaluator.manifest.images[row] for row in rows[drawn]], answers[drawn]
+    paths, graded = [evaluator.manifest.images[row] for row in rows[drawn]], graded[drawn]
     recognizer = api.Recognizer.load(options.run)
     recognizer.predict(paths[0])
-    result["predict: top-1"] = 100 * answers.right.mean()
+    result["predict: top-1"] = 100 * graded.right.mean()
     result["predict: start to first answer, s"], result["predict: GB"] = support.command(
         "predict", paths[0], "--run", options.run
     )
@@ -89,14 +115,15 @@ def main() -> None:
             times = [[support.seconds(lambda f=f, p=p: f(p)) for f in (answer, recognizer.predict)] for p in paths[:12]]
             result |= {
                 f"{name}: MB": (folder / name / "model.onnx").stat().st_size / 1e6,
-                f"{name}: % agreeing": 100 * (found == answers.choices[:, 0]).mean(),
-                f"{name}: % agreeing on off_menu": 100 * (off_menu == answers.off_menu).mean(),
-                f"{name}: top-1": 100 * (found == answers.truth).mean(),
+                f"{name}: % agreeing": 100 * (found == graded.answers.choices[:, 0]).mean(),
+                f"{name}: % agreeing on off_menu": 100 * (off_menu == graded.answers.off_menu).mean(),
+                f"{name}: top-1": 100 * (found == graded.truth).mean(),
                 f"{name}: ms for one photo, and predict's": (1000 * np.median(times, 0)).round().tolist(),
             }
         pixels = exported.description.frame.cut(load_image(paths[0]))[0][None]
         before = support.seconds(lambda: [exported.run(pixels) for _ in range(25)])
         result |= under_load(folder / "int8", Path(paths[0]).read_bytes(), options.seconds)
+        result |= large_photos(folder / "int8")
         result["the bare graph: photos/s"] = 50 / (
             before + support.seconds(lambda: [exported.run(pixels) for _ in range(25)])
         )

@@ -1,0 +1,126 @@
+"""The daily loop, on `menu.py`'s draws: whether corrections stick, and whether "not ours" can be taught.
+
+`--tune` tries the two constants within each dish's first 20 photos. `--times` times the commands instead.
+"""
+
+import io
+import shutil
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import support
+import torch
+from menu import KNOWN, Photos, menu_parser
+from PIL import Image
+
+from pipeline import api
+from pipeline.data.images import load_image
+from pipeline.menu.menu import Menu
+from pipeline.methods.prototypes import Constants
+from pipeline.recognition.classifier import answerer
+from pipeline.recognition.model import Model
+from pipeline.runs.run import Run
+from pipeline.settings_file import read_settings
+
+CORRECTED, SHOWN, KEEP = 8, 3, 0.95
+TRIED = {"same_photo": (0.3, 0.6, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}
+
+
+def resaved(path: str) -> bytes:
+    picture = load_image(path)
+    picture.resize([side * 2 // 3 for side in picture.size], Image.Resampling.LANCZOS).save(
+        out := io.BytesIO(), "JPEG", quality=75
+    )
+    return out.getvalue()
+
+
+class Day:
+    def __init__(self, photos: Photos, run: Run, draw: tuple, asked: slice, strangers: slice) -> None:
+        self.photos, self.run, self.model = photos, run, Model.load(run, {"menu.keep": KEEP}, keep_texts=True)
+        self.rows, self.truth = map(
+            np.array, zip(*((row, dish) for dish in draw[0] for row in photos.rows[dish][asked]))
+        )
+        self.ours, others = photos.vectors(self.rows), [dish for dish in draw[2] if len(photos.rows[dish]) >= KNOWN]
+        self.taught = others[::2]
+        self.strangers = [
+            photos.vectors(np.concatenate([photos.rows[d][strangers] for d in others[i::2]])) for i in (0, 1)
+        ]
+        self.wrong = np.random.default_rng(0).permutation(
+            np.flatnonzero(self.ask(Menu(run), self.ours)[0] != self.truth)
+        )[:CORRECTED]
+        self.copies = api.Recognizer.load(run).embed(
+            [resaved(photos.manifest.images[row]) for row in self.rows[self.wrong]]
+        )
+
+    def ask(self, menu: Menu, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logs, off_menu = answerer(self.model, menu)({self.model.pooled[0]: torch.from_numpy(vectors)})
+        return np.array([item.name for item in menu])[logs.argmax(1).numpy()], off_menu.numpy()
+
+    def measure(self) -> dict[str, list[float]]:
+        plain, corrected, taught, wrong = Menu(self.run), Menu(self.run), Menu(self.run), self.wrong
+        for place in wrong:
+            self.photos.add(corrected, str(self.truth[place]), self.rows[[place]])
+        self.photos.add(taught, None, np.concatenate([self.photos.rows[dish][:SHOWN] for dish in self.taught]))
+        again = [self.ask(corrected, vectors) for vectors in (self.ours[wrong], self.copies)]
+        others = [np.delete(self.ask(menu, self.ours)[0] == self.truth, wrong).mean() for menu in (plain, corrected)]
+        result = {
+            "right again: the photo, its copy": [((names == self.truth[wrong]) & ~off).mean() for names, off in again],
+            "what the others' top-1 loses": [others[0] - others[1]],
+        }
+        for name, menu in {"before": plain, "after": taught}.items():
+            ours, *strangers = (self.ask(menu, vectors)[1].mean() for vectors in (self.ours, *self.strangers))
+            result[f"{name}: ours kept; strangers turned away, shown and never shown"] = [1 - ours, *strangers]
+        return result
+
+
+def times(photos: Photos, folder: Path) -> dict[str, float]:
+    """From a cache of its own, so the first day and the 20 new photos are really encoded."""
+    dishes, where = photos.draw(0)[0], ["--cache", folder / "cache", "--runs", folder / "runs"]
+
+    def copy(names: list[str], part: slice) -> None:
+        for dish in names:
+            (folder / "photos" / dish).mkdir(parents=True, exist_ok=True)
+            for row in photos.rows[dish][part]:
+                shutil.copy(photos.manifest.images[row], folder / "photos" / dish / f"{row}.jpg")
+
+    def learn() -> float:
+        return support.command("learn", folder / "photos", "--out", folder / "model", *where)[0]
+
+    copy(dishes, slice(KNOWN))
+    result = {"learn, 480 photos, s": learn()}
+    copy(dishes[:20], slice(KNOWN, KNOWN + 1))
+    result |= {"learn, 20 more, s": learn(), "learn, nothing changed, s": learn()}
+    support.command("menu", "remove", dishes[0], *where)
+    return result | {
+        "export after a menu change, s": support.command("export", "--int8", "--out", folder / "model", *where)[0]
+    }
+
+
+def main() -> None:
+    parser = menu_parser(__doc__)
+    parser.add_argument("--times", action="store_true")
+    options, figures = parser.parse_args(), defaultdict(list)
+    photos = Photos(options.cache, read_settings(assignments=options.set))
+    count, asked, strangers = (
+        (14, slice(14, KNOWN), slice(SHOWN, 10)) if options.tune else (KNOWN, slice(KNOWN, None), slice(10, None))
+    )
+    tried = [{name: value} for name, values in TRIED.items() for value in values] if options.tune else [{}]
+    with support.scratch() as folder:
+        if options.times:
+            return support.show(times(photos, folder), options.json)
+        for seed in range(options.draws):
+            draw = photos.draw(seed + 100 * options.tune)
+            day = Day(photos, photos.train(draw[0], count, folder / "menu.csv", options.runs), draw, asked, strangers)
+            for change in tried:
+                day.model.prototypes[0].constants = replace(Constants(), **change)
+                for name, values in day.measure().items():
+                    figures[f"{change or ''} {name}".strip()].append(values)
+    return support.show(
+        {name: (100 * np.mean(each, 0)).round(1).tolist() for name, each in figures.items()}, options.json
+    )
+
+
+if __name__ == "__main__":
+    main()
