@@ -46,9 +46,9 @@ def sharpened(plates: Plates) -> dict[str, float]:
     evaluator, result = Evaluator(Run.open(run), Cache(plates.options.cache)), {}
     rows, graded = evaluator.graded("val")
     logs, _, regions = map(np.concatenate, zip(*evaluator.classifier.stream(evaluator.source(rows))))
-    finer = F.interpolate(torch.from_numpy(regions), 56, mode="bilinear").numpy()
+    finer = F.interpolate(torch.from_numpy(regions).flatten(1, 2), 56, mode="bilinear").unflatten(1, (-1, 2)).numpy()
     for name, maps in foregrounds(plates, [evaluator.manifest.images[row] for row in rows]).items():
-        weights = 0.25 + 0.75 * maps[:, None, 2::4, 2::4]
+        weights = 0.25 + 0.75 * maps[:, None, None, 2::4, 2::4]
         result[f"mAP50, regions weighed by {name}"] = map50(
             list(map(find_portions, np.exp(logs), finer * weights)), graded.portions
         )

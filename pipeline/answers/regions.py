@@ -7,8 +7,8 @@ import numpy as np
 
 LIKELY = 0.5
 """A calibrated probability from which a portion is answered, and the share of a map's peak at which a region ends."""
-CORE = 4
-"""A region's strength is the sum of this many of its patches."""
+CORE = 8
+"""A region's strength is the evidence in this many of its patches."""
 
 
 class Found(NamedTuple):
@@ -19,15 +19,17 @@ class Found(NamedTuple):
 
 
 def find_portions(probabilities: np.ndarray, maps: np.ndarray) -> list[Found]:
-    """The likeliest first, from one photo's probabilities [P] and maps [P, G, G].
+    """The likeliest first, from one photo's probabilities [P] and maps [P, 2, G, G]: outline and evidence.
 
-    A dish's strongest region has the dish's probability, and each other one has less in proportion.
+    A dish's strongest region has the dish's probability, and each other one has less in proportion. That drops
+    the faint echoes of a dish that a transformer leaves on a bare tray.
     """
     found = []
     for dish in np.flatnonzero(probabilities >= LIKELY).tolist():
-        heights = (maps[dish].astype(float) + 1e-30) / (maps[dish].max() + 1e-30)
+        heights, evidence = maps[dish].astype(float) + 1e-30
+        heights /= heights.max()
         regions = list(_connected(heights >= LIKELY))
-        strengths = np.array([np.sort(heights[region])[-CORE:].sum() for region in regions])
+        strengths = np.array([np.sort(evidence[region])[-CORE:].sum() for region in regions])
         for region, probability in zip(regions, (probabilities[dish] * strengths / strengths.max()).tolist()):
             if probability >= LIKELY:
                 (left, right), (top, bottom) = (_extent((heights * _grown(region)).max(axis)) for axis in (0, 1))

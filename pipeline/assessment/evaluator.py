@@ -177,7 +177,7 @@ class Evaluator:
             return photos.source.rows, self.classifier.grade(photos, None, self.protocol.transductive)
         training, saved = self.examples(self.manifest.rows("train")), self.run.tensors("held_out")
         if self.model.method.locates:
-            if not (kept := list(saved_folds(self.model, self.examples, saved))):
+            if not (kept := list(saved_folds(self.model, training, saved))):
                 return None
             rows = np.concatenate([fold.photos.source.rows for fold in kept])
             return rows, grade_trays(self.model, kept, self.classifier.items, self.menu.pins.values())

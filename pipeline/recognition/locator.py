@@ -45,7 +45,7 @@ class Locator(Answerer):
 
     @torch.no_grad()
     def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Each dish's log-probability [B, dishes], whether there is none [B], and their regions [B, dishes, G, G]."""
+        """Each dish's log-probability [B, dishes], whether there is none [B], and `Locate.regions`."""
         every, calibration = self.method.logs(features, self._weights), self.model.calibration
         own = every[..., self._columns]
         logs = -F.softplus(-(self.method.presence(own) + calibration.bias) / calibration.temperature)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline.config import Schedule
 from pipeline.data.manifest import OFF_MENU
-from pipeline.errors import Damaged, PipelineError, some
+from pipeline.errors import Damaged, PipelineError
 from pipeline.evaluation.candidates import EvaluationSet
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.graded import NO_METRICS
@@ -26,11 +26,9 @@ from pipeline.features.shards import ShardSource, memory_budget
 from pipeline.files import locked
 from pipeline.menu.item import Pin, pinned_rows, trained_items, trained_pins
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
-from pipeline.methods.locate.settings import LocateSettings
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
-from pipeline.recognition.locator import Locator
 from pipeline.recognition.model import TEXTS, Model, make_contexts
 from pipeline.recognition.takeover import take_over
 from pipeline.runs.identity import resolved_sections, run_identity
@@ -38,14 +36,12 @@ from pipeline.runs.last import last_runs, note_last, other_of_stage
 from pipeline.runs.record import Calibrated, Record
 from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu
 from pipeline.store.cache import Cache
-from pipeline.training import trays
 from pipeline.training.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
 from pipeline.training.loop import descend
+from pipeline.training.trays import finish_trays
 
 log = logging.getLogger(__name__)
 
-Finished = tuple[Model, Metrics, dict[str, Tensor]]
-"""A calibrated model, its figures on held-out photos, and what else its run keeps."""
 MOST_REFINED = 1000
 MOST_VALIDATED = 100_000_000
 """Of more validation photos × classes than this, a sample of the photos is scored."""
@@ -173,7 +169,11 @@ class Trainer:
         )
         for note in fit.notes:
             log.info("%s", note)
-        model, metrics, kept = (self._finish_trays if locates else self._finish)(stage, method, training, val)
+        if locates:
+            model = Model.of(self.contexts, method, training)
+            metrics, kept = finish_trays(model, training, val, lambda rest: self._fit(stage, rest, None, None, None)[0])
+        else:
+            model, metrics, kept = self._finish(stage, method, training, val)
         record = Record(
             stage=stage,
             method_version=method_class(stage).version,
@@ -192,7 +192,10 @@ class Trainer:
         )
         return Run.write(folder, record, self.entries, model.tensors() | kept)
 
-    def _finish(self, stage: str, method: Method, training: Examples, val: Examples | None) -> Finished:
+    def _finish(
+        self, stage: str, method: Method, training: Examples, val: Examples | None
+    ) -> tuple[Model, Metrics, dict[str, Tensor]]:
+        """A calibrated model, its figures on held-out photos, and what else its run keeps."""
         manifest, words = self.manifest, self.manifest.vocabulary
         held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
         for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
@@ -212,29 +215,6 @@ class Trainer:
             )
         kept = {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
         return model, metrics, kept | {"pins.vectors": vectors}
-
-    def _finish_trays(self, stage: str, method: Method, training: Examples, val: Examples | None) -> Finished:
-        def fit(photos: Examples) -> Method:
-            return self._fit(stage, photos, None, None, None)[0]
-
-        model, words = Model.of(self.contexts, method, training), self.manifest.vocabulary
-        # Validation trays often repeat training's combinations, and would then set too strict a threshold for new ones.
-        several = any(len(self.manifest.shown(row)) > 1 for row in training.source.rows)
-        count = self.config.section(LocateSettings).folds
-        saved = trays.cross_validate(fit, training, count) if several or not val else {}
-        folds = [*trays.saved_folds(model, self.examples, saved), *([trays.Fold(val, method)] if val else [])]
-        model.calibrated = Calibrated(plain=trays.calibration(folds), cross_validated=not val)
-        if not folds:
-            log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
-        if unseen := set(words.labels) - set(words.seen):
-            log.warning(
-                "No training photo shows these dishes, so they are never found: %s", some(sorted(map(str, unseen)))
-            )
-        items = trained_items(self.entries[0])
-        if val:
-            return model, Locator(model, items).grade(val).metrics(), {}
-        metrics = trays.grade_trays(model, folds, items, ()).metrics() if folds else dict(NO_METRICS)
-        return model, metrics, {f"held_out.{name}": value for name, value in saved.items()}
 
     def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
         """The calibration, and the validation photos' metrics in the closed world."""

@@ -1,5 +1,6 @@
 """Held-out trays calibrate a run of `locate`, and judge it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,15 +10,22 @@ import torch
 from torch import Tensor
 
 from pipeline.data.splitting import units
+from pipeline.errors import some
 from pipeline.evaluation.calibration import Calibration, calibrate_trays
+from pipeline.evaluation.graded import NO_METRICS
 from pipeline.evaluation.held_out import score_held_out
+from pipeline.evaluation.metrics import Metrics
 from pipeline.evaluation.trays import GradedTrays
-from pipeline.menu.item import MenuItem, Pin
+from pipeline.features.shards import ShardSource
+from pipeline.menu.item import MenuItem, Pin, trained_items
 from pipeline.methods.base import Examples, Method
+from pipeline.methods.locate.settings import LocateSettings
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.locator import Locator
 from pipeline.recognition.model import Model
 from pipeline.runs.record import Calibrated
+
+log = logging.getLogger(__name__)
 
 COMBINATIONS_A_FOLD = 4
 
@@ -30,6 +38,27 @@ class Fold:
         self.scores = Scorer(method, seen).matrix(photos.source)
         lists = ({each.label for each in own} for own in photos.portions)
         self.shown = np.array([[label in own for label in seen] for own in lists])
+
+
+def finish_trays(
+    model: Model, training: Examples, val: Examples | None, fit: Callable[[Examples], Method]
+) -> tuple[Metrics, dict[str, Tensor]]:
+    """Calibrate a model. Returns its figures on held-out photos, and what else its run keeps."""
+    words, items = model.vocabulary, trained_items(training.source.entries[0])
+    if unseen := sorted(map(str, set(words.labels) - set(words.seen))):
+        log.warning("No training photo shows these dishes, so they are never found: %s", some(unseen))
+    # Validation trays often repeat training's combinations, and alone would set too strict a threshold for new ones.
+    several = any(len({each.label for each in own}) > 1 for own in training.portions)
+    count = model.contexts[0].config.section(LocateSettings).folds
+    saved = cross_validate(fit, training, count) if several or not val else {}
+    folds = [*saved_folds(model, training, saved), *([Fold(val, model.method)] if val else [])]
+    model.calibrated = Calibrated(plain=calibration(folds), cross_validated=not val)
+    if val:
+        return Locator(model, items).grade(val).metrics(), {}
+    if not folds:
+        log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
+        return dict(NO_METRICS), {}
+    return grade_trays(model, folds, items, ()).metrics(), {f"held_out.{name}": value for name, value in saved.items()}
 
 
 def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds: int) -> dict[str, Tensor]:
@@ -52,15 +81,14 @@ def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds:
     return {f"{number}.{key}": value for number, state in enumerate(states) for key, value in state.items()}
 
 
-def saved_folds(
-    model: Model, examples: Callable[[np.ndarray], Examples], saved: Mapping[str, Tensor]
-) -> Iterator[Fold]:
+def saved_folds(model: Model, training: Examples, saved: Mapping[str, Tensor]) -> Iterator[Fold]:
     device = model.contexts[0].hardware.device
     for number in sorted({key.partition(".")[0] for key in saved}):
         state = {
             key.partition(".")[2]: value.to(device) for key, value in saved.items() if key.startswith(f"{number}.")
         }
-        photos, method = examples(state.pop("rows").cpu().numpy()), model.method.build(model.contexts).to(device)
+        source, method = training.source, model.method.build(model.contexts).to(device)
+        photos = Examples(ShardSource(source.cache, source.entries, state.pop("rows").tolist(), source.hardware))
         method.load_state_dict(state)
         yield Fold(photos, method)
 

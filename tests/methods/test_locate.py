@@ -98,7 +98,7 @@ def test_an_export_answers_as_the_run_does(trays):
     outputs = exported.run(np.stack([about.frame.cut(load_image(str(photo)))[0]] * 3))
     found = Answers.of(*outputs, unsure_below=about.unsure_below).prediction(2, "", about.dishes, (64, 48))
     (expected,) = api.Recognizer.load(trays.run).predict(photo)
-    assert [each.shape for each in outputs] == [(3, 3), (3,), (3, 3, 4, 4)] and len(found.items) == 3
+    assert [each.shape for each in outputs] == [(3, 3), (3,), (3, 3, 2, 4, 4)] and len(found.items) == 3
     for ours, theirs in zip(*(sorted(each.items, key=lambda item: item.box) for each in (found, expected))):
         assert [*ours.box, 20 * ours.probability] == pytest.approx([*theirs.box, 20 * theirs.probability], abs=1)
 
@@ -148,7 +148,7 @@ def test_a_box_covers_its_area_and_is_found_again(sides, top):
     box, dish = (min(sides) / 40, top / 40, max(sides) / 40, 0.9), Label("", "a")
     covered = Clues.of([[Portion(dish, box)]], {dish: 0}, 10).allowed[0, :, 1].numpy()
     assert covered.mean() == pytest.approx((box[2] - box[0]) * (box[3] - box[1]), abs=1e-5)
-    (found,) = find_portions(np.ones(1), covered.reshape(1, 10, 10))
+    (found,) = find_portions(np.ones(1), np.tile(covered.reshape(10, 10), (1, 2, 1, 1)))
     assert found.box == pytest.approx(box, abs=0.02 if box[2] - box[0] >= 0.3 else 0.08)
 
 
@@ -156,16 +156,27 @@ def test_a_box_covers_its_area_and_is_found_again(sides, top):
 def test_regions_are_connected_components(seed):
     cells = np.random.default_rng(seed).random((8, 8)) > 0.6
     labels, _ = ndimage.label(cells)
-    sizes = np.bincount(labels.ravel())[1:].clip(max=4)
+    sizes = np.bincount(labels.ravel())[1:].clip(max=8)
     boxes = [(x.start / 8, y.start / 8, x.stop / 8, y.stop / 8) for y, x in ndimage.find_objects(labels)]
     expected = sorted(box for box, size in zip(boxes, sizes) if 2 * size >= sizes.max())
-    np.testing.assert_allclose(sorted(each.box for each in find_portions(np.ones(1), 1.0 * cells[None])), expected)
+    np.testing.assert_allclose(
+        sorted(each.box for each in find_portions(np.ones(1), np.tile(cells, (1, 2, 1, 1)))), expected
+    )
+
+
+def test_a_faint_echo_is_no_second_portion():
+    outline = np.diag([1.0, 0, 1, 0, 1])
+    found = find_portions(np.array([0.9]), np.stack([outline, outline * [2, 0, 10, 0, 8]])[None])
+    assert [(each.probability, each.box[0]) for each in found] == [
+        pytest.approx((0.9, 0.4)),
+        pytest.approx((0.72, 0.8)),
+    ]
 
 
 def test_f1_and_map_match_independent_computations():
     generator = np.random.default_rng(0)
     probabilities, shown = generator.random((30, 4)), generator.random((30, 4)) > 0.5
-    answers = Answers.of(probabilities, np.zeros(30), np.ones((30, 4, 2, 2)), unsure_below=0)
+    answers = Answers.of(probabilities, np.zeros(30), np.ones((30, 4, 2, 2, 2)), unsure_below=0)
     truth = np.fromiter(([Shown(dish, None) for dish in np.flatnonzero(row)] for row in shown), object)
     found = GradedTrays(answers, truth).metrics()
     assert found["f1"] == pytest.approx(100 * f1_score(shown, probabilities >= 0.5, average="micro"))

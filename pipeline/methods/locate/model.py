@@ -145,11 +145,11 @@ class Locate(Method[Tensor, Tensor], Estimated):
         return _odds(logs.topk(max(1, int(LEAST_AREA * self.grid**2 + 0.5)), dim=1).values).mean(1)
 
     def regions(self, logs: Tensor, background: Tensor) -> Tensor:
-        """[B, P, G, G] from 0 to 1: where each dish would be. `background` is [B, T, 1]."""
-        maps = self._maps(logs, background)
-        if not self.draws_boxes:
-            return maps[:, :, 0]
-        return self.shaper(maps.flatten(0, 1)).sigmoid().view(-1, logs.shape[2], self.grid, self.grid)
+        """[B, P, 2, G, G]: each dish's outline from 0 to 1, and the evidence for it. `background` is [B, T, 1]."""
+        maps, shape = self._maps(logs, background), (-1, logs.shape[2], self.grid, self.grid)
+        outline = self.shaper(maps.flatten(0, 1)).sigmoid().view(shape) if self.draws_boxes else maps[:, :, 0]
+        evidence = logs.exp() * F.softplus(logs - background)
+        return torch.stack([outline, evidence.transpose(1, 2).reshape(shape)], dim=2)
 
     def _maps(self, logs: Tensor, background: Tensor) -> Tensor:
         odds = _odds(logs)
