@@ -20,7 +20,7 @@ ARCHIVE = (
     / f"cache-{CACHE_VERSION}-dataset-{DATASET_VERSION}-run-{RUN_VERSION}-export-{EXPORT_VERSION}.tar.xz"
 )
 STAGES = ("debias", "hdaoe", "tail", "best")
-PHOTO = "images/red/disc/0.png"
+PHOTO, TRAY = "images/red/disc/0.png", "trays/yolo/images/2.png"
 
 
 def inputs(folder):
@@ -38,6 +38,13 @@ def outcome(folder, run):
     (prediction,) = recognizer.predict(folder / PHOTO, top=99, masks=maps, depth_maps=maps)
     metrics = api.evaluate(run, world="real", cache=folder / "cache", settings=here)
     return metrics | {f"{guess.attribute} {guess.object}": guess.probability for guess in prediction.top}
+
+
+def tray_outcome(folder, run):
+    here = {"backbone": str(folder / "model"), "compute.device": "cpu"}
+    (prediction,) = api.Recognizer.load(run, settings=here).predict(folder / TRAY)
+    metrics = api.evaluate(run, cache=folder / "trays/cache", settings=here)
+    return metrics | {guess.name: guess.probability for guess in prediction.top}
 
 
 def main(folder=Path("/tmp/project")):
@@ -62,6 +69,12 @@ def main(folder=Path("/tmp/project")):
     recognizer.add("brown fox", photos=folder / "images/green/ring")
     recognizer.save()
     api.export(runs[-1], folder / "export", cache=folder / "cache")
+    tiny.save_trays(folder / "trays", 12)
+    quick = {"backbone": folder / "model", "precision": "float32", "locate": {"steps": 20, "box_steps": 20}}
+    trays = api.learn(
+        folder / "trays/yolo", folder / "learned", cache=folder / "trays/cache", runs=folder / "runs", settings=quick
+    )
+    (folder / "trays.json").write_text(json.dumps(tray_outcome(folder, Path(trays.run))))
     shutil.rmtree(folder / "runs/.texts")
     expected = {str(run.relative_to(folder)): outcome(folder, run) for run in runs}
     (folder / "expected.json").write_text(json.dumps(expected))

@@ -1,15 +1,17 @@
 """Caches, runs and exports that earlier releases stored, opened in another place."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from pipeline import api
+from pipeline.learning.state import State
 from pipeline.serving.live import LiveExport
 from tests import tiny
-from tests.formats.make import ARCHIVE, PHOTO, STAGES, inputs, outcome
+from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, outcome, tray_outcome
 
 ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
 
@@ -41,6 +43,18 @@ def test_a_stored_export_answers_as_it_did(archive, tmp_path):
     assert [g.probability for g in guesses] == pytest.approx(
         [figures[f"{g.attribute} {g.object}"] for g in guesses], abs=0.02
     )
+
+
+@pytest.mark.parametrize(
+    "archive", [path for path in ARCHIVES if not re.search("run-[12]", path.name)], ids=lambda path: path.name
+)
+def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
+    unpack(archive, tmp_path)
+    (run,), expected = tmp_path.glob("runs/*/locate-*"), json.loads((tmp_path / "trays.json").read_text())
+    assert tray_outcome(tmp_path, run) == pytest.approx(expected, abs=0.01)
+    found = LiveExport(tmp_path / "learned", 10**6).predict((tmp_path / TRAY).read_bytes(), "", 9)
+    assert [g.probability for g in found.top] == pytest.approx([expected[g.name] for g in found.top], abs=0.02)
+    assert found.items and Path(State.load(tmp_path / "learned").run).name == run.name
 
 
 def test_a_run_of_format_1_takes_menu_changes_and_exports(tmp_path):
