@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline.evaluation.answers import Answers
 from scipy.special import log_softmax, softmax
 
+from pipeline.answers.prediction import Answers
 from pipeline.api import PipelineError, score
 from pipeline.evaluation import metrics
 from pipeline.evaluation.calibration import calibrate, calibration_error
 from pipeline.evaluation.curve import TopCandidates
 from pipeline.evaluation.feasibility import feasibility
+from pipeline.evaluation.graded import Graded
 from pipeline.evaluation.transduction import adapt
 
 
@@ -147,7 +148,11 @@ def test_a_header_that_claims_more_than_the_file_holds_is_refused(cli, name, by_
 
 def test_answers_by_hand():
     probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.2, 0.8, 0], [0.3, 0, 0.7], [0.5, 0.5, 0]])
-    answers = Answers.of(np.log(probabilities + 1e-9), np.array([0, 1, 0, 0, 1], bool), np.array([0, 0, 1, 2, -1]))
+    given, truth = (
+        Answers.of(probabilities, np.array([0, 1, 0, 0, 1], bool), unsure_below=0),
+        np.array([0, 0, 1, 2, -1]),
+    )
+    answers = Graded(given, TopCandidates.of(probabilities, truth, np.ones(probabilities.shape[1], bool)))
     details = answers.details("abc")
     assert answers.accuracy() == {"top1": 75, "top5": 100}
     assert [tuple(dish.values()) for dish in details["dishes"]] == [("a", 2, 50), ("b", 1, 100), ("c", 1, 100)]

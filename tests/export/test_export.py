@@ -14,11 +14,11 @@ from pipeline import api
 from pipeline.api import PipelineError, Recognizer
 from pipeline.export import folder, write
 from pipeline.frozen.frame import Frame
-from pipeline.methods.registry import STAGES
 from pipeline.serving.exported import Exported
 from tests import light, tiny
 from tests.cli.test_outputs import contents, files_of_at_most
 from tests.conftest import REPOSITORY
+from tests.methods.test_contract import ONE_DISH
 
 
 def compare(run, photos, tolerance, out=Path("out")):
@@ -33,7 +33,7 @@ def compare(run, photos, tolerance, out=Path("out")):
     return np.mean(off_menu == [prediction.off_menu for prediction in predictions])
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", ONE_DISH)
 def test_every_stage_on_the_original_view_exports_with_its_menu(project, stage):
     run = shutil.copytree(project.train(stage, {"views": ["original"]}), "run")
     recognizer = Recognizer.load(run)

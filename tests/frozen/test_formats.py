@@ -149,11 +149,11 @@ def test_depth_is_preprocessed_as_its_own_processor_does(dpt, picture, options, 
     assert description.near == near
 
 
-def test_a_prompt_that_is_too_long_names_its_label(models):
-    with pytest.raises(PipelineError, match="The prompt 'a photo of grandma's x x x"):
-        text.embed(
-            load_text_tower(find_backbone(str(models / "clip")), CPU), ["soup", "a photo of grandma's" + " x" * 50]
-        )
+def test_a_prompt_that_is_too_long_is_cut_with_a_warning_that_names_it(models, caplog):
+    tower = load_text_tower(find_backbone(str(models / "clip")), CPU)
+    _, long, longer = text.embed(tower, ["soup", *("a photo of grandma's" + " x" * count for count in (50, 60))])
+    close(long, longer)
+    assert "a photo of grandma's x x x" in caplog.text
 
 
 @pytest.mark.parametrize("grid", [1, 4, 14])

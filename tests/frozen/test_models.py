@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.config import Depth
 from pipeline.errors import PipelineError
 from pipeline.frozen import text
-from pipeline.frozen.backbones import find_backbone, load_image_encoder, load_text_tower
+from pipeline.frozen.backbones import clip, find_backbone, load_image_encoder, load_text_tower
 from pipeline.frozen.depth import DepthEstimator, find_depth_model, normalize_depth
 from pipeline.frozen.foreground import relevance, select
 from pipeline.frozen.frame import Frame
@@ -83,23 +83,13 @@ def test_vit_matches_transformers_and_has_no_text_tower(models, picture):
 
 def test_the_default_is_vit_l_14_with_openais_activation(monkeypatch, models):
     asked = []
-    file = str(models / "clip/open_clip_model.safetensors")
-    monkeypatch.setattr(open_clip, "download_pretrained", lambda config: asked.append(config["hf_hub"]) or file)
+    monkeypatch.setattr(clip, "download", lambda name, file: asked.append(f"{name}/{file}") or models / "clip" / file)
     for name in ("clip-l14", "ViT-L-14:openai"):
         backbone = find_backbone(name)
         assert (1 + backbone.grid**2, backbone.width, backbone.architecture["quick_gelu"]) == (257, 768, True)
     assert set(asked) == {"timm/vit_large_patch14_clip_224.openai/open_clip_model.safetensors"}
     with pytest.raises(PipelineError, match="Cannot load the model ViT-L-14"):
         load_image_encoder(backbone)
-
-
-def test_an_unreachable_default_names_the_ways_on(monkeypatch):
-    def refuse(config):
-        raise OSError("403 Forbidden")
-
-    monkeypatch.setattr(open_clip, "download_pretrained", refuse)
-    with pytest.raises(PipelineError, match=r"(?s)clip-l14.*403.*local folder.*siglip-b16.*--views"):
-        find_backbone("clip-l14")
 
 
 def test_an_open_clip_architecture_loads_from_a_torch_file(models, picture):

@@ -130,7 +130,7 @@ def test_not_ours_can_be_taught(canteen, cli):
     own = tiny.save_menu(Path("own"), photos=3, start=50)
     for seed in range(9):
         pixels = np.array(Image.open(tiny.draw(Path("x.png"), *tiny.MENU["soup"], 60 + seed)))
-        pixels[:3, :4] = 255
+        pixels[: 6 + seed % 2, : 6 + seed % 2] = 255
         Image.fromarray(pixels).save(f"{seed}.png")
 
     def familiar(photos):

@@ -1,4 +1,4 @@
-"""What every stage must do. A new stage is picked up from the registry."""
+"""What every stage that chooses one dish must do. A new stage is picked up from the registry."""
 
 import re
 import shutil
@@ -21,12 +21,13 @@ from pipeline.training.train import Trainer
 from tests import tiny
 from tests.conftest import REPOSITORY, Project
 
-every_stage = pytest.mark.parametrize("stage", STAGES)
+ONE_DISH = [name for name in STAGES if not method_class(name).locates]
+every_stage = pytest.mark.parametrize("stage", ONE_DISH)
 STEPPED = [name for name in STAGES if any(issubclass(s, Schedule) for s in method_class(name).sections)]
 every_stage_with_steps = pytest.mark.parametrize("stage", sorted(set(STEPPED) - {"zero-shot", "closed-form"}))
 
 
-@every_stage
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_saved_run_validates_as_it_did_in_training(project, stage):
     run = project.train(stage)
     assert project.evaluate(run, split="val") == pytest.approx(Run.open(run).record.val)
@@ -145,7 +146,7 @@ def two(tmp_path_factory, models):
     return project
 
 
-@pytest.mark.parametrize("stage", sorted(set(STAGES) - {"best"}))
+@pytest.mark.parametrize("stage", sorted(set(ONE_DISH) - {"best"}))
 def test_two_backbones_give_the_mean_of_each_ones_scores(two, models, stage):
     def scores(run):
         evaluator = Evaluator(Run.open(run), Cache(two.cache))

@@ -122,7 +122,11 @@ def test_unseen_classes_without_validation_photos_get_a_warning(plain, cli):
 def test_the_names_of_test_classes_shape_nothing(plain, stage):
     def odds():
         (found,) = Recognizer.load(plain.train(stage)).predict(plain.photo(), top=99)
-        seen = {g.name: np.log(g.probability) for g in found.top if (g.attribute, g.object) not in tiny.UNSEEN}
+        seen = {
+            g.name: np.log(g.probability)
+            for g in found.top
+            if (g.attribute, g.object) not in (*tiny.UNSEEN, ("aaa", "fox"))
+        }
         temperature = Run.open(plain.train(stage)).record.calibrated.plain.temperature
         return [temperature * (seen[name] - seen["disc royale red"]) for name in sorted(seen)]
 

@@ -13,7 +13,10 @@ from pipeline.frozen.standardize import Standardize
 
 def ways_on(failed: str) -> str:
     other = "clip-l14" if "siglip" in failed.lower() else "siglip-b16"
-    return f"Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}."
+    return (
+        f"Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}. "
+        "Fewer views (--views original) need no mask or depth model."
+    )
 
 
 class ImageEncoder(nn.Module, ABC):
