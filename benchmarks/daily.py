@@ -50,7 +50,7 @@ class Day:
         self.wrong = np.random.default_rng(0).permutation(
             np.flatnonzero(self.ask(Menu(run), self.ours)[0] != self.truth)
         )[:CORRECTED]
-        self.copies = api.Recognizer.load(run).embed(
+        self.copies = api.Recognizer.load(run.path).embed(
             [resaved(photos.manifest.images[row]) for row in self.rows[self.wrong]]
         )
 

@@ -46,6 +46,7 @@ def test_each_photo_is_scored_by_a_whole_fit_that_never_had_it(canteen, stage, k
     assert sorted(saved["rows"].tolist()) == list(range(32))
     for method, rest in folds:
         asked = ~np.isin(saved["rows"], rest.source.rows)
+        assert 6 <= asked.sum() <= 7
         scorer = held_out.Scorer(method, run.record.vocabulary.labels)
         np.testing.assert_allclose(
             saved["scores"][asked], scorer.matrix(every.source.subset(saved["rows"].numpy()[asked])), atol=1e-4
