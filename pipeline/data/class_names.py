@@ -25,13 +25,18 @@ def find_class_names(folder: Path, besides: Collection[Path]) -> Path | None:
 
 def read_class_names(path: Path, labels: Collection[str], columns: Sequence[str] = ()) -> dict[str, str]:
     """The name of each label. The file has columns, lines such as `3 apple pie`, or one name a line."""
-    lines, wanted = (
-        [line.strip() for line in read_text(path).splitlines() if line.strip(" " + SEPARATORS)],
-        set(map(_number, labels)),
-    )
+    # A line keeps its end, so that a quoted name may span two.
+    lines = [f"{line.strip()}\n" for line in read_text(path).splitlines() if line.strip(" " + SEPARATORS)]
+    if not lines:
+        raise PipelineError(f"{path} is empty, so it names no class.")
+    wanted = set(map(_number, labels))
     header, rows = _table(lines, wanted)
     names: dict[str, str] = {}
-    for label, name in _by_columns(path, header, rows, wanted, columns) if rows else _by_position(path, lines, wanted):
+    for label, name in (
+        _by_columns(path, header, rows, wanted, columns)
+        if rows
+        else _by_position(path, list(map(str.strip, lines)), wanted)
+    ):
         if name and names.setdefault(_number(label), name) != name:
             raise PipelineError(f"{path} gives the label {label} two names: {names[_number(label)]!r} and {name!r}.")
     if absent := sorted(label for label in labels if _number(label) not in names):
@@ -62,11 +67,11 @@ def _table(lines: list[str], labels: set[str]) -> tuple[list[str], list[list[str
             if header or len(set(map(len, rows))) == 1:
                 width = max(map(len, [header, *rows]))
                 return list(map(heading, header)), [(row + [""] * width)[:width] for row in rows if row != header]
-    numbered = [re.fullmatch(r'(-?\d+)[\s,;:|.]+"?(.+?)"?', line) for line in lines]
+    numbered = [re.fullmatch(r'(-?\d+)[\s,;:|.]+"?(.+?)"?', line.strip()) for line in lines]
     rows = [list(match.groups()) for match in numbered if match]
     if not all(numbered[1:]) or len(rows) < min(2, len(lines)):
         return [], []
-    while all(more := [re.fullmatch(r"(\d+)\s+(.+)", row[-1]) for row in rows]):
+    while rows and all(more := [re.fullmatch(r"(\d+)\s+(.+)", row[-1]) for row in rows]):
         rows = [[*row[:-1], *match.groups()] for row, match in zip(rows, more) if match]
     return [], rows
 

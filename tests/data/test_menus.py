@@ -12,8 +12,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pipeline.config import build
+from pipeline.data.class_names import read_class_names
 from pipeline.data.datasets import anchor, read_dataset
-from pipeline.data.manifest import spelling_key
+from pipeline.data.manifest import as_spelt, spelling_key
 from pipeline.data.splitting import deal_folds
 from pipeline.errors import PipelineError
 from tests import tiny
@@ -349,3 +350,11 @@ def test_a_label_that_passes_the_check_trains_however_many_tokens_it_has(plain, 
     tiny.save_menu(Path("menu"), photos=2).joinpath("soup").rename(Path("menu", "x " * 90 + "soup"))
     plain.precompute(dataset="menu")
     assert "reads only the first 38 tokens" in cli("train", "--stage", "closed-form")
+
+
+def test_a_table_of_classes_may_break_a_name_but_not_be_empty():
+    (path := Path("classes.csv")).write_text('id,name\n1,"fried\nrice"\n2,soup\n')
+    assert as_spelt(read_class_names(path, {"1", "2"}, ())["1"]) == "fried rice"
+    path.write_text("\n")
+    with pytest.raises(PipelineError, match="is empty"):
+        read_class_names(path, {"1", "2"}, ())
