@@ -27,12 +27,13 @@ from pipeline.settings_file import read_settings
 from pipeline.store.cache import Cache
 
 TRIED = {
-    "width": (96, 384),
-    "damping": (1.0, 10.0),
+    "width": (192, 512),
+    "mixture_width": (64, 384),
+    "damping": (0.1, 3.0),
     "smoothing": (0.05, 0.4),
     "ridge": (0.1, 2.0),
     "rounds": (16,),
-    "lr": (0.005, 0.05),
+    "lr": (0.003, 0.03),
     "dropout": (0.0, 0.5),
     "agreement": (0.0, 5.0),
 }

@@ -9,7 +9,7 @@ from pipeline.answers.prediction import tray_confidence
 from pipeline.answers.regions import LIKELY
 from pipeline.evaluation.curve import TopCandidates
 
-BINS = 15
+BINS, ENOUGH_TRAYS = 15, 20
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,11 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
 def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
     """Platt's scaling of scores [N, P], given whether each dish is `shown`. The bias is then for every dish.
 
-    Photos of one dish say nothing of how strong a dish is among others, so with only those the bias stays at 0.
+    Photos of one dish say nothing of how strong a dish is among others, so with only those the bias stays at 0,
+    and beside enough others they are left out.
     """
+    if (shown.sum(1) > 1).sum() >= ENOUGH_TRAYS:
+        scores, shown = scores[shown.sum(1) != 1], shown[shown.sum(1) != 1]
     several, doubt = float(shown.sum(1).max() > 1), 1 / (shown.size + 2)
     targets = np.where(shown, 1 - doubt, doubt)
 

@@ -137,7 +137,7 @@ def test_with_every_patch_labelled_the_mixture_is_linear_discriminant_analysis()
     truth = torch.arange(90) % 3
     patches = torch.randn(90, 4, 5) @ torch.randn(5, 5) + 2 * torch.randn(3, 5)[truth, None]
     clues, mixture = Clues(truth[:, None], torch.ones(90, 4, 1), torch.zeros(90, 1)), Mixture()
-    mixture.fit(patches, clues, 3, 2, 0)
+    mixture.fit(patches, clues, 3, 2, 0, 5)
     expected = LinearDiscriminantAnalysis("lsqr").fit(patches.flatten(0, 1), truth.repeat_interleave(4))
     found = affine(patches, mixture.weights(mixture.means, mixture.log_shares)).softmax(-1).flatten(0, 1)
     np.testing.assert_allclose(found, expected.predict_proba(patches.flatten(0, 1)), atol=2e-3)
@@ -193,6 +193,6 @@ def test_f1_and_map_match_independent_computations():
 
 def test_calibration_recovers_a_known_bias_and_temperature():
     generator = np.random.default_rng(0)
-    scores = generator.normal(0, 4, (3000, 5))
+    scores = generator.normal(0, 4, (1000, 20))
     found = calibrate_trays(scores, generator.random(scores.shape) < 1 / (1 + np.exp(-(scores + 1.5) / 2)))
     assert (found.bias, found.temperature) == pytest.approx((1.5, 2), rel=0.1)

@@ -53,8 +53,12 @@ class Mixture(Estimated):
     precision: Tensor
     log_shares: Tensor
 
-    def fit(self, patches: Tensor, clues: Clues, count: int, rounds: int, ridge: float) -> Tensor:
-        """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots."""
+    def fit(self, patches: Tensor, clues: Clues, count: int, rounds: int, ridge: float, width: int) -> Tensor:
+        """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots.
+
+        It reads only the last `width` dimensions. In more, it would learn each dish's usual surroundings.
+        """
+        unread, patches = max(0, patches.shape[2] - width), patches[..., -width:]
         total, width = patches.shape[0] * patches.shape[1], patches.shape[2]
         batches = [slice(start, start + AT_ONCE) for start in range(0, len(patches), AT_ONCE)]
         moment = (
@@ -77,6 +81,7 @@ class Mixture(Estimated):
             for rows in batches:
                 logits = affine(patches[rows].float(), weights[clues.parts[rows]])
                 claims[rows] = (logits + clues.allowed[rows].log()).softmax(-1)
+        self.keep(means=F.pad(self.means, (unread, 0)), precision=F.pad(self.precision, (unread, 0, unread, 0)))
         return claims
 
     def weights(self, means: Tensor, log_shares: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ class Locate(Method[Tensor, Tensor], Estimated):
         patches = torch.cat([self.patches(self.patches.tokens(batch)).half() for batch in source.stream(self.reads)])
         clues = Clues.of(data.train.portions, {label: place for place, label in enumerate(seen)}, self.grid)
         clues = Clues(*(each.to(patches.device) for each in clues))
-        claims = self.mixture.fit(patches, clues, len(seen) + 1, settings.rounds, settings.ridge)
+        claims = self.mixture.fit(
+            patches, clues, len(seen) + 1, settings.rounds, settings.ridge, settings.mixture_width
+        )
         shown = patches.new_zeros(len(patches), len(seen) + 1).float().scatter(1, clues.parts, 1)[:, :-1]
         self.keep(offsets=patches.new_zeros(len(seen) + 1, patches.shape[-1] + 1).float(), photos=shown.sum(0))
         self.keep(draws_boxes=clues.boxed.any() & bool(settings.box_steps))

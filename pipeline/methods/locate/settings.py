@@ -9,13 +9,14 @@ from pipeline.config import Count, Section, Share, Weight
 
 class LocateSettings(Section):
     key: ClassVar[str] = "locate"
-    width: Count = 192
-    damping: float = Field(3.0, ge=1e-3, le=1e9)
-    smoothing: Share = 0.15
+    width: Count = 384
+    mixture_width: Count = 128
+    damping: float = Field(0.5, ge=1e-3, le=1e9)
+    smoothing: Share = 0.2
     ridge: float = Field(0.5, ge=1e-6, le=1e9)
     rounds: int = Field(8, ge=1, le=1000)
     steps: int = Field(200, ge=0, le=10**6)
-    lr: Weight = 0.02
+    lr: Weight = 0.01
     dropout: float = Field(0.3, ge=0, lt=1)
     agreement: Weight = 0.5
     shrink: Weight = 0.5
