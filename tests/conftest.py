@@ -46,14 +46,18 @@ def user_cache(tmp_path_factory):
 
 @pytest.fixture
 def page():
-    """A page in a real browser."""
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+    """A page in a real browser: Chromium, or the Firefox whose path is in FIREFOX."""
+    firefox, chromium = os.environ.get("FIREFOX"), shutil.which("chromium") or shutil.which("google-chrome")
+    if not (firefox or chromium):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        yield browser.new_page()
+        if firefox:
+            browser = playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+        else:
+            browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        yield browser.new_page(color_scheme="null", reduced_motion="null", forced_colors="null", contrast="null")
         browser.close()
 
 

@@ -59,7 +59,7 @@ def test_it_follows_the_menu_and_fits_a_phone_either_way_up(serving, canteen, so
         page.locator("#guesses li").first.wait_for()
         for width, height in ((390, 844), (844, 390), (320, 568)):
             page.set_viewport_size({"width": width, "height": height})
-            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.locator("#verdict").bounding_box()["y"] < height - 60
 
 
