@@ -25,19 +25,20 @@ from pipeline.runs.run import Run
 from pipeline.settings_file import read_settings
 
 CORRECTED, SHOWN, KEEP = 8, 3, 0.95
-TRIED = {"same_photo": (0.3, 0.6, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}
+TRIED = {"same_photo": (0.6, 0.7, 0.8, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}
 
 
 def resaved(path: str) -> bytes:
     picture = load_image(path)
-    picture.resize([side * 2 // 3 for side in picture.size], Image.Resampling.LANCZOS).save(
+    picture.resize([side // 2 for side in picture.size], Image.Resampling.LANCZOS).save(
         out := io.BytesIO(), "JPEG", quality=75
     )
     return out.getvalue()
 
 
 class Day:
-    def __init__(self, photos: Photos, run: Run, draw: tuple, asked: slice, strangers: slice) -> None:
+    def __init__(self, photos: Photos, run: Run, draw: tuple, asked: slice, strangers: slice, relabelled: int) -> None:
+        """Mistakes are few. To tune on more, some right answers are `relabelled` as the next dish, and corrected."""
         self.photos, self.run, self.model = photos, run, Model.load(run, {"menu.keep": KEEP}, keep_texts=True)
         self.rows, self.truth = map(
             np.array, zip(*((row, dish) for dish in draw[0] for row in photos.rows[dish][asked]))
@@ -50,6 +51,10 @@ class Day:
         self.wrong = np.random.default_rng(0).permutation(
             np.flatnonzero(self.ask(Menu(run), self.ours)[0] != self.truth)
         )[:CORRECTED]
+        extra = np.setdiff1d(
+            np.arange(len(self.rows))[:: len(self.rows) // max(1, relabelled)][:relabelled], self.wrong
+        )
+        self.truth[extra], self.wrong = np.roll(self.truth[extra], 1), np.r_[self.wrong, extra]
         self.copies = api.Recognizer.load(run.path).embed(
             [resaved(photos.manifest.images[row]) for row in self.rows[self.wrong]]
         )
@@ -112,7 +117,14 @@ def main() -> None:
             return support.show(times(photos, folder), options.json)
         for seed in range(options.draws):
             draw = photos.draw(seed + 100 * options.tune)
-            day = Day(photos, photos.train(draw[0], count, folder / "menu.csv", options.runs), draw, asked, strangers)
+            day = Day(
+                photos,
+                photos.train(draw[0], count, folder / "menu.csv", options.runs),
+                draw,
+                asked,
+                strangers,
+                len(draw[0]) * options.tune,
+            )
             for change in tried:
                 day.model.prototypes[0].constants = replace(Constants(), **change)
                 for name, values in day.measure().items():

@@ -30,7 +30,7 @@ def upgraded_tensors(saved: dict[str, Tensor]) -> dict[str, Tensor]:
 
     for own in owners(r"(prototypes\.\d+\.)sums"):
         tensors[f"{own}sums"] = tensors[f"{own}sums"] - tensors[f"{own}counts"][:, None] * tensors[f"{own}centre"]
-        tensors[f"{own}usual"] = torch.tensor(0.5)  # It is about that on real photos.
+        tensors[f"{own}usual"] = torch.tensor(0.7)  # It is about that on real photos.
     for own in owners(r"(.+\.plausibility-[^.]+\.)counts"):
         tensors[f"{own}usual"] = tensors[f"{own}attributes"].mean() + tensors[f"{own}objects"].mean()
     for own in owners(r"(method\..*)space\.centre"):  # `closed-form` stored its means and its regression whitened.

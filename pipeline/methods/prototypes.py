@@ -5,6 +5,7 @@ Every run has this model beside its method. The menu uses it to place added dish
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -29,7 +30,7 @@ class Constants:
     lift: float = 2.0
     """The cosine to a mean of few photos is smaller for the right class too. This is how strongly that is undone."""
     text_weight: float = 8.0
-    same_photo: float = 0.6
+    same_photo: float = 0.7
     """A photo is a copy of another within this share of the usual distance between nearest photos."""
     stranger: float = 3.0
     """How much it counts against a photo to be nearer to one that is not ours than to any dish."""
@@ -45,7 +46,7 @@ class Prototypes(ClassMeans):
     """How much photos vary within a class, as a multiple of how much the classes' means vary."""
 
     usual: Tensor
-    """The median of 1 less the cosine between a photo and its nearest, after whitening."""
+    """The median of 1 less the cosine between what is `peculiar` to a photo and to its nearest."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -66,10 +67,19 @@ class Prototypes(ClassMeans):
         beaten = (matches < matches.diagonal()[:, None]).sum() / max(1, len(texts) * (len(texts) - 1))
         noise = self.within / (means @ self.whitening).square().sum(1).mean().clamp(min=1e-12)
         self.keep(counts=counts, trust=(2 * beaten - 1).clamp(min=0) ** 4, noise=noise.clamp(0, MOST_NOISE))
-        photos = self.whiten(pooled[:: 1 + len(pooled) // 2048])
+        photos = self.peculiar(self.whiten(pooled[:: 1 + len(pooled) // 2048]))
         distances = 1 - photos[:: 1 + len(photos) // 128] @ photos.T
         self.keep(usual=distances.masked_fill(distances < 1e-5, 1).amin(1).median())
         return self
+
+    @cached_property
+    def _shared(self) -> Tensor:
+        means = F.normalize(self.sums[:: 1 + len(self.sums) // 256] @ self.whitening, dim=-1)
+        return torch.linalg.svd(means, full_matrices=False).Vh[: min(len(means) - 1, means.shape[1] // 8)]
+
+    def peculiar(self, whitened: Tensor) -> Tensor:
+        """Unit vectors without the directions that tell dishes apart. Only a copy shares much of the rest."""
+        return F.normalize(whitened - whitened @ self._shared.T @ self._shared, dim=-1)
 
     def directions(self, labels: Sequence[Label], added: Mapping[int, Tensor] | None = None) -> Tensor:
         """[P, 2D], whose product with `evidence` is the score. `added` has more pooled vectors for some rows."""

@@ -92,7 +92,7 @@ class Classifier(Answerer):
             logits = now / menu.temperature - baseline
         logs, familiarity = logits.log_softmax(1), now.amax(1)
         if self._pins:
-            whitened = model.whiten(features)
+            whitened = model.prototypes[0].whiten(features[model.pooled[0]])
             logs, familiarity = self._pins(
                 whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
             )

@@ -10,7 +10,7 @@ from pipeline.data.manifest import NO_DISH, Label
 from pipeline.menu.item import Pin, unpack
 from pipeline.recognition.model import Model
 
-RAMP, SUREST = 0.1, 0.999
+RAMP, SUREST = 0.05, 0.999
 """Certainty rises over this share of the usual distance, so that rounding cannot flip an answer."""
 
 
@@ -18,7 +18,9 @@ class Pins:
     def __init__(self, model: Model, labels: Sequence[Label], pins: Sequence[Pin]) -> None:
         """Each pin is of one of `labels`, or of no dish."""
         self.model, numbers, place = model, model.contexts[0].numbers, {label: i for i, label in enumerate(labels)}
-        self._photos = model.whiten(model.by_backbone(numbers(np.stack([unpack(pin.vector) for pin in pins]))))
+        vectors, prototypes = numbers(np.stack([unpack(pin.vector) for pin in pins])), model.prototypes[0]
+        self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
+        self._peculiar = prototypes.peculiar(self._photos)
         self._owners, self._columns = (
             numbers([place.get(pin.label, -1) for pin in pins]),
             numbers(np.arange(len(labels))),
@@ -34,7 +36,7 @@ class Pins:
         if self._any_strangers:
             stranger = torch.where(self._owners < 0, cosines, -1).amax(1)
             familiarity = familiarity - constants.stranger * (stranger - nearest_dish).clamp(min=0)
-        cosine, which = cosines.max(1)
+        cosine, which = (prototypes.peculiar(whitened) @ self._peculiar.T).max(1)
         same = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
         owner = self._owners[which]
         share = (SUREST * same * (owner >= 0))[:, None]
