@@ -36,7 +36,7 @@ class Pins:
         if self._any_strangers:
             stranger = torch.where(self._owners < 0, cosines, -1).amax(1)
             familiarity = familiarity - constants.stranger * (stranger - nearest_dish).clamp(min=0)
-        cosine, which = (prototypes.peculiar(whitened) @ self._peculiar.T).max(1)
+        cosine, which = torch.minimum(cosines, prototypes.peculiar(whitened) @ self._peculiar.T).max(1)
         same = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
         owner = self._owners[which]
         share = (SUREST * same * (owner >= 0))[:, None]

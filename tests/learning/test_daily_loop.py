@@ -139,7 +139,7 @@ def test_not_ours_can_be_taught(canteen, cli):
     strangers, kept = [f"{seed}.png" for seed in range(3, 9)], familiar(own)
     before = familiar(strangers)
     assert len(cli("menu", "off-menu", "0.png", "1.png", "2.png", "--run", run, "--json")) == 4
-    assert familiar(strangers) < before and familiar(own) == kept
+    assert familiar(strangers) < before / 2 and familiar(own) > kept - 0.1
     assert "is no dish" in cli("menu", "add", "Off Menu", "--run", run, status=1)
 
 
