@@ -41,7 +41,7 @@ class _Traced(nn.Module):
 def trace(model: nn.Module, call: Callable[..., Any], inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
     """The graph of `call`, which runs `model`, for any number of rows.
 
-    The tracing exporter takes a second or two, where the newer one takes most of a minute.
+    torch's current exporter gives a slower graph, and adds seconds to every export: see `benchmarks/exporters.py`.
     """
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
