@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from pipeline import files
 from pipeline.api import Recognizer
 from pipeline.data import fingerprints
 from pipeline.errors import PipelineError
@@ -128,6 +129,7 @@ def test_the_words_that_choose_masks_are_encoded_once_a_machine_or_each_time_if_
     first = masks(tmp_path / "user")
     np.testing.assert_equal(masks(tmp_path / "user"), first)
     assert len(loads) == 1
+    files._for_this_process.cache_clear()  # Another test may have left the words in this process's own folder.
     np.testing.assert_equal(masks(plain.table), first)
     assert len(loads) > 1
 
