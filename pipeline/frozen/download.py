@@ -1,7 +1,7 @@
 """Fetch a model from the Hugging Face hub. Files are asked for by name, since a mirror may have no folder listing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.files import read_json
@@ -22,7 +22,7 @@ def download(name: str, only: str | None = None) -> Path:
 
     Once a loader has all that it reads, no network is needed.
     """
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = name.partition("@")
     cached = (
@@ -33,7 +33,7 @@ def download(name: str, only: str | None = None) -> Path:
 
     def fetch(file: str) -> Path | None:
         nonlocal folder
-        with suppress(errors.RemoteEntryNotFoundError), _explained(revision):
+        with _explained(revision):
             folder = Path(
                 hf_hub_download(repository, file, revision=folder.name if folder else revision or None)
             ).parent
@@ -74,12 +74,11 @@ def _is_whole(folder: Path) -> bool:
 
 @contextmanager
 def _explained(revision: str) -> Iterator[None]:
+    """Pass over a file that the model lacks, and put any other refusal in plain words."""
     from huggingface_hub import errors
 
     try:
         yield
-    except errors.RemoteEntryNotFoundError:
-        raise
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         if isinstance(reply, errors.GatedRepoError):
@@ -89,6 +88,8 @@ def _explained(revision: str) -> Iterator[None]:
         elif isinstance(reply, errors.RevisionNotFoundError):
             why = f"it has no revision {revision}"
         elif isinstance(reply, errors.HfHubHTTPError):
+            if reply.response.status_code == 404:  # A mirror may not say that it is the file that is missing.
+                return
             why = f"the hub, or a proxy on the way, refused it with status {reply.response.status_code}"
         else:
             why = "it has not been downloaded, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE"

@@ -31,7 +31,7 @@ def hub(models, monkeypatch, tmp_path):
             commit = {"main": MAIN, "old": OLD}.get(revision, revision)
             status, code = REFUSALS.get(name, (200, "") if commit in commits else (404, "RevisionNotFound"))
             if status == 200 and not (commits[commit] / file).is_file():
-                status, code = 404, "EntryNotFound"
+                status, code = 404, "EntryNotFound" * (commit == OLD)  # The hub gives that code, and some mirrors none.
             content = (commits[commit] / file).read_bytes() if status == 200 else b""
             self.send_response(status)
             headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "Content-Length": len(content)}
