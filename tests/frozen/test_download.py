@@ -64,7 +64,6 @@ def test_a_model_is_fetched_by_name_finished_if_half_there_and_then_needs_no_net
     assert hub.asked and not any("/tree/" in path for path in hub.asked)
     Path(found.weights.path, "spiece.model").unlink()
     assert find_backbone("some/model").identity == found.identity
-    shutil.rmtree(Path(found.weights.path).parent.parent / ".no_exist")  # A mirror leaves no such notes.
     hub.asked.clear()
     assert find_backbone("some/model").identity == found.identity and not hub.asked
 
