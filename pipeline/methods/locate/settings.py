@@ -1,4 +1,4 @@
-"""The settings of `locate`. `benchmarks/trays.py --tune` chose the defaults, on no test photo."""
+"""The settings of `locate`. `benchmarks/trays.py --tune` compares them with others, on no test photo."""
 
 from typing import ClassVar
 
