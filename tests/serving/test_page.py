@@ -25,13 +25,12 @@ def test_it_works_by_keyboard_and_shows_labels_as_text(service, soup, page):
     requests, faults = [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
+    page.on("filechooser", lambda chooser: chooser.set_files(soup))  # Listening any later races with the key.
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.goto(str(service.base_url))
     page.get_by_text("Fish & <Chips>").wait_for()
     page.keyboard.press("Tab")
-    with page.expect_file_chooser() as chooser:
-        page.keyboard.press("Space")
-    chooser.value.set_files(soup)
+    page.keyboard.press("Space")
     assert page.locator("#guesses li").first.inner_text().split()[0] == "soup"
     assert page.locator("#correct").is_hidden()
 
