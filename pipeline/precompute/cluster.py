@@ -34,6 +34,10 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
+    # At their usual rates, the checks that feed dask's dashboard take a tenth of a core from the models.
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.tick.cycle": "10s",
+    "distributed.admin.system-monitor.interval": "10s",
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.large-graph-warning-threshold": "1GB",
 }
