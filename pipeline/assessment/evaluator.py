@@ -180,7 +180,7 @@ class Evaluator:
             if not (kept := list(saved_folds(self.model, training, saved))):
                 return None
             rows = np.concatenate([fold.photos.source.rows for fold in kept])
-            return rows, grade_trays(self.model, kept, self.classifier.items, self.menu.pins.values())
+            return rows, grade_trays(self.model, kept, self.classifier.items, self.menu.pins)
         if answers := self.run.tensors("answers"):
             log.warning(
                 "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -48,6 +48,15 @@ class Pin(NamedTuple):
 
     label: Label
     vector: str
+
+
+def without(
+    digests: Iterable[str], items: Sequence[MenuItem], pins: Mapping[str, Pin]
+) -> tuple[list[MenuItem], list[Pin]]:
+    """A menu as if some photos had never been added to it. A photo that is judged must not answer for itself."""
+    gone = set(digests)
+    kept = [replace(item, examples={d: v for d, v in item.examples.items() if d not in gone}) for item in items]
+    return kept, [pin for digest, pin in pins.items() if digest not in gone]
 
 
 def pinned_rows(manifest: Manifest) -> list[int]:

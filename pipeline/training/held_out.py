@@ -14,7 +14,7 @@ from pipeline.evaluation.calibration import Calibration, calibrate
 from pipeline.evaluation.graded import Graded
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import swept_auc
-from pipeline.menu.item import MenuItem, Pin
+from pipeline.menu.item import MenuItem, Pin, without
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.classifier import Classifier
@@ -123,10 +123,6 @@ def grade_folds(
         calibrated, scores = fit_calibration([f for f in folds if f is not fold] or folds, manifest), fold.scores
         if fold.model.names and calibrated.names and (named := fold.named(manifest)) is not None:
             scores = scores + calibrated.names.weight * named
-        asked = set(fold.photos.digests)  # A photo that was also added to a dish must not answer for itself.
-        own = [replace(i, examples={d: v for d, v in i.examples.items() if d not in asked}) for i in items]
-        classifier = Classifier(
-            replace(fold.model, calibrated=calibrated), own, [p for d, p in pins.items() if d not in asked]
-        )
+        classifier = Classifier(replace(fold.model, calibrated=calibrated), *without(fold.photos.digests, items, pins))
         parts.append(classifier.grade(fold.photos, None, transductive, scores))
     return Graded.join(parts)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import Metrics
 from pipeline.evaluation.trays import GradedTrays
 from pipeline.features.shards import ShardSource
-from pipeline.menu.item import MenuItem, Pin, trained_items
+from pipeline.menu.item import MenuItem, Pin, trained_items, without
 from pipeline.methods.base import Examples, Method
 from pipeline.methods.locate.settings import LocateSettings
 from pipeline.methods.scorer import Scorer
@@ -58,7 +58,7 @@ def finish_trays(
     if not folds:
         log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
         return dict(NO_METRICS), {}
-    return grade_trays(model, folds, items, ()).metrics(), {f"held_out.{name}": value for name, value in saved.items()}
+    return grade_trays(model, folds, items, {}).metrics(), {f"held_out.{name}": value for name, value in saved.items()}
 
 
 def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds: int) -> dict[str, Tensor]:
@@ -101,10 +101,11 @@ def calibration(folds: Sequence[Fold]) -> Calibration:
     )
 
 
-def grade_trays(model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], pins: Iterable[Pin]) -> GradedTrays:
+def grade_trays(model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], pins: Mapping[str, Pin]) -> GradedTrays:
     """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
     parts = []
     for fold in folds:
         own = Calibrated(plain=calibration([other for other in folds if other is not fold] or folds))
-        parts.append(Locator(replace(model, method=fold.method, calibrated=own), items, pins).grade(fold.photos))
+        fitted = replace(model, method=fold.method, calibrated=own)
+        parts.append(Locator(fitted, *without(fold.photos.digests, items, pins)).grade(fold.photos))
     return GradedTrays.join(parts)

@@ -17,12 +17,15 @@ from sklearn.metrics import f1_score
 from pipeline import api
 from pipeline.answers.prediction import Answers
 from pipeline.answers.regions import Found, find_portions
+from pipeline.assessment.evaluator import Evaluator
 from pipeline.data.images import load_image
 from pipeline.data.manifest import Label, Portion
 from pipeline.evaluation.calibration import calibrate_trays
 from pipeline.evaluation.trays import GradedTrays, Shown, map50
 from pipeline.methods.locate.mixture import Clues, Mixture, affine
+from pipeline.runs.run import Run
 from pipeline.serving.exported import Exported
+from pipeline.store.cache import Cache
 from tests import tiny
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS
@@ -89,6 +92,21 @@ def test_the_figures_come_from_fits_that_never_saw_the_photo(trays):
     assert trays.evaluate(run)["f1"] < 45 and len(found) == 60
     right = trays.evaluate(trays.run)
     assert right["cross_validated"] and min(right["f1"], right["whole"], right["map50"]) > 90
+
+
+def test_a_training_photo_that_is_added_to_the_menu_does_not_answer_for_itself(trays):
+    def answer():
+        rows, graded = Evaluator(Run.open(run), Cache(trays.cache)).graded("test")
+        return graded.answers.probabilities[rows.tolist().index(row)].tolist()
+
+    run = shutil.copytree(trays.run, "run")
+    manifest = Run.open(run).entries[0].manifest
+    row = max(range(len(manifest)), key=lambda row: len(manifest.shown(row)))
+    before, recognizer = answer(), api.Recognizer.load(run)
+    recognizer.add("rival", [manifest.images[row]])
+    recognizer.save()
+    assert "rival" in {item.name for item in recognizer.predict(manifest.images[row])[0].items}
+    assert answer() == pytest.approx([*before, 0], abs=1e-6)
 
 
 def test_an_export_answers_as_the_run_does(trays):
