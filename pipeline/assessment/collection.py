@@ -90,8 +90,7 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
         log.warning("%d photos are of dishes that the menu lacks: %s", count, some(strangers, 20))
     if skipped:
         log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
-    if learned := len(evaluator.learned.intersection(found.entry.digests)):
-        log.warning("The run has learned from %d of these photos, so the figures flatter it", learned)
+    evaluator.warn_if_learned(found.entry.digests)
     warn_if_turned_away(graded, given.menu.keep)
     unmatched = int((graded.truth < 0).sum()) if isinstance(graded, Graded) else 0
     counts = {"photos": len(found.entry.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}

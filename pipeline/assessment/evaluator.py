@@ -1,7 +1,7 @@
 """Measure a run on the photos that it was trained beside."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import cached_property
 from typing import Any, Literal
@@ -165,6 +165,10 @@ class Evaluator:
         """The digests of the photos that the run, or its menu, has learned from."""
         return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.pins.keys()
 
+    def warn_if_learned(self, digests: Iterable[str]) -> None:
+        if learned := len(self.learned.intersection(digests)):
+            log.warning("The run has learned from %d of these photos, so the figures flatter it", learned)
+
     @cached_property
     def classifier(self) -> Answerer:
         """For the run's menu as it stands."""
@@ -201,7 +205,9 @@ class Evaluator:
         """
         if not (found := self.graded(split)):
             return NO_METRICS | {"cross_validated": True}
-        graded, items = found[1], self.classifier.items
+        (rows, graded), items = found, self.classifier.items
+        if not self.cross_validated(split):
+            self.warn_if_learned(self.run.entries[0].digests[row] for row in rows)
         if self.cross_validated(split) or isinstance(graded, GradedTrays):
             result: Report = dict(graded.metrics([item.label for item in items]))
             result |= {"cross_validated": True} if self.cross_validated(split) else {}

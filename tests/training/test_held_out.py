@@ -89,6 +89,15 @@ def test_a_run_without_a_test_split_is_judged_with_its_menu_as_it_is(canteen):
     assert found["turned_away"]["others"] == 100
 
 
+def test_a_test_photo_that_was_added_to_the_menu_is_said_to_flatter_the_figures(plain, cli):
+    plain.precompute()
+    manifest = Run.open(run := plain.train("closed-form")).entries[0].manifest
+    assert "flatter" not in cli("evaluate", "--run", run)
+    row = manifest.rows("test")[0]
+    cli("menu", "add", manifest.spelling(manifest.labels[row]), manifest.images[row], "--run", run)
+    assert "learned from 1 of these photos" in cli("evaluate", "--run", run)
+
+
 def test_the_stored_answers_of_format_2_follow_the_menu_too(canteen, caplog):
     run = Run.open(canteen.train("best"))
     saved, tensors = run.tensors("held_out"), run._tensors
