@@ -6,9 +6,9 @@ from pathlib import Path
 from pipeline.errors import PipelineError
 from pipeline.export.folder import claim_folder, describe, live_graph, publish
 from pipeline.files import locked, write_bytes
-from pipeline.learning.state import PREVIOUS, STATE, State, find_run
+from pipeline.learning.state import PREVIOUS, STATE, State
 from pipeline.outputs import claim
-from pipeline.runs.last import note_last
+from pipeline.runs.last import note_last, run_with_identity
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,6 @@ def rollback(out: Path, runs: Path) -> None:
         publish(out, earlier, description)
         if live:
             write_bytes(out / PREVIOUS, live)
-        if run := find_run(runs, description.run):
+        if run := run_with_identity(runs, description.run):
             note_last(runs, run.name.rpartition("-")[0], run)
         log.info("%s holds the earlier model again, with %d dishes", out, len(description.labels))

@@ -40,7 +40,3 @@ def stamp(inputs: str, out: Path, run: Path, runs: Path) -> str:
     ]
     files = [out / GRAPH, out / DESCRIPTION, run / "run.json", *menus]
     return digest_value([inputs, [digest_file(path) for path in files if path.is_file()]])
-
-
-def find_run(runs: Path, identity: str) -> Path | None:
-    return next((path.parent for path in runs.glob(f"*/*-{identity[:10]}/run.json")), None)

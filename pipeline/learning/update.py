@@ -12,12 +12,12 @@ from pipeline.errors import some
 from pipeline.export.folder import describe, live_graph, publish
 from pipeline.export.write import menu_digest, prepare
 from pipeline.files import write_bytes
-from pipeline.learning.state import PREVIOUS, find_run
+from pipeline.learning.state import PREVIOUS
 from pipeline.menu.menu import Menu
 from pipeline.precompute.run import precompute
 from pipeline.recognition.takeover import take_over
 from pipeline.results import Learned
-from pipeline.runs.last import note_last
+from pipeline.runs.last import note_last, run_with_identity
 from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 from pipeline.training.train import Trainer
@@ -33,7 +33,7 @@ def update(
 ) -> Learned:
     graph, cache = live_graph(out), Cache(root)
     live = describe(graph) if graph else None
-    earlier = Run.open(folder) if live and (folder := find_run(runs, live.run)) else None
+    earlier = Run.open(folder) if live and (folder := run_with_identity(runs, live.run)) else None
     if live and not earlier:
         log.warning("The run behind %s is not in %s, so it cannot be compared, nor its menu carried over", out, runs)
     asked = merge(asked, {"data.renamed": Menu(earlier).renamed if earlier and asked["data"]["also"] else []})

@@ -1,4 +1,4 @@
-"""`runs/last.json`: the last run of each stage. Reading it needs no torch."""
+"""Find a run: by its identity, or as the last of its stage in `runs/last.json`. This needs no torch."""
 
 import json
 import logging
@@ -41,9 +41,16 @@ def last_run(runs: Path, stage: str | None = None) -> Path:
     return path
 
 
+def folder_name(stage: str, identity: str) -> str:
+    return f"{stage}-{identity[:10]}"
+
+
+def run_with_identity(runs: Path, identity: str) -> Path | None:
+    return next((path.parent for path in runs.glob(f"*/{folder_name('*', identity)}/run.json")), None)
+
+
 def other_of_stage(run: Path) -> Path | None:
     """The newest other run of its stage and dataset."""
-    others = (
-        path for path in run.parent.glob(f"{run.name.rpartition('-')[0]}-{'?' * 10}/run.json") if path.parent != run
-    )
+    alike = folder_name(run.name.rpartition("-")[0], "?" * len(run.name))
+    others = (path for path in run.parent.glob(f"{alike}/run.json") if path.parent != run)
     return newest.parent if (newest := max(others, key=os.path.getmtime, default=None)) else None

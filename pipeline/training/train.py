@@ -32,7 +32,7 @@ from pipeline.recognition.classifier import Classifier
 from pipeline.recognition.model import TEXTS, Model, make_contexts
 from pipeline.recognition.takeover import take_over
 from pipeline.runs.identity import resolved_sections, run_identity
-from pipeline.runs.last import last_runs, note_last, other_of_stage
+from pipeline.runs.last import folder_name, last_runs, note_last, other_of_stage
 from pipeline.runs.record import Calibrated, Record
 from pipeline.runs.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu
 from pipeline.store.cache import Cache
@@ -65,7 +65,7 @@ def train(
             "--set compute.resident_gb=0 to keep the features off it, or --set compute.device=cpu."
         ) from error
     if copy and copy.path.resolve() != run.path.resolve():
-        if copy.path.resolve().name == f"{copy.record.stage}-{copy.record.id[:10]}":
+        if copy.path.resolve().name == folder_name(copy.record.stage, copy.record.id):
             raise PipelineError(f"{out} is another run's own folder. Give --out a place for a copy.")
         if has_menu(copy.path) and not run.is_kin(copy):
             raise PipelineError(f"{out} holds the menu of a run on other photos. Give --out a new or empty folder.")
@@ -107,7 +107,7 @@ class Trainer:
             self.entries[spec.backbone].rows(self.cache, spec.extractor)
         parent = self.run(kind.parent) if kind.parent else None
         identity = run_identity(stage, method, self.config, self.cache, self.entries, parent)
-        folder = self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name) / f"{stage}-{identity[:10]}"
+        folder = self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name) / folder_name(stage, identity)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / LOCK):
             for checkpoint in folder.glob(CHECKPOINTS) if force else ():
