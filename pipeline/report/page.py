@@ -95,11 +95,12 @@ def _compare(
 ) -> tuple[list[Compared], dict[str, list[Line]]]:
     """Figures from different photos never stand side by side. Such a run is put to the same photos instead."""
     rows, curves, stages = [], defaultdict(list), Counter(run.record.stage for run in runs)
+    photos = _measured_on(focus)
     for place, (run, colour) in enumerate(zip(runs, cycle(COLOURS)), 1):
         label = run.record.stage + ("" if stages[run.record.stage] == 1 else f" {run.record.id[:6]}")
         evaluator = focus if run is focus.run else Evaluator(run, focus.cache)
         rows.append(row := Compared(label, run, colour, {}))
-        alike = _measured_on(evaluator) == _measured_on(focus)
+        alike = _measured_on(evaluator) == photos
         for world in worlds if alike else ():
             row.metrics[world] = (own := evaluator.in_world(world)).metrics(split := focus.fairest_split)
             if composed:
