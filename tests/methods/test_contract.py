@@ -73,7 +73,8 @@ def test_words_outside_the_vocabulary_can_be_added(project, stage):
 
 @every_stage
 def test_the_same_seed_gives_the_same_weights(project, stage, tmp_path):
-    first, second = (Run.open(project.train(stage, runs=runs)).tensors("method") for runs in (None, tmp_path / "runs"))
+    # Both folders start empty: a text that another run stored came from another batch, and can differ in its last bits.
+    first, second = (Run.open(project.train(stage, runs=tmp_path / runs)).tensors("method") for runs in ("one", "runs"))
     assert first and first.keys() == second.keys()
     for name, tensor in first.items():  # A GPU's sums vary in their last bits.
         np.testing.assert_allclose(second[name], tensor, atol=1e-3 * torch.cuda.is_available(), rtol=0, err_msg=name)
