@@ -110,10 +110,13 @@ def test_it_tries_every_cached_backbone_and_keeps_one_that_sees_what_the_first_c
     save_file(
         tensors | {"visual.conv1.weight": 0 * tensors["visual.conv1.weight"]}, blind / "open_clip_model.safetensors"
     )
+    plain.precompute({"backbone": blind})
+    assert cli("train", "--stage", "best", "--json")["val"]["top1"] < 40
+
     plain.precompute({"backbone": models / "vit"})
     plain.precompute({"backbone": blind})
     trained = cli("train", "--stage", "best", "--json")
-    assert trained["val"]["seen"] > 90 and trained["chosen"][f"class means, {models / 'vit'}"] > 0
+    assert trained["val"]["top1"] > 80 and trained["chosen"][f"class means, {models / 'vit'}"] > 0
     assert Recognizer.load(trained["run"]).predict(plain.photo())[0].top[0].object == "disc"
 
     plain.precompute({"backbone": models / "vit"})
