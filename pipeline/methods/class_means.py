@@ -10,6 +10,9 @@ from torch import Tensor
 from pipeline.config import Section
 from pipeline.methods.parts import Estimated
 
+ROUNDING = 1e-5
+"""Unit vectors that are this close differ only by rounding error."""
+
 
 class Ridges(Section):
     key: ClassVar[str] = "closed_form"
@@ -65,9 +68,10 @@ class ClassMeans(Estimated):
         return F.normalize(texts - self.text_centre, dim=-1)
 
     def whiten(self, vectors: Tensor) -> Tensor:
-        """Unit vectors [B, D] in the whitened space."""
+        """Unit vectors [B, D] in the whitened space. One at the centre has no direction, and gives zeros."""
         with torch.autocast(vectors.device.type, enabled=False):
-            return F.normalize((F.normalize(vectors.float(), dim=-1) - self.centre) @ self.whitening, dim=-1)
+            offsets = F.normalize(vectors.float(), dim=-1) - self.centre
+            return F.normalize(offsets @ self.whitening, dim=-1) * (offsets.norm(dim=-1, keepdim=True) > ROUNDING)
 
     def means(self, texts: Tensor, sums: Tensor, text_photos: float | Tensor) -> Tensor:
         """Unit means [P, D] in that space. The one that a text predicts counts as `text_photos` photos."""

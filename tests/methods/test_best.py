@@ -17,7 +17,7 @@ from pipeline.methods.best.ingredients.photos import Neighbours
 from pipeline.methods.best.ingredients.texts import Hubs, Words
 from pipeline.methods.best.rounds import HoldOut
 from pipeline.methods.best.stacking import ScoredPhotos, helps, stack
-from pipeline.methods.class_means import Ridges
+from pipeline.methods.class_means import ClassMeans, Ridges
 from pipeline.methods.scorer import Scorer
 from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
@@ -93,6 +93,13 @@ def test_learned_words_compose_to_a_pair_that_had_no_photo():
     assert not ingredient.attributes[2].any()
 
 
+def test_a_photo_within_rounding_error_of_the_centre_has_no_direction():
+    same, aside = torch.eye(8)[:2]
+    estimator = ClassMeans().fit(same.expand(6, -1), torch.arange(6) % 3, torch.eye(8)[2:5], Ridges())
+    whitened = estimator.whiten(torch.stack([same + 1e-7 * aside, same + 1e-3 * aside]))
+    assert whitened.norm(dim=1).tolist() == pytest.approx([0, 1])
+
+
 def test_stacking_recovers_known_weights_and_gives_noise_none():
     scores, unseen = torch.randn(6000, 6, 3, generator=torch.manual_seed(0)), torch.arange(6) > 2
     truth = torch.multinomial((scores @ torch.tensor([1.5, 0.5, 0.0])).softmax(1), 1)[:, 0]
@@ -116,7 +123,8 @@ def test_it_tries_every_cached_backbone_and_keeps_one_that_sees_what_the_first_c
     plain.precompute({"backbone": models / "vit"})
     plain.precompute({"backbone": blind})
     trained = cli("train", "--stage", "best", "--json")
-    assert trained["val"]["top1"] > 80 and trained["chosen"][f"class means, {models / 'vit'}"] > 0
+    assert trained["val"]["seen"] > 90 and trained["val"]["top1"] > 80
+    assert trained["chosen"][f"class means, {models / 'vit'}"] > 0
     assert Recognizer.load(trained["run"]).predict(plain.photo())[0].top[0].object == "disc"
 
     plain.precompute({"backbone": models / "vit"})
