@@ -1,6 +1,6 @@
 """Each row of a UT-Zappos table again, on the test photos whose product has no other colour in training.
 
-It reads the JSON that `pipeline experiment` wrote. A photo's name starts with its product's number.
+It reads the JSON that `pipeline experiment` wrote, or one run. A photo's name starts with its product's number.
 """
 
 import re
@@ -27,13 +27,19 @@ def both(run: str, cache: Path) -> list[float]:
     ]
 
 
+def rows(path: Path) -> dict[str, list[str]]:
+    if path.is_dir():
+        return {path.name: [str(path)]}
+    return {row.label: row.runs for row in MeasuredTable.model_validate_json(path.read_bytes()).rows}
+
+
 def main() -> None:
     parser = support.parser(__doc__)
-    parser.add_argument("table", type=Path)
+    parser.add_argument("table", type=Path, help="or a run")
     parser.add_argument("--cache", type=Path, default="cache")
     options, result = parser.parse_args(), {"": "closed AUC, the same without twins, % of seen test photos with one"}
-    for row in MeasuredTable.model_validate_json(options.table.read_bytes()).rows:
-        result[row.label] = np.mean([both(run, options.cache) for run in row.runs], 0).round(1).tolist()
+    for label, runs in rows(options.table).items():
+        result[label] = np.mean([both(run, options.cache) for run in runs], 0).round(1).tolist()
     support.show(result, options.json)
 
 
