@@ -85,7 +85,7 @@ def _decoding() -> Iterator[None]:
     except Unreadable:
         raise
     except ModuleNotFoundError as error:
-        raise Unreadable("HEIC, which needs `pip install pi-heif`") from error
+        raise Unreadable("HEIC, which needs `pip install pillow-heif`") from error
     except Exception as error:  # What a decoder raises depends on which byte is wrong.
         raise Unreadable(f"damaged image: {first_line(error)}") from error
 
@@ -118,7 +118,7 @@ def _open(content: bytes) -> Image.Image:
     if content.startswith(b"\xff\xd8"):
         return JpegImageFile(io.BytesIO(content))
     if content[4:8] == b"ftyp" and b"avi" not in content[8:32]:
-        from pi_heif import HeifImageFile
+        from pillow_heif import HeifImageFile
 
         return HeifImageFile(io.BytesIO(content))
     return Image.open(io.BytesIO(content), formats=FORMATS)
