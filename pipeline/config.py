@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from pipeline.errors import PipelineError, some
 
@@ -62,10 +62,15 @@ class Data(Section):
     class_columns: TwoWords | None = None
     layout: Literal["auto", "dishes", "compositions"] = "auto"
     also: list[str] = []
-    renamed: list[TwoWords] = []
     download: bool = False
     split: Literal["auto", "none"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, values: Any) -> Any:
+        """Stored datasets and runs may list the menu's names here. Their labels already follow that list."""
+        return {key: value for key, value in values.items() if key != "renamed"} if isinstance(values, dict) else values
 
 
 class Masks(Section):

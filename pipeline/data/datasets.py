@@ -1,7 +1,7 @@
 """Datasets by name or path. A named dataset is a module with `read` and the `SETTINGS` that suit it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
 from pipeline.data.layout import LABEL_FILES
 from pipeline.data.manifest import BadRows, Manifest, check_size
-from pipeline.data.own import read_own
+from pipeline.data.own import latest_words, read_own
 from pipeline.data.splitting import with_split
 from pipeline.errors import PipelineError
 from pipeline.project import in_project
@@ -69,8 +69,17 @@ def suggested(dataset: str | None, root: str | None = None) -> Settings:
     return merge(module.SETTINGS, depth)
 
 
-def read_dataset(config: Config, cache: Path, strict: bool = True, prints: Fingerprints | None = None) -> Manifest:
-    """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error."""
+def read_dataset(
+    config: Config,
+    cache: Path,
+    strict: bool = True,
+    prints: Fingerprints | None = None,
+    settle: Callable[[Manifest], Manifest] | None = None,
+) -> Manifest:
+    """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error.
+
+    `settle` may change or drop corrections, before they overrule anything.
+    """
     if not config.dataset:
         raise PipelineError(f"Name a dataset with --dataset: {', '.join(NAMED)}, a label table or a folder.")
     path, prints = Path(config.dataset), Fingerprints(cache) if prints is None else prints
@@ -84,7 +93,11 @@ def read_dataset(config: Config, cache: Path, strict: bool = True, prints: Finge
     elif path.is_dir() and benchmark.split_name(path):
         manifest = benchmark.read_folder(path.name, path)
     else:
-        manifest = read_own(path, config.data, prints)
+        manifest = read_own(path, config.data)
+    if manifest.corrected:
+        prints.refresh(manifest.images)
+        manifest = settle(manifest) if settle else manifest
+        manifest = latest_words(manifest, [prints[image].digest for image in manifest.images])
     check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind in ("bad-row", "bad-box")]):
         raise BadRows(bad)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.data.corrections import dish_of
 from pipeline.data.listing import Listing, Row
 from pipeline.data.manifest import Problem
 from pipeline.data.splitting import split_named
@@ -25,8 +24,6 @@ Levels = tuple[str, ...]
 def read_folders(root: Path, images: Sequence[str], layout: str) -> Listing:
     """`layout` is the setting `data.layout`."""
     folders = {image: Path(image).relative_to(root).parts[:-1] for image in images}
-    if all(len(levels) == 1 and dish_of(image) for image, levels in folders.items()):
-        return Listing("corrections", [Row(i, ("", "", dish_of(i) or ""), corrected=True) for i in images])
     splits, skipped = _splits(set(folders.values())), set[str]()
     placed = {levels: rest for levels, (_, rest) in splits.items()}
     labels = _labelling_levels(placed, layout, skipped)

@@ -22,6 +22,8 @@ class Row(NamedTuple):
     line: int = 0
     box: Box | None = None
     corrected: bool = False
+    time: float = 0.0
+    """When a correction was made."""
 
 
 @dataclass

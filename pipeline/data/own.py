@@ -3,17 +3,17 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Data
 from pipeline.data.class_names import find_class_names, is_number, read_class_names
-from pipeline.data.corrections import dish_of
+from pipeline.data.corrections import RECORD, holds_stored_photos, read_corrections
 from pipeline.data.dishes import read_compositions
-from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
 from pipeline.data.labels import labelled
-from pipeline.data.layout import read_layout
+from pipeline.data.layout import LABEL_FILES, read_layout
 from pipeline.data.listing import NOTHING, Listing, Row
 from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
 from pipeline.errors import PipelineError, some
@@ -26,12 +26,16 @@ SEVERAL_FROM = 0.1
 """If this share of a table's photos have rows of different dishes, they are trays. Fewer are taken for mistakes."""
 
 
-def read_own(path: Path, data: Data, prints: Fingerprints) -> Manifest:
-    """`data.also` names more photos. Where they hold a photo again, the later label corrects the earlier."""
+def read_own(path: Path, data: Data) -> Manifest:
+    """The photos of `data.also` follow as corrections, the latest last. `latest_words` drops what they overrule."""
     listing = _read(path, data)
     table = str(*listing.tables) if len(listing.tables) == 1 and not data.also and listing.rows[0].line else None
-    for other in (Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)):
-        _correct(listing, _read(other, Data()), data.renamed, prints)
+    for later in _read_later([Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)]):
+        again = {row.image for row in later.rows}
+        listing.rows = [row for row in listing.rows if row.image not in again]
+        listing.rows += [row._replace(corrected=True) for row in later.rows]
+        listing.problems += later.problems
+        listing.layout, listing.several = f"{listing.layout}\n{later.layout}", listing.several or later.several
     manifest = labelled(path.stem if path.is_file() else path.name, listing, table)
     manifest = replace(manifest, groups=_usable_groups(manifest))
     if any(row.split for row in listing.rows) or data.split == "none" or manifest.portions:
@@ -41,9 +45,41 @@ def read_own(path: Path, data: Data, prints: Fingerprints) -> Manifest:
     return replace(manifest, draw=Draw(os.path.abspath(base))) if composed else manifest
 
 
+def latest_words(manifest: Manifest, digests: Sequence[str]) -> Manifest:
+    """Without the rows whose photo a later correction holds again."""
+    last = {digests[row]: row for row, corrected in enumerate(manifest.corrected or ()) if corrected and digests[row]}
+    kept = [row for row, digest in enumerate(digests) if last.get(digest, row) == row]
+    if len(kept) == len(manifest):
+        return manifest
+    overruled = [manifest.images[row] for row in sorted(set(range(len(manifest))) - set(kept))]
+    message = f"{len(overruled)} photos are given again, and the later label counts: {some(overruled, 3)}."
+    return manifest.keep(kept).noting(Problem("corrected", message, note=True))
+
+
+def _read_later(paths: Sequence[Path]) -> list[Listing]:
+    """In the order given, but the service's folders last and as one, so that their times decide among them."""
+    stored = [path for path in paths if _is_services(path)]
+    listings = [_read(path, Data()) for path in paths if path not in stored]
+    if stored:
+        parts = [_read(path, Data()) for path in stored]
+        rows = sorted((row for part in parts for row in part.rows), key=lambda row: row.time)
+        problems = [problem for part in parts for problem in part.problems]
+        layout, several = "\n".join(part.layout for part in parts), any(part.several for part in parts)
+        listings.append(Listing(layout, rows, problems, several=several))
+    return listings
+
+
+def _is_services(path: Path) -> bool:
+    """Whether it is a folder that the service has written to. One without a record must have no other labels."""
+    return (path / RECORD).is_file() or (holds_stored_photos(path) and not list_images(path, LABEL_FILES))
+
+
 def _read(path: Path, data: Data) -> Listing:
     if not (path.is_dir() or path.is_file()):
         raise PipelineError(f"The dataset {path} is not a file or a folder.")
+    if _is_services(path):
+        _check_names(listing := read_corrections(path))
+        return listing
     listing, tables = read_layout(path, data)
     read_from, folder = list(listing.tables), path.parent if path.is_file() else path
     _leave_out_unlabelled(listing)
@@ -128,34 +164,6 @@ def _check_names(listing: Listing) -> None:
             )
             listing.problems.append(Problem("bad-row", f"{where} {fault or f'has a name that is not UTF-8. {advice}'}"))
     listing.rows = [row for row in listing.rows if row.written not in faults and not NOT_UTF_8.search(row.image)]
-
-
-def _correct(listing: Listing, later: Listing, renamed: list[list[str]], prints: Fingerprints) -> None:
-    """`renamed` pairs what the menu calls a dish with what the earlier photos do."""
-    prints.refresh(row.image for row in (*listing.rows, *later.rows))
-    again, earlier = (
-        {prints[row.image].digest for row in later.rows} - {""},
-        {spelling_key(new): old for new, old in renamed},
-    )
-    if overruled := [row.image for row in listing.rows if prints[row.image].digest in again]:
-        later.note(
-            "corrected", f"{len(overruled)} photos are given again, and the later label counts: {some(overruled, 3)}."
-        )
-    # The service stores a tray once in the folder of each of its dishes.
-    first: dict[str, str] = {}
-    later.rows = [
-        row._replace(image=first.setdefault(Path(row.image).name, row.image)) if dish_of(row.image) else row
-        for row in later.rows
-    ]
-    later.several |= len(first) < sum(bool(dish_of(row.image)) for row in later.rows)
-    listing.rows = [row for row in listing.rows if prints[row.image].digest not in again] + [
-        row._replace(
-            written=(*row.written[:2], earlier.get(spelling_key(row.written[2]), row.written[2])), corrected=True
-        )
-        for row in later.rows
-    ]
-    listing.problems += later.problems
-    listing.layout, listing.several = f"{listing.layout}\n{later.layout}", listing.several or later.several
 
 
 def _usable_groups(manifest: Manifest) -> list[str] | None:

@@ -6,14 +6,12 @@ from pathlib import Path
 from pipeline.assessment.collection import answer, warn_if_turned_away
 from pipeline.assessment.comparison import compare_on, in_words, their_figure
 from pipeline.assessment.evaluator import Evaluator
-from pipeline.config import Settings, merge
-from pipeline.data.corrections import dish_of
+from pipeline.config import Settings
 from pipeline.errors import some
 from pipeline.export.folder import describe, live_graph, publish
 from pipeline.export.write import menu_digest, prepare
 from pipeline.files import write_bytes
 from pipeline.learning.state import PREVIOUS
-from pipeline.menu.menu import Menu
 from pipeline.precompute.run import precompute
 from pipeline.recognition.takeover import take_over
 from pipeline.results import Learned
@@ -36,7 +34,6 @@ def update(
     earlier = Run.open(folder) if live and (folder := run_with_identity(runs, live.run)) else None
     if live and not earlier:
         log.warning("The run behind %s is not in %s, so it cannot be compared, nor its menu carried over", out, runs)
-    asked = merge(asked, {"data.renamed": Menu(earlier).renamed if earlier and asked["data"]["also"] else []})
     encoded = precompute(asked, root).encoded
     with cache.reading():
         trainer = Trainer(cache, runs, asked)
@@ -103,6 +100,6 @@ def _say_what_changed(new: Evaluator, old: Evaluator) -> None:
         if names := [item.name for item in one.menu if not other.menu.lookup(item.name)]:
             log.info("%s: %s", title, some(names, 20))
     # Corrections are photos that it got wrong, so they say nothing of how many it turns away.
-    photos = enumerate(zip(new.run.entries[0].digests, new.manifest.images))
-    if rows := [row for row, (digest, image) in photos if digest not in then and not dish_of(image)]:
+    photos = enumerate(zip(new.run.entries[0].digests, new.manifest.corrected or [False] * len(new.manifest)))
+    if rows := [row for row, (digest, corrected) in photos if digest not in then and not corrected]:
         warn_if_turned_away(answer(old, new.manifest.keep(rows)).graded, old.run.config.menu.keep)

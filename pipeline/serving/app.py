@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -19,20 +20,21 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
 from pipeline.answers.prediction import Dish, Prediction
+from pipeline.data.corrections import Correction
 from pipeline.data.images import TooLarge, Unreadable
-from pipeline.errors import PipelineError, Unwritable
+from pipeline.errors import Damaged, PipelineError, Unwritable
 from pipeline.serving.corrections import Corrections
 from pipeline.serving.gate import Gate, Limits, refusal
 from pipeline.serving.live import LiveExport
 from pipeline.version import VERSION
 
 T = TypeVar("T")
-LOOK_EVERY = 0.5
+LOOK_EVERY, LONGEST_PAGE, LARGEST_ID = 0.5, 1000, 2**62
 ERRORS = {
     400: "The file is no readable image, or the form is malformed",
     401: "The service has a key, and the request lacks it",
     403: "A page on another site sent it, and --allow-origin does not name that site",
-    404: "The service was started without --corrections",
+    404: "The service was started without --corrections, or has no such correction",
     408: "The upload stalled, or took too long",
     413: "The upload or the photo is past a limit",
     422: "A form field is missing, repeated or wrong",
@@ -57,7 +59,13 @@ class Health(BaseModel):
 
 
 class Stored(BaseModel):
+    id: int
     dishes: list[str]
+    time: datetime
+
+    @classmethod
+    def of(cls, correction: Correction) -> "Stored":
+        return cls(id=correction.id, dishes=correction.dishes, time=datetime.fromtimestamp(correction.time, UTC))
 
 
 def _page() -> tuple[str, str]:
@@ -122,8 +130,16 @@ def create_app(
             raise HTTPException(
                 413 if isinstance(fault, TooLarge) else 400, f"The photo cannot be used: {fault}."
             ) from fault
-        except PipelineError as error:
-            raise HTTPException(507 if isinstance(error, Unwritable) else 422, str(error)) from error
+
+    def stored() -> Corrections:
+        if not store:
+            raise HTTPException(404, "The service was started without --corrections, so it stores nothing.")
+        return store
+
+    def refuse_other_sites(request: Request) -> None:
+        foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if foreign and not {"*", request.headers.get("origin")} & set(origins):
+            raise HTTPException(403, f"{ERRORS[403]}.")
 
     # FastAPI's own pages for the description load their scripts from elsewhere, so only the JSON is served.
     app = FastAPI(
@@ -143,8 +159,14 @@ def create_app(
     async def refuse(_: Request, error: AnyHTTPException) -> Response:
         return refusal(error.status_code, error.detail)
 
+    @app.exception_handler(PipelineError)
+    async def decline(_: Request, error: PipelineError) -> Response:
+        return refusal(507 if isinstance(error, Unwritable | Damaged) else 422, str(error))
+
     @app.exception_handler(RequestValidationError)
-    async def explain(_: Request, error: RequestValidationError) -> Response:
+    async def explain(request: Request, error: RequestValidationError) -> Response:
+        if request.method != "POST":
+            return refusal(422, f"'before' is the id of a correction, and 'limit' is from 1 to {LONGEST_PAGE}.")
         return refusal(
             422, "Send one image file in the form field 'photo', and names as text. 'top' must be 1 or more."
         )
@@ -185,17 +207,26 @@ def create_app(
         photo: UploadFile,
         dish: Annotated[Sequence[str], Form(description="A name, or off-menu. For a tray, repeat the field")] = (),
     ) -> Stored:
-        foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if foreign and not {"*", request.headers.get("origin")} & set(origins):
-            raise HTTPException(403, f"{ERRORS[403]}.")
+        refuse_other_sites(request)
 
         def keep(content: bytes) -> Stored:
-            if not store:
-                raise HTTPException(404, f"{ERRORS[404]}, so it stores nothing.")
-            dishes = live.corrected(dish)
-            store.store(content, live.read(content).format, dishes)
-            return Stored(dishes=dishes)
+            corrections, dishes = stored(), live.corrected(dish)
+            return Stored.of(corrections.store(content, live.read(content).format, dishes))
 
         return await with_photo(request, photo, keep)
+
+    @app.get("/corrections", summary="The corrections, the latest first", **_guarded(401, 404, 422, 507))
+    def listed(
+        limit: Annotated[int, Query(ge=1, le=LONGEST_PAGE)] = 100,
+        before: Annotated[int, Query(ge=0, le=LARGEST_ID, description="The last id of the page before")] = LARGEST_ID,
+    ) -> list[Stored]:
+        return list(map(Stored.of, stored().latest(limit, before)))
+
+    @app.delete("/corrections/{id}", summary="Take a correction back", **_guarded(401, 403, 404, 507))
+    def take_back(request: Request, id: str) -> Stored:
+        refuse_other_sites(request)
+        if not (correction := re.fullmatch(r"[0-9]{1,18}", id) and stored().take_back(int(id))):
+            raise HTTPException(404, "No correction has this id. GET /corrections lists them.")
+        return Stored.of(correction)
 
     return app

@@ -70,11 +70,13 @@ class LiveExport:
         return answers.prediction(0, name, [about.dishes[place] for place in places] or about.dishes, photo.size)
 
     def corrected(self, names: Sequence[str]) -> list[str]:
-        """The dishes of a correction, as the menu spells those that it has."""
+        """The dishes of a correction, as the menu spells those that it has. On a tray, a repeat is a second portion."""
         about = self.exported.description
         known = {key: about.labels[place] for key, place in about.places.items()} | {spelling_key(OFF_MENU): OFF_MENU}
-        dishes = list({spelling_key(name): known.get(spelling_key(name), as_spelt(name)) for name in names}.values())
-        if not 0 < len(dishes) <= (MOST_ON_A_TRAY if about.trays and OFF_MENU not in dishes else 1):
+        spelt = {spelling_key(name): known.get(spelling_key(name), as_spelt(name)) for name in names}
+        portions = about.trays and OFF_MENU not in spelt.values()
+        dishes = [spelt[spelling_key(name)] for name in names] if portions else list(spelt.values())
+        if not 0 < len(dishes) <= (MOST_ON_A_TRAY if portions else 1):
             many = f", or up to {MOST_ON_A_TRAY} times for the dishes of a tray" * about.trays
             raise PipelineError(f"Give the form field 'dish' once, with a name or with {OFF_MENU}{many}.")
         return dishes

@@ -15,7 +15,6 @@ import pytest
 from PIL import Image
 
 from pipeline import api
-from pipeline.data.corrections import dish_of
 from tests import tiny
 from tests.precompute.test_survival import wait_for
 
@@ -147,27 +146,6 @@ def test_trays_get_items(serving, trays):
     assert len(found) == 2 and [(each["name"], each["box"]) for each in one] == [
         ("红烧肉", pytest.approx([32, 24, 64, 48], abs=6))
     ]
-
-
-def correct(client, photo, dish, **options):
-    return client.post("/corrections", files={"photo": photo.read_bytes()}, data={"dish": dish}, **options)
-
-
-def test_corrections_are_stored_under_names_that_stay_names(serving, service, soup, cli):
-    assert correct(service, soup, "soup").status_code == 404
-    with serving("--corrections", "fixed", "--corrections-bytes", "9000") as client:
-        for dish in ("../../up", "/etc/x", ".hidden", "a\\b: 50%", "SOUP", "Off Menu"):
-            (said,), (path,) = (
-                correct(client, soup, dish).json()["dishes"],
-                (p for p in Path().rglob("*") if p.is_file()),
-            )
-            assert path.parent.parent == Path("fixed") and path.read_bytes() == soup.read_bytes()
-            assert dish_of(str(path)) == said == {"SOUP": "soup", "Off Menu": "off-menu"}.get(dish, dish)
-        assert {correct(client, soup, dish).status_code for dish in ("", "..", "x" * 300, ["a", "b"])} == {422}
-        assert correct(client, Path(__file__), "soup").status_code == 400
-        assert correct(client, soup, "soup", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
-        assert correct(client, soup.with_name("1.png"), "soup").status_code == 507
-        assert [p for p in Path().rglob("*") if p.is_file()] == [path]
 
 
 def test_only_the_named_origins_may_call_it(serving, service, soup):

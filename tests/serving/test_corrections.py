@@ -1,0 +1,150 @@
+"""The record of corrections, through the service and on its own."""
+
+import os
+import shutil
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from pipeline import api
+from pipeline.data.corrections import RECORD, dish_name, file_name, read_corrections
+from pipeline.errors import PipelineError, Unwritable
+from pipeline.serving import corrections
+from pipeline.serving.corrections import Corrections
+from tests import tiny
+
+FOLDER, ALL = Path("fixed"), 2**62
+
+
+def correct(client, photo, dish, **options):
+    return client.post("/corrections", files={"photo": photo.read_bytes()}, data={"dish": dish}, **options)
+
+
+def stored():
+    return sorted(path for path in Path().rglob("*") if path.is_file() and path.name != RECORD)
+
+
+def learned():
+    return [row.written[2] for row in sorted(read_corrections(FOLDER).rows, key=lambda row: row.time)]
+
+
+def test_corrections_are_stored_under_names_that_stay_names(serving, service, soup, cli):
+    assert {reply.status_code for reply in (correct(service, soup, "soup"), service.get("/corrections"))} == {404}
+    with serving("--corrections", "fixed", "--corrections-bytes", "9000") as client:
+        for dish in ("../../up", "/etc/x", ".hidden", "a\\b: 50%", "SOUP", "Off Menu"):
+            (said,), (path,) = correct(client, soup, dish).json()["dishes"], stored()
+            assert path.parent.parent == FOLDER and path.read_bytes() == soup.read_bytes()
+            assert dish_name(path.parent.name) == said == {"SOUP": "soup", "Off Menu": "off-menu"}.get(dish, dish)
+        assert {correct(client, soup, dish).status_code for dish in ("", "..", "x" * 300, ["a", "b"])} == {422}
+        assert correct(client, Path(__file__), "soup").status_code == 400
+        assert correct(client, soup, "soup", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+        assert correct(client, soup.with_name("1.png"), "soup").status_code == 507
+        assert stored() == [path]
+
+
+def test_they_are_listed_a_page_at_a_time_and_can_be_taken_back(serving, soup, cli):
+    with serving("--corrections", "fixed", PIPELINE_API_KEY="k") as client:
+        assert {client.get("/corrections").status_code, client.delete("/corrections/1").status_code} == {401}
+        client.headers["X-API-Key"] = "k"
+        photos = [soup, soup.with_name("1.png"), soup]
+        first, second, third = (correct(client, *both).json() for both in zip(photos, ["soup", "tofu", "Pho Bò"]))
+        assert client.get("/corrections").json() == [third, second, first]
+        assert abs((datetime.now(UTC) - datetime.fromisoformat(third["time"])).total_seconds()) < 60
+        assert client.get("/corrections?limit=2").json() == [third, second]
+        assert client.get(f"/corrections?limit=2&before={second['id']}").json() == [first]
+        assert client.get("/corrections?limit=0").status_code == 422
+        assert learned() == ["tofu", "Pho Bò"]
+
+        assert client.delete(f"/corrections/{third['id']}", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+        assert client.delete(f"/corrections/{third['id']}").json() == third
+        assert learned() == ["soup", "tofu"]
+        assert {client.delete(f"/corrections/{id_}").status_code for id_ in (third["id"], "x", "9" * 30)} == {404}
+        for correction in (first, second):
+            client.delete(f"/corrections/{correction['id']}")
+        assert client.get("/corrections").json() == stored() == []
+
+
+def test_a_repeated_dish_on_a_tray_is_a_second_portion(serving, trays):
+    api.export(trays.run, "out", cache=trays.cache)
+    photo = tiny.draw_tray(Path("a.png"), ["Pho Bò", "Pho Bò", None, "红烧肉"])
+    with serving("--corrections", "fixed", export=Path("out").absolute()) as client:
+        dishes = correct(client, photo, ["pho bò", "红烧肉", "Pho Bò"]).json()["dishes"]
+    assert dishes == learned() == ["Pho Bò", "红烧肉", "Pho Bò"] and read_corrections(FOLDER).several
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Corrections(FOLDER, 10**6)
+
+
+def test_taking_back_an_overruled_correction_leaves_the_later_one(store):
+    first, second = (store.store(b"photo", "JPEG", [dish]) for dish in ("soup", "stew"))
+    assert store.take_back(first.id) == first and learned() == ["stew"]
+    assert store.take_back(second.id) == second and stored() == []
+    assert store.store(b"photo", "JPEG", ["soup"]).id > second.id
+
+
+def test_the_order_holds_when_the_clock_is_set_back(store, monkeypatch):
+    store.store(b"one", "JPEG", ["soup"])
+    monkeypatch.setattr(corrections.time, "time", lambda: 5.0)
+    store.store(b"two", "JPEG", ["pho"])
+    assert learned() == ["soup", "pho"]
+
+
+@pytest.mark.parametrize("step, expected", [("write_files", "soup"), ("unlink", "stew")])
+def test_a_kill_leaves_one_correction_or_the_other(store, monkeypatch, step, expected):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    store.store(b"photo", "JPEG", ["soup"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        unlink = Path.unlink
+        if step == "unlink":
+            patch.setattr(Path, step, lambda path: die() if path.suffix == ".jpg" else unlink(path))
+        else:
+            patch.setattr(corrections, step, die)
+        store.store(b"photo", "JPEG", ["stew"])
+    assert learned() == [expected]
+
+
+def test_the_folders_have_the_last_word(store):
+    for content, dish in ((b"one", "a/b"), (b"two", "tofu"), (b"three", "gone")):
+        store.store(content, "JPEG", [dish])
+    (FOLDER / "tofu").rename(FOLDER / "bean curd")
+    shutil.rmtree(FOLDER / "gone")
+    for dish in ("a%2Fb/day 1", "100%beef", "unlabeled"):
+        tiny.draw(FOLDER / dish / "by hand.png")
+    assert sorted(learned()) == ["100%beef", "a/b", "a/b", "bean curd", "unlabeled"]
+    assert len(store.latest(9, ALL)) == 2
+
+
+def test_photos_from_before_the_record_are_entered_in_their_order(store):
+    for age, dish in enumerate(["soup", "a%2Fb"]):
+        (path := FOLDER / dish / file_name(dish.encode(), "jpg")).parent.mkdir()
+        path.write_bytes(dish.encode())
+        os.utime(path, (0, 1000 - age))
+    found = Corrections(FOLDER, 10**6).latest(9, ALL)
+    assert [(each.dishes, each.time) for each in found] == [(["soup"], 1000), (["a/b"], 999)]
+
+
+def test_there_is_room_again_once_photos_are_moved_away(store):
+    store.most_bytes = 2 * corrections.LEAST_BYTES
+    for content in (b"one", b"two", b"two"):
+        store.store(content, "JPEG", ["soup"])
+    with pytest.raises(Unwritable, match="at its cap"):
+        store.store(b"three", "JPEG", ["soup"])
+    FOLDER.rename("away")
+    store.store(b"three", "JPEG", ["soup"])
+    assert learned() == ["soup"]
+
+
+def test_a_record_that_is_damaged_or_newer_is_refused(store):
+    sqlite3.connect(FOLDER / RECORD).execute("PRAGMA user_version = 2")
+    with pytest.raises(PipelineError, match="newer release"):
+        read_corrections(FOLDER)
+    (FOLDER / RECORD).write_bytes(b"x" * 200)
+    with pytest.raises(PipelineError, match="is damaged"):
+        read_corrections(FOLDER)
