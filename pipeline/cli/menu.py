@@ -59,6 +59,15 @@ def off_menu(photos: tuple[str, ...], **given: Any) -> None:
 
 
 @menu.command()
+@click.argument("photos", metavar="[PHOTO]...", nargs=-1)
+@click.option("--dish", help="All the photos that this dish, or off-menu, was given.")
+@options
+def withdraw(photos: tuple[str, ...], dish: str | None, **given: Any) -> None:
+    """Take back photos that `add` or `off-menu` was given."""
+    _change(given, lambda recognizer: recognizer.withdraw(photos, dish=dish))
+
+
+@menu.command()
 @click.argument("name")
 @options
 def remove(name: str, **given: Any) -> None:

@@ -1,6 +1,7 @@
 """The dishes that a run chooses among: those that it was trained on, and the changes made since."""
 
 import difflib
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.data.manifest import MAX_LABEL, OFF_MENU, Label, as_spelt, spelling_key, tidy
+from pipeline.data.manifest import MAX_LABEL, NO_DISH, OFF_MENU, Label, as_spelt, spelling_key, tidy
 from pipeline.digests import digest_value
 from pipeline.errors import Damaged, PipelineError, some
 from pipeline.files import link_or_copy, locked, write_bytes
@@ -23,7 +24,7 @@ from pipeline.store.journal import Journal
 class Change(BaseModel, frozen=True):
     """One entry of the menu's journal."""
 
-    action: Literal["add", "remove", "rename", "off-menu"]
+    action: Literal["add", "remove", "rename", "off-menu", "withdraw"]
     label: Label
     name: str = ""
     id: str = ""
@@ -37,12 +38,15 @@ class Change(BaseModel, frozen=True):
     """A digest of the weights that made those vectors."""
     waiting: bool = False
     """It came from an earlier run and does not fit this one. It is kept, since it may fit a later one."""
+    time: float = 0.0
+    """When it was made. Formats 1 and 2 do not say."""
 
 
 class Menu:
     """Changes stay in memory until `save`. Neither making one nor saving it takes longer as the menu grows."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, changes: int | None = None) -> None:
+        """With `changes`, the menu as it was after that many. That is only for reading."""
         self._run, self._journal = run, Journal(run.path / MENU)
         self.backbones = digest_value([backbone.weights.digest for backbone in run.record.backbones])
         first = read_additions(run.path, run.record.backbones[0].weights.digest)
@@ -50,6 +54,7 @@ class Menu:
             Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors)))
             for label, vectors in first.items()
         ] + self._read()
+        self._saved = self._saved[:changes]
         self._photos: dict[str, bytes | Path] = {}
         self._replay()
 
@@ -64,7 +69,11 @@ class Menu:
         self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
         self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
         self._unsaved: list[Change] = []
-        self.pins = trained_pins(self._run.entries[0], map(np.asarray, self._run.tensors("pins").get("vectors", ())))
+        vectors = map(np.asarray, self._run.tensors("pins").get("vectors", ()))
+        self._trained_pins = trained_pins(self._run.entries[0], vectors)
+        self.pins = dict(self._trained_pins)
+        self.given: dict[str, Change] = {}
+        """For each photo that was given to the menu, by its digest, the latest change that names it."""
         for change in self._saved:
             self._apply(change)
 
@@ -74,20 +83,22 @@ class Menu:
     @property
     def history(self) -> list[Change]:
         """Every change, oldest first, each with an id that it keeps from run to run."""
-        return [
-            change if change.id else change.model_copy(update={"id": digest_value([place, change.model_dump()])})
-            for place, change in enumerate([*self._saved, *self._unsaved])
-        ]
-
-    @property
-    def renamed(self) -> list[list[str]]:
-        """Each name that a trained dish has been given, with what its dataset calls it."""
-        given = ((c.name, c.label) for c in self.history if c.action != "remove" and c.label in self._trained)
-        names = {name: label for name, label in given if (self.lookup(name) or self._trained[label]).label == label}
-        return [[name, self._trained[label].name] for name, label in names.items() if name != self._trained[label].name]
+        changes = [*self._saved, *self._unsaved]
+        return [change if change.id else _with_id(change, place) for place, change in enumerate(changes)]
 
     def last_name(self, label: Label) -> str:
         return item.name if (item := self.items.get(label) or self._removed.get(label)) else ""
+
+    def first_name(self, label: Label) -> str:
+        """What a dish was called before any change."""
+        added = (change.name for change in self.history if change.label == label and change.action == "add")
+        return self._trained[label].name if label in self._trained else next(added, str(label))
+
+    def once_called(self, name: str) -> Label | None:
+        """The last dish that had a name, even if it has since been renamed or removed."""
+        named = (change for change in reversed(self.history) if not change.waiting and self.knows(change.label))
+        found = (change.label for change in named if spelling_key(change.name) == spelling_key(name))
+        return next(found, None) or self._trained_by_name.get(spelling_key(name))
 
     def knows(self, label: Label) -> bool:
         return label in self.items or label in self._removed
@@ -144,8 +155,21 @@ class Menu:
             raise PipelineError(f"A name needs some letters, and at most {MAX_LABEL} characters.")
         self.make(Change(action="rename", label=item.label, name=as_spelt(new)))
 
+    def withdraw(self, digests: Iterable[str]) -> None:
+        """Take back photos that were given to a dish, or as not ours."""
+        self.make(Change(action="withdraw", label=NO_DISH, photos=list(digests)))
+
+    def given_to(self, name: str) -> list[str]:
+        """The digests of the photos that were given to a dish, or to `off-menu`."""
+        label = NO_DISH if spelling_key(name) == spelling_key(OFF_MENU) else self.find([name])[0].label
+        return [digest for digest, change in self.given.items() if change.label == label]
+
     def save(self) -> None:
         """Append this menu's changes to the run's, checking each against what others have saved meanwhile."""
+        if not self._run.path.is_dir():
+            raise PipelineError(
+                f"{self._run.path} is gone, so nothing was saved. Load the model again, and change that."
+            )
         conflicts = []
         with locked(self._run.path / LOCK):
             if others := self._read():
@@ -194,19 +218,38 @@ class Menu:
         own = {
             "label": label,
             "id": change.id or uuid.uuid4().hex,
-            "backbones": self.backbones * bool(change.examples or change.texts),
+            "time": change.time if change.id else time.time(),
+            "backbones": self.backbones if change.examples or change.texts else "",
         }
         self._apply(change := change.model_copy(update=own))
         return self._unsaved.append(change)
 
     def _apply(self, change: Change) -> None:
-        label, item = change.label, self.items.get(change.label)
-        for digest, vector in zip(change.photos, change.examples) if not change.waiting else ():
-            self.pins[digest] = Pin(label, vector)
-        if change.waiting or change.action == "off-menu":
+        if change.waiting:
             return
-        if item:
-            self._by_name.pop(spelling_key(item.name), None)
+        for digest in change.photos:
+            self._forget_photo(digest)
+        for digest, vector in zip(change.photos, change.examples):
+            self.pins[digest], self.given[digest] = Pin(change.label, vector), change
+        if change.action in ("add", "remove", "rename"):
+            self._apply_to_dish(change)
+
+    def _forget_photo(self, digest: str) -> None:
+        """Undo what earlier changes said of a photo."""
+        if not (change := self.given.pop(digest, None)):
+            return
+        del self.pins[digest]
+        if digest in self._trained_pins:
+            self.pins[digest] = self._trained_pins[digest]
+        for dishes in (self.items, self._removed):
+            if item := dishes.get(change.label):
+                examples = {other: vector for other, vector in item.examples.items() if other != digest}
+                dishes[change.label] = replace(item, examples=examples)
+
+    def _apply_to_dish(self, change: Change) -> None:
+        label, item = change.label, self.items.get(change.label)
+        if item and self._by_name.get(spelling_key(item.name)) == label:
+            del self._by_name[spelling_key(item.name)]
         if change.action == "remove":
             self._removed |= {label: self.items.pop(label)} if item else {}
             return
@@ -227,6 +270,10 @@ class Menu:
             self.items[label], self._by_name[spelling_key(item.name)] = item, label
             if label.composed:
                 self._by_text[spelling_key(str(label))] = label
+
+
+def _with_id(change: Change, place: int) -> Change:
+    return change.model_copy(update={"id": digest_value([place, change.model_dump(exclude={"time"})])})
 
 
 def _usable(text: object) -> bool:

@@ -51,6 +51,18 @@ class Editor:
             raise PipelineError("A run of format 1 never calls a photo off the menu. Train it again first.")
         self.make(self.with_photos(Change(action="off-menu", label=NO_DISH), photos))
 
+    def withdraw(self, photos: Picture | Iterable[Picture], dish: str | None) -> None:
+        digests, pictures = self.menu.given_to(dish) if dish else [], list(expand(photos))
+        for place, photo in enumerate(self.encoder.source(pictures).photos):
+            if (digest := digest_bytes(photo.content())) not in self.menu.given:
+                raise PipelineError(
+                    f"The photo {picture_name(pictures[place], place)} was not given to `menu add` or `menu off-menu`."
+                )
+            digests.append(digest)
+        if not digests:
+            raise PipelineError("Name some photos that were given to the menu, or a dish that was given some.")
+        self.menu.withdraw(digests)
+
     def with_photos(self, change: Change, images: Picture | Iterable[Picture]) -> Change:
         method, model = self.model.method, self.model
         how = (method.reads, method.example) if isinstance(method, Locate) else (model.pooled, model.side_by_side)

@@ -86,6 +86,12 @@ class Recognizer:
             self._editor.add_off_menu(photos)
             self._ready = None
 
+    def withdraw(self, photos: Picture | Iterable[Picture] = (), *, dish: str | None = None) -> None:
+        """Take back photos that `add` or `add_off_menu` was given: these, and all those of a `dish` or "off-menu"."""
+        with self._lock:
+            self._editor.withdraw(photos, dish)
+            self._ready = None
+
     def remove(self, name: str) -> None:
         """Take a dish off the menu. Adding it again brings back its training and its added photos."""
         with self._lock:

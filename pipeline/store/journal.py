@@ -11,8 +11,8 @@ import xxhash
 from pipeline.errors import Damaged
 from pipeline.files import locked, write_bytes, writing_to
 
-FORMAT_VERSION = 2
-"""Its entries are the menu's. The first line is the same in both versions."""
+FORMAT_VERSION = 3
+"""Its entries are the menu's. The first line is the same in every version."""
 
 
 def _header(end: int, checksum: int, version: int = FORMAT_VERSION) -> bytes:
@@ -45,7 +45,7 @@ class Journal:
                 end = 0
             file.seek(self._end)
             checksum.update(content := file.read(max(0, end - self._end)))
-        if header not in (_header(end, checksum.intdigest(), version) for version in (1, FORMAT_VERSION)):
+        if header not in (_header(end, checksum.intdigest(), version) for version in range(1, FORMAT_VERSION + 1)):
             raise Damaged(f"{self.path} is damaged, or too new. Restore it, or delete it and make its changes again.")
         self._end, self._checksum = end, checksum
         return [json.loads(line) for line in content.splitlines()]

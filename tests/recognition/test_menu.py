@@ -146,7 +146,7 @@ def test_an_add_encodes_one_text_appends_one_line_and_needs_no_tower_later(cante
         recognizer.save()
         sizes.append((run / "menu.jsonl").stat().st_size)
     assert len(Recognizer.load(run).predict(canteen.folder / "photos/soup/0.png", top=99)[0].top) == 34
-    assert encoded == [1] * 30 and len(set(np.diff(sizes))) == 1
+    assert encoded == [1] * 30 and np.ptp(np.diff(sizes)) < 8  # The times differ in length.
     assert set(Path().rglob("*")) - files == {run / "menu.jsonl"}
 
 
@@ -260,3 +260,19 @@ def test_a_removed_dish_comes_back_with_its_photos(run, cli, dish, photos):
     for words in (["add", dish, *others(3)], ["rename", dish, "Special"], ["remove", "special"], ["add", "Special"]):
         menu = cli("menu", *words, "--run", run, "--json")
     assert {each["name"]: each["photos"] for each in menu}["Special"] == photos
+
+
+def test_photos_that_were_given_can_be_withdrawn(canteen, cli):
+    run, photos = shutil.copytree(canteen.train("best"), "run"), others(4)
+    before = Recognizer.load(run).predict(photos)
+
+    def soup(*words, **options):
+        return {dish["name"]: dish["photos"] for dish in cli("menu", *words, "--run", run, "--json", **options)}["soup"]
+
+    assert soup("add", "soup", *photos[:3]) == 11
+    assert soup("off-menu", *photos[2:]) == 10
+    assert soup("withdraw", photos[0]) == 9
+    assert "was not given to" in cli("menu", "withdraw", photos[0], "--run", run, status=1)
+    assert soup("withdraw", "--dish", "Off Menu") == 9
+    assert soup("withdraw", "--dish", "soup") == 8
+    assert Recognizer.load(run).predict(photos) == before
