@@ -48,7 +48,7 @@ def main() -> None:
     options = parser.parse_args()
     settings, cache, result, best = read_settings(assignments=options.set), Cache(options.cache), {}, {}
     if options.redraws:
-        return support.show(redrawn(Trainer(cache, options.runs, settings), options.redraws), options.json)
+        return support.show(redrawn(Trainer.of(cache, options.runs, settings), options.redraws), options.json)
     rows = {"best": ("best", {})} | {stage: (stage, {}) for stage in options.stages}
     rows |= {} if options.no_ablations else {name: ("best", change) for name, change in ABLATIONS.items()}
     for name, (stage, change) in rows.items():

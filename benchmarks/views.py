@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default="runs")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    trainer = Trainer(Cache(options.cache), options.runs, read_settings(assignments=options.set))
+    trainer = Trainer.of(Cache(options.cache), options.runs, read_settings(assignments=options.set))
     splits, result = Redraws(trainer), {}
     source, original = splits.pool.source, FeatureSpec(0, "original", "tokens")
     patches = torch.cat([batch[original][:, 1:].float() for batch in source.stream([original])])

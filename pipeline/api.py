@@ -87,7 +87,7 @@ def learn(
     runs: Path | str = "runs",
     settings: Mapping[str, Any] | None = None,
 ) -> Learned:
-    """From folders or tables to an export in `out`. A model that is clearly worse is put there only with `force`."""
+    """From folders or tables to an export in `out`. A model that the gate refuses is put there only with `force`."""
     from pipeline.learning.learn import learn
 
     sources = [photos] if isinstance(photos, Path | str) else photos

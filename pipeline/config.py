@@ -120,6 +120,11 @@ class Menu(Section):
     keep: float = Field(0.9, gt=0, le=1)
     folds: int = Field(5, ge=2, le=20)
 
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The settings that can be changed without training again."""
+        return self.model_dump(exclude={"folds"})
+
 
 class Schedule(Section):
     """What the gradient loop reads. A method's section extends it."""

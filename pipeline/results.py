@@ -1,6 +1,6 @@
 """What the functions of `pipeline.api` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -68,3 +68,8 @@ class Learned:
     after: float | None
     refusal: str | None = None
     """Why the model that was live was kept, though there is a new one."""
+    new_dishes: list[str] = field(default_factory=list)
+    held_back: dict[str, str] = field(default_factory=dict)
+    """Each name of a correction that seems mistyped, and the name that it is like."""
+    figure: str = "top1"
+    """What `before` and `after` are: "top1" or "f1"."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from pipeline.assessment.evaluator import Evaluator, Report
 from pipeline.config import build
 from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import OFF_MENU, Label, Manifest
 from pipeline.errors import PipelineError, some
 from pipeline.evaluation.graded import Graded
@@ -17,6 +19,9 @@ from pipeline.features.entry import Entry
 from pipeline.features.shards import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.precompute.run import cover
+from pipeline.recognition.model import Model
+from pipeline.runs.last import is_kept
+from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
@@ -59,6 +64,27 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
     with evaluator.cache.reading():
         source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
         return Answered(entries[0], evaluator.classifier.grade(Examples(source), known))
+
+
+def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> None:
+    """A model folder needs no cache. So for one of its runs, encode again the photos that the cache has lost."""
+    if not is_kept(run.path):
+        return
+    model = Model.load(run, settings)
+    with suppress(PipelineError), cache.reading():
+        for spec in model.reads:
+            run.entries[spec.backbone].rows(cache, spec.extractor)
+        return
+    entry, configs = run.entries[0], [context.config for context in model.contexts]
+    (prints := Fingerprints(cache.root)).refresh(entry.manifest.images)
+    if changed := [
+        image for image, digest in zip(entry.manifest.images, entry.digests) if prints[image].digest != digest
+    ]:
+        raise PipelineError(
+            f"{len(changed)} photos of the run {run.path} are not in {cache.root}, and have since been changed or "
+            f"moved: {some(changed, 3)}. Put them back, or learn again."
+        )
+    cover(entry.manifest, run.entries, configs, model.reads, cache)
 
 
 def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:

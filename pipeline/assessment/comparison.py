@@ -4,13 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-import numpy as np
-
 from pipeline.answers.prediction import Answers
 from pipeline.assessment.collection import answer, on_menu
 from pipeline.assessment.evaluator import Evaluator, Report
 from pipeline.data.manifest import Label, Manifest
-from pipeline.evaluation.metrics import RESAMPLES
+from pipeline.evaluation.paired import Share, difference, f1_share
 
 SHOWN = 5
 
@@ -34,22 +32,20 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
     rows = list({digests[row]: row for row in fresh or rows if all(digests[row] in own for own in answers)}.values())
     if not rows:
         return {"photos": 0, "top1": None, "difference": None, "interval": None}
-    counts, by_dish = np.zeros((len(rows), 2, 2)), Counter[str]()
+    shares, by_dish = (list[Share](), list[Share]()), Counter[str]()
     for side, (own, menu) in enumerate(zip(answers, menus)):
-        for place, row in enumerate(rows):
+        for row in rows:
             answered, shown = own[digests[row]], manifest.shown(row)
-            found = [label for label in shown if menu[label] in answered]
-            counts[place, side] = 2 * len(found), len(answered) + len(shown)
-            (by_dish.subtract if side else by_dish.update)(ours.menu.last_name(menus[0][label]) for label in found)
-    kinds, often = np.unique(counts.reshape(-1, 4), axis=0, return_counts=True)
-    draws = np.r_[often[None], np.random.default_rng(0).multinomial(len(rows), often / len(rows), RESAMPLES)] @ kinds
-    mine, other = (100 * draws[:, ::2] / draws[:, 1::2].clip(1)).T
+            shares[side].append(f1_share(answered, {menu[label] for label in shown}))
+            found = (ours.menu.last_name(menus[0][label]) for label in shown if menu[label] in answered)
+            (by_dish.subtract if side else by_dish.update)(found)
+    figures = difference(before=shares[1], after=shares[0])
     return {
         "photos": len(rows),
         "top1": None,
-        "f1" if trays else "top1": float(other[0]),
-        "difference": float(mine[0] - other[0]),
-        "interval": np.percentile((mine - other)[1:], [2.5, 97.5]).tolist(),
+        "f1" if trays else "top1": figures.before,
+        "difference": figures.gain,
+        "interval": [figures.low, figures.high],
         "held_out": not fresh,
         "gained": dict((+by_dish).most_common(SHOWN)),
         "lost": dict((-by_dish).most_common(SHOWN)),
@@ -88,11 +84,11 @@ def in_words(against: Report, other: str) -> str:
     if not against["photos"]:
         return f"It cannot tell whether this is better than {other}: no photo can be put fairly to both."
     photos = "with held-out answers" if against["held_out"] else "that neither learned from"
-    (low, high), difference, top1 = against["interval"], against["difference"], their_figure(against)
+    (low, high), gain, top1 = against["interval"], against["difference"], their_figure(against)
     lines = [
         f"Against {other}, on {against['photos']} photos {photos}: {'F1' if 'f1' in against else 'top-1'} "
-        f"{top1 + difference:.1f} against {top1:.1f}, "
-        f"a difference of {difference:+.1f} (95% interval {low:+.1f} to {high:+.1f})."
+        f"{top1 + gain:.1f} against {top1:.1f}, "
+        f"a difference of {gain:+.1f} (95% interval {low:+.1f} to {high:+.1f})."
     ]
     for key, sign in (("gained", "+"), ("lost", "-")):
         if against[key]:

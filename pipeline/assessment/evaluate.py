@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.assessment.collection import evaluate_on, read_collection
+from pipeline.assessment.collection import evaluate_on, read_collection, restore_features
 from pipeline.assessment.comparison import compare, compare_on
 from pipeline.assessment.evaluator import Evaluator, Protocol, Report
 from pipeline.data.fingerprints import Fingerprints
@@ -35,6 +35,8 @@ def evaluate(
         against, cache, settings={"compute": evaluator.model.contexts[0].config.compute.model_dump()}
     )
     if not on:
+        for each in filter(None, (run, against)):
+            restore_features(each, cache, settings if each is run else {})
         with cache.reading():
             result = evaluator.metrics(split, detailed, dishes)
             return result | ({"against": compare_on(evaluator, rival, evaluator, split)} if rival else {}), evaluator

@@ -65,9 +65,14 @@ class Evaluator:
     """Measures a run on the rows that it was trained beside. Use it while the cache is held for reading."""
 
     def __init__(
-        self, run: Run, cache: Cache, protocol: Protocol | None = None, settings: Mapping[str, Any] | None = None
+        self,
+        run: Run,
+        cache: Cache,
+        protocol: Protocol | None = None,
+        settings: Mapping[str, Any] | None = None,
+        menu: Menu | None = None,
     ) -> None:
-        self.run, self.cache, self.protocol = run, cache, protocol or Protocol()
+        self.run, self.cache, self.protocol, self.menu = run, cache, protocol or Protocol(), menu or Menu(run)
         self.manifest, self.model = run.entries[0].manifest, Model.load(run, settings, self.protocol.names, True)
         if self.model.method.locates and self.protocol != Protocol():
             raise PipelineError(
@@ -155,10 +160,6 @@ class Evaluator:
         return self.run.record.calibrated.cross_validated and not self.manifest.rows(
             split, "real" if split == "test" else split
         )
-
-    @cached_property
-    def menu(self) -> Menu:
-        return Menu(self.run)
 
     @cached_property
     def learned(self) -> set[str]:

@@ -77,9 +77,11 @@ settings_options = several(
     click.option("--config", type=EXISTING_FILE, multiple=True, help="A YAML file of settings."),
     click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting, over any file."),
 )
+model_option = click.option("--model", type=EXISTING_FOLDER, help="Use the live model of this folder of `learn`.")
 run_options = several(
     click.option("--stage", type=STAGE, help="Use the last run of this stage.  [default: the last run]"),
     click.option("--run", type=EXISTING_FOLDER, help="Use this run folder."),
+    model_option,
     runs_option,
 )
 
@@ -107,12 +109,12 @@ def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags
     return settings
 
 
-def find_run(stage: str | None, run: Path | None, runs: Path) -> Path:
-    if stage and run:
-        raise click.UsageError("Give --stage or --run, not both.")
-    from pipeline.runs.last import last_run
+def find_run(stage: str | None, run: Path | None, runs: Path, model: Path | None) -> Path:
+    if len([each for each in (stage, run, model) if each]) > 1:
+        raise click.UsageError("Give only one of --stage, --run and --model.")
+    from pipeline.runs.last import last_run, live_run
 
-    return run or last_run(runs, stage)
+    return live_run(model) if model else run or last_run(runs, stage)
 
 
 def emit(value: Any, as_json: bool, text: str) -> None:

@@ -29,6 +29,7 @@ DETAILS = ("dishes", "coverage", "turned_away", "intervals")
 def evaluate(
     stage: str | None,
     run: Path | None,
+    model: Path | None,
     runs: Path,
     split: str,
     on: Path | None,
@@ -47,7 +48,7 @@ def evaluate(
     outputs.claim(curve, "curve")
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
-    folder, settings = common.find_run(stage, run, runs), common.gather(config, assignments)
+    folder, settings = common.find_run(stage, run, runs, model), common.gather(config, assignments)
     from pipeline.assessment.comparison import in_words
     from pipeline.assessment.evaluate import evaluate
     from pipeline.assessment.evaluator import Protocol, curve_points

@@ -17,7 +17,7 @@ from pipeline.cli import common
 @common.json_option
 def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json: bool, **given: Any) -> None:
     """Write a run, with its current menu, as one ONNX graph."""
-    folder = common.find_run(given["stage"], given["run"], given["runs"])
+    folder = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.export.write import export
     from pipeline.runs.run import Run

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,11 @@ from pipeline.cli import common
 
 
 @click.command()
-@click.argument("photos", metavar="PHOTOS...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.argument("photos", metavar="PHOTOS...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", type=common.FOLDER, required=True, help="The folder that `pipeline serve` serves.")
 @click.option("--backbone", help="[default: siglip-b16]")
 @click.option("--stage", type=common.STAGE, help="[default: locate for trays, and otherwise best]")
-@click.option("--force", is_flag=True, help="Put the new model there even if it is clearly worse.")
+@click.option("--force", is_flag=True, help="Put the new model there whatever speaks against it.")
 @common.settings_options
 @common.cache_option
 @common.runs_option
@@ -29,7 +28,8 @@ def learn(
 ) -> None:
     """From folders or tables to a model to serve. Run it again whenever they, or the menu, have changed.
 
-    If the new model is clearly worse than the one in --out, that one stays, and the exit status is 1.
+    If the new model is worse than the one in --out, or cannot be compared with it, that one stays,
+    and the exit status is 1.
     """
     settings = common.gather(**flags)
     from pipeline.learning.learn import learn
@@ -38,10 +38,19 @@ def learn(
     before, after = ("not known" if value is None else f"{value:.1f}" for value in (result.before, result.after))
     lines = [
         f"Encoded {result.encoded} new photos. The run is {result.run}.",
-        f"{'F1' if Path(result.run).name.startswith('locate') else 'Top-1'} before: {before}. After: {after}.",
+        *([f"New dishes: {', '.join(result.new_dishes)}."] if result.new_dishes else []),
+        *(
+            f"Held back: {name!r} has one correction, and is spelled nearly like {like!r}. "
+            "Take that correction back, or put the dish on the menu with `pipeline menu add`."
+            for name, like in result.held_back.items()
+        ),
+        f"{'F1' if result.figure == 'f1' else 'Top-1'} before: {before}. After: {after}.",
         f"{out} holds the new model." if result.replaced else f"{out} is as it was.",
     ]
-    common.emit({key: value for key, value in asdict(result).items() if key != "refusal"}, as_json, "\n".join(lines))
+    if as_json:  # The summary is for whoever reads the night's log.
+        click.echo(common.printable("\n".join(lines)), err=True)
+    keys = ("run", "encoded", "replaced", "before", "after")
+    common.emit({key: getattr(result, key) for key in keys}, as_json, "\n".join(lines))
     if result.refusal:
         raise click.ClickException(common.printable(result.refusal))
 

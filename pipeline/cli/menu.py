@@ -18,7 +18,7 @@ def menu() -> None:
 
 
 def _change(given: dict[str, Any], change: Callable[["Recognizer"], object] | None = None) -> None:
-    folder = common.find_run(given["stage"], given["run"], given["runs"])
+    folder = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.recognition.recognizer import Recognizer
 

@@ -32,7 +32,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     """Recognise photos, or all the photos in folders. Exits with 1 if none could be read."""
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
-    folder: Path = common.find_run(given["stage"], given["run"], given["runs"])
+    folder: Path = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
     from pipeline.data import sheet
     from pipeline.features.pixels import expand

@@ -16,11 +16,19 @@ from pipeline.cli import common
 @common.cache_option
 @common.json_option
 def search(
-    text: str, stage: str | None, run: Path | None, runs: Path, top: int, cache: Path, as_json: bool, **flags: Any
+    text: str,
+    stage: str | None,
+    run: Path | None,
+    model: Path | None,
+    runs: Path,
+    top: int,
+    cache: Path,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Find the cached photos that match TEXT best."""
-    if flags["dataset"] and (stage or run):
-        raise click.UsageError("A run searches its own dataset. Give --dataset, or --stage or --run.")
+    if flags["dataset"] and (stage or run or model):
+        raise click.UsageError("A run searches its own dataset. Give --dataset, or one of --stage, --run and --model.")
     from pipeline.data.manifest import check_query
 
     check_query(text, top)
@@ -29,8 +37,8 @@ def search(
     from pipeline.runs.last import last_runs
     from pipeline.runs.run import Run
 
-    use_run = stage or run or (not flags["dataset"] and last_runs(runs))
-    opened = Run.open(common.find_run(stage, run, runs)) if use_run else None
+    use_run = stage or run or model or (not flags["dataset"] and last_runs(runs))
+    opened = Run.open(common.find_run(stage, run, runs, model)) if use_run else None
     matches = search(text, cache, opened, settings, top)
     rows = [(f"{match.score:.3f}", match.image, f"{match.attribute} {match.object}".strip()) for match in matches]
     common.emit([asdict(match) for match in matches], as_json, common.columns([("score", "photo", "labelled"), *rows]))

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
 from pipeline.data import benchmark
+from pipeline.data.copies import Copies
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
 from pipeline.data.layout import LABEL_FILES
@@ -97,7 +98,8 @@ def read_dataset(
     if manifest.corrected:
         prints.refresh(manifest.images)
         manifest = settle(manifest) if settle else manifest
-        manifest = latest_words(manifest, [prints[image].digest for image in manifest.images])
+        digests = [prints[image].digest for image in manifest.images]
+        manifest = latest_words(manifest, digests, Copies(dict(zip(digests, manifest.images)), cache))
     check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind in ("bad-row", "bad-box")]):
         raise BadRows(bad)

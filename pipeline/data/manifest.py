@@ -217,6 +217,15 @@ class Manifest:
         """The dishes in a photo."""
         return list(dict.fromkeys(portion.label for portion in self.portions_of(row)))
 
+    def counts(self, row: int) -> Counter[Label]:
+        """How many portions of each dish a photo shows."""
+        return Counter(portion.label for portion in self.portions_of(row))
+
+    @property
+    def corrections(self) -> list[int]:
+        """The rows that are corrections, the latest last."""
+        return [row for row, corrected in enumerate(self.corrected or ()) if corrected]
+
     @cached_property
     def has_trays(self) -> bool:
         """Whether some photos show several dishes or none, so that one answer a photo will not do."""

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Data
 from pipeline.data.class_names import find_class_names, is_number, read_class_names
+from pipeline.data.copies import Copies
 from pipeline.data.corrections import RECORD, holds_stored_photos, read_corrections
 from pipeline.data.dishes import read_compositions
 from pipeline.data.images import list_images
@@ -45,15 +46,25 @@ def read_own(path: Path, data: Data) -> Manifest:
     return replace(manifest, draw=Draw(os.path.abspath(base))) if composed else manifest
 
 
-def latest_words(manifest: Manifest, digests: Sequence[str]) -> Manifest:
-    """Without the rows whose photo a later correction holds again."""
-    last = {digests[row]: row for row, corrected in enumerate(manifest.corrected or ()) if corrected and digests[row]}
-    kept = [row for row, digest in enumerate(digests) if last.get(digest, row) == row]
-    if len(kept) == len(manifest):
+def latest_words(manifest: Manifest, digests: Sequence[str], copies: Copies) -> Manifest:
+    """Without the rows that a later correction overrules: those of its very file, and copies that disagree with it."""
+    rows_of, overruled = defaultdict[str, list[int]](list), set[int]()
+    for row, digest in enumerate(digests):
+        rows_of[digest].append(row)
+    for row in reversed(manifest.corrections):
+        if digests[row] and row not in overruled:
+            earlier = (other for copy in copies.of(digests[row]) for other in rows_of[copy] if other < row)
+            overruled.update(
+                other
+                for other in earlier
+                if digests[other] == digests[row] or manifest.counts(other) != manifest.counts(row)
+            )
+    if not overruled:
         return manifest
-    overruled = [manifest.images[row] for row in sorted(set(range(len(manifest))) - set(kept))]
-    message = f"{len(overruled)} photos are given again, and the later label counts: {some(overruled, 3)}."
-    return manifest.keep(kept).noting(Problem("corrected", message, note=True))
+    images = [manifest.images[row] for row in sorted(overruled)]
+    message = f"{len(images)} photos are given again, and the later label counts: {some(images, 3)}."
+    kept = manifest.keep([row for row in range(len(manifest)) if row not in overruled])
+    return kept.noting(Problem("corrected", message, note=True))
 
 
 def _read_later(paths: Sequence[Path]) -> list[Listing]:

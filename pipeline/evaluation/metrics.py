@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from pipeline.errors import PipelineError
 from pipeline.evaluation.curve import TopCandidates, harmonic_mean
+from pipeline.evaluation.paired import RESAMPLES
 
 Metrics = dict[str, float | None]
 """A metric is None when the images cannot define it: without an unseen image there is no U, HM or AUC."""
 
-RESAMPLES = 1000
 BLOCK_CELLS = 2**20
 
 

@@ -1,4 +1,4 @@
-"""An export's folder. At every moment its two files are both the old model's or both the new one's."""
+"""An export's folder. At every moment its files are all the old model's or all the new one's."""
 
 import os
 import shutil
@@ -54,18 +54,19 @@ def description_bytes(description: Description) -> bytes:
     return seal("description", json_bytes(description.model_dump(exclude_none=True)))
 
 
-def publish(out: Path, graph: bytes, description: Description) -> None:
+def publish(out: Path, graph: bytes, description: Description, beside: Mapping[str, bytes] | None = None) -> None:
+    """The files `beside` the export change at the same moment."""
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
         try:
             _settle(out)
-            _swap(out, {DESCRIPTION: description_bytes(description), GRAPH: graph})
+            _swap(out, {DESCRIPTION: description_bytes(description), GRAPH: graph, **(beside or {})})
         finally:
             _settle(out)
 
 
 def _swap(out: Path, contents: Mapping[str, bytes]) -> None:
-    """Two files cannot be renamed at once. So for a moment both are links through one, which is then turned."""
+    """Files cannot be renamed together. So for a moment all are links through one, which is then turned."""
     if any((out / name).is_symlink() for name in contents):  # The user's own links stay.
         return write_files({out / name: content for name, content in contents.items()})
     swap = out / SWAP
@@ -76,7 +77,7 @@ def _swap(out: Path, contents: Mapping[str, bytes]) -> None:
             shutil.copymode(out / name, swap / "new" / name)
             os.link(out / name, swap / "old" / name)
         _point(swap / "now", "old", swap)
-    except OSError:  # This file system has no links. The service reads only the graph, so that comes last.
+    except OSError:  # This file system has no links. The service reads only the graph, and that is whole.
         for name in contents:
             os.replace(swap / "new" / name, out / name)
         return None
@@ -92,7 +93,7 @@ def _point(path: Path, target: str, swap: Path) -> None:
 
 def _settle(out: Path) -> None:
     """Turn those links back into plain files, wherever a swap has stopped."""
-    for path in (out / DESCRIPTION, out / GRAPH):
+    for path in out.iterdir():
         if path.is_symlink() and os.readlink(path).startswith(SWAP):
             if path.exists():
                 os.replace(path.resolve(), path)

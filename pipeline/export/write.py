@@ -39,17 +39,24 @@ def export(
     run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
 ) -> Export:
     claim_folder(out)
-    content, description, result = prepare(run, out, int8, photos, cache, settings)
+    content, description, result = prepare(run, out, int8, photos, cache, settings, Menu(run))
     publish(out, content, description)
     return result
 
 
-def menu_digest(run: Run) -> str:
-    return digest_value([change.id for change in Menu(run).history])
+def menu_digest(changes: Sequence[str]) -> str:
+    """From the ids of a menu's changes."""
+    return digest_value(list(changes))
 
 
 def prepare(
-    run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
+    run: Run,
+    out: Path,
+    int8: bool,
+    photos: Iterable[Path | str] | None,
+    cache: Path,
+    settings: Mapping[str, Any],
+    menu: Menu,
 ) -> tuple[bytes, Description, Export]:
     """The graph, once it has been checked against the run."""
     model = Model.load(run, {**settings, "compute.device": "cpu", "precision": "float32"})
@@ -65,7 +72,7 @@ def prepare(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
             f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
         )
-    classifier = answerer(model, Menu(run))
+    classifier = answerer(model, menu)
     frame, dishes = input_frame(classifier), classifier.dishes
     pictures, rows = _check_photos(run, photos)
     description = Description(
@@ -78,7 +85,7 @@ def prepare(
         unsure_below=model.calibration.threshold,
         precision="int8" if int8 else "float32",
         run=run.record.id,
-        menu=menu_digest(run),
+        menu=menu_digest([change.id for change in menu.history]),
         trays=model.method.locates,
     )
     graph = build_graph(classifier, int8)

@@ -1,31 +1,38 @@
 """`pipeline rollback`."""
 
 import logging
+import time
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.export.folder import claim_folder, describe, live_graph, publish
-from pipeline.files import locked, write_bytes
-from pipeline.learning.state import PREVIOUS, STATE, State
-from pipeline.outputs import claim
-from pipeline.runs.last import note_last, run_with_identity
+from pipeline.export.folder import describe, live_graph
+from pipeline.learning.folder import ModelFolder
+from pipeline.learning.history import Attempt
+from pipeline.learning.learn import alone_in, note_model
+from pipeline.learning.state import PREVIOUS
 
 log = logging.getLogger(__name__)
 
 
 def rollback(out: Path, runs: Path) -> None:
     """The two models change places, so a second rollback undoes the first."""
-    claim_folder(out)
-    claim(out / STATE, "learned")
-    runs.mkdir(parents=True, exist_ok=True)
-    with locked(runs / "learn.lock"):
-        if not (earlier := live_graph(out, PREVIOUS)):
-            raise PipelineError(f"{out} holds no earlier model. `pipeline learn` keeps one when it replaces a model.")
-        live, description = live_graph(out), describe(earlier)
-        State(rolled_back=describe(live).run if live else "").save(out)
-        publish(out, earlier, description)
-        if live:
-            write_bytes(out / PREVIOUS, live)
-        if run := run_with_identity(runs, description.run):
-            note_last(runs, run.name.rpartition("-")[0], run)
+    if not (out / PREVIOUS).exists():
+        raise PipelineError(f"{out} holds no earlier model. `pipeline learn` keeps one when it replaces a model.")
+    with alone_in(out):
+        if not (graph := live_graph(out, PREVIOUS)):
+            raise PipelineError(f"{out / PREVIOUS} is damaged, so there is no earlier model to go back to.")
+        folder, description = ModelFolder(out, runs), describe(graph)
+        left, back = folder.state.live, folder.state.previous
+        undoes_a_rollback = folder.state.rolled_back == description.run
+        state = folder.state.having(
+            live=back and back.model_copy(update={"since": time.time()}),
+            previous=left,
+            rolled_back=folder.description.run if folder.description and not undoes_a_rollback else "",
+            stamp="",
+        )
+        if back:
+            folder.forget(back, state.undone)
+        attempt = Attempt(verdict="rolled back", run=description.run, menu=description.labels)
+        folder.replace(graph, description, state, attempt)
+        note_model(out, runs)
         log.info("%s holds the earlier model again, with %d dishes", out, len(description.labels))

@@ -17,7 +17,7 @@ from pipeline.errors import Damaged, PipelineError, some
 from pipeline.files import link_or_copy, locked, write_bytes
 from pipeline.formats.tensors import read_additions
 from pipeline.menu.item import MenuItem, Pin, pack, trained_items, trained_pins
-from pipeline.runs.run import LOCK, MENU, PHOTOS, Run
+from pipeline.runs.run import LOCK, MENU, PHOTOS, RECORD, Run
 from pipeline.store.journal import Journal
 
 
@@ -166,12 +166,10 @@ class Menu:
 
     def save(self) -> None:
         """Append this menu's changes to the run's, checking each against what others have saved meanwhile."""
-        if not self._run.path.is_dir():
-            raise PipelineError(
-                f"{self._run.path} is gone, so nothing was saved. Load the model again, and change that."
-            )
         conflicts = []
+        self._check_run_is_there()
         with locked(self._run.path / LOCK):
+            self._check_run_is_there()  # `learn` deletes a run under this lock.
             if others := self._read():
                 ours = self._unsaved
                 self._saved += others
@@ -192,6 +190,12 @@ class Menu:
         self._unsaved, self._photos = [], {}
         if conflicts:
             raise PipelineError(f"Another command changed the menu first. {' '.join(conflicts)}")
+
+    def _check_run_is_there(self) -> None:
+        if not (self._run.path / RECORD).is_file():
+            raise PipelineError(
+                f"{self._run.path} is gone, so nothing was saved. Load the model again, and change that."
+            )
 
     def _read(self) -> list[Change]:
         changes = list(map(Change.model_validate, self._journal.read()))

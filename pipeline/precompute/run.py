@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import VIEWS, Config
-from pipeline.data.datasets import backbone_names
+from pipeline.data.datasets import backbone_names, read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import Unreadable, load_image
 from pipeline.data.manifest import Manifest
@@ -64,13 +64,25 @@ def precompute(
     """Compute what the cache lacks. `only` limits that to some extractors; `receipt` gets a digest of their rows."""
     for name in only:
         choose("extractor", name, dict.fromkeys(EXTRACTORS))
-    cache = Cache(root)
-    config = precompute_config(cache, settings)
+    config = precompute_config(cache := Cache(root), settings)
+    manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
+    return encode(manifest, config, cache, prints, only, receipt)[1]
+
+
+def encode(
+    manifest: Manifest,
+    config: Config,
+    cache: Cache,
+    prints: Fingerprints,
+    only: Collection[str] = (),
+    receipt: Path | None = None,
+) -> tuple[list[Entry], Precomputed]:
+    """The same for a dataset that has been read. It also returns the entry of each backbone."""
     hardware = Hardware.find("cpu" if config.compute.scheduler else config.compute.device, config.precision)
     with cache.writing():
         for leftover in cache.unfinished():
             leftover.unlink(missing_ok=True)
-        scanned, report, names = scan(cache, config), Report(), backbone_names(config.backbone)
+        scanned, report, names = scan(manifest, config, prints), Report(), backbone_names(config.backbone)
         shard_size, precision = _shard_size(config, scanned, hardware), _precision(config, hardware)
         backbones = [find_backbone(name) for name in names]
         if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
@@ -78,17 +90,17 @@ def precompute(
         works = [_work(cache, config.having({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
         for work in works:
             report.add(_fill(cache, work, scanned, shard_size, hardware))
-        digests: dict[str, str] = {}
-        for work in reversed(works):
-            record(cache, entry := _entry(cache, work, scanned, names))
+        entries, digests = [_entry(cache, work, scanned, names) for work in works], dict[str, str]()
+        for work, entry in reversed(list(zip(works, entries))):  # The first is recorded last, and so is the newest.
+            record(cache, entry)
             _tidy(cache, work.wanted, shard_size)
             digests |= {entry.header.shelves[each.name]: digest_value(entry.keys[each.name]) for each in work.wanted}
     if receipt:
         write_json(receipt, digests, "receipt")
     if report.flags["flat"]:
         log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
-    faults = {image: str(report.faults.get(image) or scanned.prints[image].fault) for image in entry.skipped}
-    return Precomputed(
+    faults = {image: str(report.faults.get(image) or prints[image].fault) for image in entry.skipped}
+    return entries, Precomputed(
         images=len(entry.manifest),
         computed={each.name: report.computed[each.name] for each in works[0].wanted},
         skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],

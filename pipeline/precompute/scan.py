@@ -1,4 +1,4 @@
-"""Read a dataset and fingerprint its files. No model is involved."""
+"""Fingerprint the files of a dataset. No model is involved."""
 
 import logging
 from collections import Counter
@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 from pipeline.config import Config
 from pipeline.data.checks import find_problems, understood
-from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.data.maps import imported_maps
 from pipeline.errors import PipelineError
 from pipeline.features.graph import File, Photo
-from pipeline.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +25,8 @@ class Scan:
     prints: Fingerprints
 
 
-def scan(cache: Cache, config: Config) -> Scan:
+def scan(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan:
     """The quick part of `pipeline check`, with its findings logged."""
-    manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
     prints.refresh(manifest.images)
     log.info("%s", "\n".join(understood(manifest, CLASSES_SHOWN)))
     shown = Counter[str]()

@@ -1,7 +1,8 @@
 """Gather the figures and fill in the page."""
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import cycle
@@ -11,6 +12,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from pipeline.assessment.collection import restore_features
 from pipeline.assessment.comparison import compare_on, in_words
 from pipeline.assessment.evaluator import Evaluator, Report, curve_points
 from pipeline.data.manifest import Manifest
@@ -22,6 +24,8 @@ from pipeline.report.plots import COLOURS, Line, chart
 from pipeline.runs.run import Run
 from pipeline.seal import seal
 from pipeline.store.cache import Cache
+
+log = logging.getLogger(__name__)
 
 GRID_ATTRIBUTES, GRID_OBJECTS = 30, 72
 FIGURES = {
@@ -51,7 +55,8 @@ class Compared:
 
 def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
     """Look closely at the last run, on photos that it was not trained on, and compare the others with it."""
-    with (cache := Cache(root)).reading():
+    runs = list(_with_features(runs, cache := Cache(root)))
+    with cache.reading():
         focus = Evaluator(runs[-1], cache)
         manifest, split, locates = focus.manifest, focus.fairest_split, focus.model.method.locates
         words, worlds = manifest.vocabulary, ["closed", "real"] if manifest.rows("real") and not locates else ["closed"]
@@ -88,6 +93,18 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
             gallery=gallery,
         )
     write_bytes(out, seal("report", page.encode(errors="replace")))
+
+
+def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
+    """An earlier model's photos may be gone. The report on the last one is then written without it."""
+    for run in runs:
+        try:
+            restore_features(run, cache, {})
+            yield run
+        except PipelineError as error:
+            if run is runs[-1]:
+                raise
+            log.warning("An earlier model is left out. %s", error)
 
 
 def _compare(

@@ -19,6 +19,7 @@ from pipeline.files import UNFINISHED, json_bytes, link_or_copy, write_files
 from pipeline.formats.tensors import ADDITIONS, load_format_1, upgraded_tensors
 from pipeline.methods.registry import method_class
 from pipeline.outputs import is_ours
+from pipeline.runs.last import run_in
 from pipeline.runs.record import RETRAIN, Record
 from pipeline.store.tensors import tensor_bytes
 
@@ -35,7 +36,8 @@ class Run:
 
     @classmethod
     def open(cls, path: Path | str) -> "Run":
-        path = Path(path)
+        """A model folder stands for its live run."""
+        path = run_in(Path(path))
         if not (path / RECORD).is_file():
             unfinished = any(path.glob(CHECKPOINTS))
             state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RECORD}"
@@ -46,10 +48,9 @@ class Run:
     def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor]) -> "Run":
         """The record comes last: a folder that has it is whole."""
         record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
-        settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
         files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
-        files |= {WEIGHTS: weights, "config.yaml": settings.encode(), "history.json": json_bytes(record.history)}
-        write_files({path / name: content for name, content in (files | {RECORD: record.as_bytes()}).items()})
+        files |= {WEIGHTS: weights, "history.json": json_bytes(record.history)} | _record_files(record)
+        write_files({path / name: content for name, content in files.items()})
         return cls(path, record)
 
     def pointing_at(self, entries: Sequence[Entry]) -> "Run":
@@ -59,6 +60,19 @@ class Run:
                 return self
         write_files({self.path / _dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)})
         return Run(self.path, self.record)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return self.record.settings.menu.thresholds
+
+    def with_thresholds(self, thresholds: Mapping[str, float]) -> "Run":
+        """They stay in memory until `save_record`."""
+        settings = self.record.settings.having({"menu": thresholds})
+        return Run(self.path, self.record.model_copy(update={"settings": settings}))
+
+    def save_record(self) -> None:
+        if Record.load(self.path / RECORD).settings.menu != self.record.settings.menu:
+            write_files({self.path / name: content for name, content in _record_files(self.record).items()})
 
     @cached_property
     def config(self) -> Config:
@@ -116,6 +130,11 @@ class Run:
             names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
             write_files({folder / name: (self.path / name).read_bytes() for name in names})
             (folder / ADDITIONS).unlink(missing_ok=True)
+
+
+def _record_files(record: Record) -> dict[str, bytes]:
+    settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
+    return {"config.yaml": settings.encode(), RECORD: record.as_bytes()}
 
 
 def _dataset_file(place: int) -> str:

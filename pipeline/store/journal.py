@@ -52,7 +52,7 @@ class Journal:
 
     def append(self, entries: Sequence[Any]) -> None:
         """Call `read` first, under the same lock."""
-        content, checksum = "".join(json.dumps(entry) + "\n" for entry in entries).encode(), self._checksum.copy()
+        content, checksum = _lines(entries), self._checksum.copy()
         checksum.update(content)
         header = _header(self._end + len(content), checksum.intdigest())
         if not self.path.exists():
@@ -65,3 +65,13 @@ class Journal:
                     file.flush()
                     os.fsync(file.fileno())
         self._end, self._checksum = self._end + len(content), checksum
+
+    def replace(self, entries: Sequence[Any]) -> None:
+        """Write it anew, whole or not at all. Those who have read it must start again."""
+        content = _lines(entries)
+        self._end, self._checksum = START + len(content), xxhash.xxh3_64(content)
+        write_bytes(self.path, _header(self._end, self._checksum.intdigest()) + content)
+
+
+def _lines(entries: Sequence[Any]) -> bytes:
+    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()

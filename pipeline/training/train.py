@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config import Schedule
+from pipeline.config import Config, Schedule
 from pipeline.data.manifest import OFF_MENU
 from pipeline.errors import Damaged, PipelineError
 from pipeline.evaluation.candidates import EvaluationSet
@@ -22,6 +22,7 @@ from pipeline.evaluation.graded import NO_METRICS
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import Metrics, measure
 from pipeline.features.catalog import find_dataset
+from pipeline.features.entry import Entry
 from pipeline.features.shards import ShardSource, memory_budget
 from pipeline.files import locked
 from pipeline.menu.item import Pin, pinned_rows, trained_items, trained_pins
@@ -58,7 +59,8 @@ def train(
     kind, store, copy = method_class(stage), Cache(cache), out and earlier_copy(out)
     try:
         with store.reading():
-            run = (trainer := Trainer(store, runs, settings, kind.compares_backbones)).run(stage, force)
+            trainer = Trainer.of(store, runs, settings, kind.compares_backbones)
+            run = trainer.run(stage, force)
     except torch.OutOfMemoryError as error:
         raise PipelineError(
             f"The GPU ran out of memory while training `{stage}`. Lower the stage's batch_size, "
@@ -78,14 +80,18 @@ def train(
 class Trainer:
     """A cached dataset, ready for any stage."""
 
-    def __init__(self, cache: Cache, runs: Path, settings: Mapping[str, Any], every_backbone: bool = False) -> None:
-        self.cache, self.runs = cache, runs
-        self.entries, self.config = find_dataset(cache, settings, every_backbone)
+    def __init__(self, cache: Cache, runs: Path, entries: Sequence[Entry], config: Config) -> None:
+        self.cache, self.runs, self.entries, self.config = cache, runs, entries, config
         self.manifest = self.entries[0].manifest
         if not self.manifest.rows("train"):
             raise PipelineError(f"{self.manifest.name} has no train photos.")
         self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, runs / TEXTS)
         self.hardware, self.compute = self.contexts[0].hardware, {"compute": self.config.compute.model_dump()}
+
+    @classmethod
+    def of(cls, cache: Cache, runs: Path, settings: Mapping[str, Any], every_backbone: bool = False) -> "Trainer":
+        """For the dataset in the cache that `settings` describe."""
+        return cls(cache, runs, *find_dataset(cache, settings, every_backbone))
 
     def examples(self, rows: Any) -> Examples:
         return Examples(ShardSource(self.cache, self.entries, rows, self.hardware))
@@ -93,21 +99,31 @@ class Trainer:
     def build(self, stage: str) -> Method:
         return method_class(stage).build(self.contexts).to(self.hardware.device)
 
-    def run(self, stage: str, force: bool = False, latest: bool = True) -> Run:
-        """A run's folder is named after all that shaped it, so nothing is overwritten and nothing stale is reused."""
-        if (kind := method_class(stage)).locates:
+    def run(self, stage: str, force: bool = False) -> Run:
+        """Fit a stage after any earlier ones. Each takes over the menu of the runs before it, and becomes the last."""
+        self.prepare(stage)
+        parent = self.run(name) if (name := method_class(stage).parent) else None
+        run = self.fit(stage, parent, self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name), force)
+        take_over(run, self._predecessors(run), self.compute)
+        note_last(self.runs, stage, run.path)
+        return run
+
+    def prepare(self, stage: str) -> None:
+        """Stop before any training if the photos or the cache do not suit a stage."""
+        if method_class(stage).locates:
             self._uncrop()
         elif self.manifest.has_trays:
             raise PipelineError(
                 f"Some photos of {self.manifest.name} show several dishes or none, and `{stage}` gives each one name. "
                 "Train --stage locate."
             )
-        method = self.build(stage)
-        for spec in method.reads:  # A feature that the cache lacks stops the command before any training.
+        for spec in self.build(stage).reads:
             self.entries[spec.backbone].rows(self.cache, spec.extractor)
-        parent = self.run(kind.parent) if kind.parent else None
-        identity = run_identity(stage, method, self.config, self.cache, self.entries, parent)
-        folder = self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name) / folder_name(stage, identity)
+
+    def fit(self, stage: str, parent: Run | None, within: Path, force: bool = False) -> Run:
+        """A run's folder is named after all that shaped it, so nothing is overwritten and nothing stale is reused."""
+        identity = run_identity(stage, self.build(stage), self.config, self.cache, self.entries, parent)
+        folder = within / folder_name(stage, identity)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / LOCK):
             for checkpoint in folder.glob(CHECKPOINTS) if force else ():
@@ -118,9 +134,6 @@ class Trainer:
                 run = self._train(stage, identity, folder, parent)
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()
-        take_over(run, self._predecessors(run), self.compute)
-        if latest:
-            note_last(self.runs, stage, run.path)
         return run
 
     def _uncrop(self) -> None:

@@ -107,7 +107,7 @@ class Operations(TorchDispatchMode):
 @every_stage_with_steps
 def test_a_step_moves_no_value_to_or_from_the_host(project, stage):
     """Such a step could not be captured as a CUDA graph."""
-    trainer = Trainer(Cache(project.cache), project.runs, project.settings)
+    trainer = Trainer.of(Cache(project.cache), project.runs, project.settings)
     method, examples = trainer.build(stage), trainer.examples(trainer.manifest.rows("train"))
     truth, steps = examples.truth(trainer.manifest.vocabulary.seen), []
 

@@ -27,7 +27,7 @@ from tests.cli.test_outputs import contents
 
 
 def fitted(project, stage, checkpoint, schedule, validate=None, settings=None):
-    trainer = Trainer(Cache(project.cache), project.runs, settings or {})
+    trainer = Trainer.of(Cache(project.cache), project.runs, settings or {})
     method, examples = trainer.build(stage), trainer.examples(trainer.manifest.rows("train"))
     method.start()
     if stage == "fusion":
@@ -56,7 +56,7 @@ def test_the_steps_are_those_of_torchs_adam(project):
     schedule = Schedule(epochs=2, batch_size=16, lr=0.01, weight_decay=0.1)
     method, before, source, _ = fitted(project, "fusion", None, schedule)
     ours = {name: value.clone() for name, value in method.state_dict().items()}
-    trainer = Trainer(Cache(project.cache), project.runs, {})
+    trainer = Trainer.of(Cache(project.cache), project.runs, {})
     truth = trainer.examples(trainer.manifest.rows("train")).truth(trainer.manifest.vocabulary.seen)
     method.load_state_dict(before)
     optimizer = torch.optim.Adam(method.parameters(), 0.01, weight_decay=0.1, fused=True)
@@ -132,7 +132,7 @@ def test_changing_alpha_trains_from_fusion_on_and_overwrites_nothing(project, tm
 
 @pytest.mark.parametrize("stage", ["fusion", "hdaoe", "closed-form", "best"])
 def test_every_setting_of_a_method_and_its_version_count_towards_its_identity(project, stage, monkeypatch):
-    trainer, kind = Trainer(Cache(project.cache), project.runs, project.settings), method_class(stage)
+    trainer, kind = Trainer.of(Cache(project.cache), project.runs, project.settings), method_class(stage)
     method = trainer.build(stage)
 
     def identity(settings):
@@ -174,7 +174,7 @@ def test_a_run_is_stale_once_a_feature_that_it_read_is_made_another_way(fresh, p
     for settings in ({}, change | {"views": ["original"]} if "precision" in change else change):
         fresh.precompute(settings)
         trainers.append(
-            Trainer(Cache(fresh.cache), fresh.runs, {"views": ["original"]} if "precision" in change else {})
+            Trainer.of(Cache(fresh.cache), fresh.runs, {"views": ["original"]} if "precision" in change else {})
         )
     config = trainers[0].config
     assert len({run_identity("best", t.build("best"), config, t.cache, t.entries, None) for t in trainers}) == 2
