@@ -117,11 +117,12 @@ class Compute(Section):
 
 
 class Menu(Section):
-    keep: float = Field(0.9, gt=0, le=1)
+    keep: float = Field(0.99, gt=0, le=1)
+    sure: float | None = Field(0.9, gt=0, le=1)
     folds: int = Field(5, ge=2, le=20)
 
     @property
-    def thresholds(self) -> dict[str, float]:
+    def thresholds(self) -> dict[str, float | None]:
         """The settings that can be changed without training again."""
         return self.model_dump(exclude={"folds"})
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from pipeline.answers.columns import Columns
 from pipeline.answers.regions import LIKELY, find_portions
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, "Tensor")
+JUST_BELOW = 0.98
 
 
 @dataclass(frozen=True)
@@ -110,10 +116,26 @@ def tray_confidence(probabilities: np.ndarray) -> np.ndarray:
     return np.maximum(probabilities, 1 - probabilities).min(1)
 
 
-def among(outputs: Sequence[np.ndarray], places: Sequence[int]) -> list[np.ndarray]:
+def made_unsure(probabilities: Array, top: Array, unsure_below: float) -> Array:
+    """Probabilities [N, P], evened out until their `top` [N, 1] is just unsure. Their order stays as it is.
+
+    That is how a photo that looks unfamiliar becomes unsure, for any program that reads an export's probabilities.
+    They still sum to 1, unless there are so few dishes that even shares would be sure.
+    """
+    ceiling = JUST_BELOW * unsure_below
+    even = min(1 / probabilities.shape[1], 0.9 * ceiling)
+    kept = (ceiling - even) / (top.clip(min=ceiling) - even)
+    return kept * probabilities + (1 - kept) * even
+
+
+def among(outputs: Sequence[np.ndarray], places: Sequence[int], unsure_below: float) -> list[np.ndarray]:
     """An export's outputs, for only some dishes. A photo that more likely shows another is off their menu."""
     probabilities, off_menu, *regions = outputs
-    kept = probabilities[:, places].astype(float) + 1e-60
     if regions:
-        return [kept, off_menu, regions[0][:, places]]
-    return [kept / kept.sum(1, keepdims=True), off_menu | (kept.sum(1) < LIKELY)]
+        return [probabilities[:, places].astype(float), off_menu, regions[0][:, places]]
+    doubted = np.isclose(probabilities.max(1, keepdims=True), JUST_BELOW * unsure_below, rtol=1e-5)
+    probabilities = probabilities.astype(float) - doubted * probabilities.min(1, keepdims=True) + 1e-60
+    share = probabilities[:, places].sum(1, keepdims=True)
+    kept = probabilities[:, places] / share
+    kept = np.where(doubted, made_unsure(kept, kept.max(1, keepdims=True), unsure_below), kept)
+    return [kept, off_menu | (share[:, 0] < LIKELY * probabilities.sum(1))]

@@ -9,7 +9,7 @@ from pipeline.answers.prediction import tray_confidence
 from pipeline.answers.regions import LIKELY
 from pipeline.evaluation.curve import TopCandidates
 
-BINS, ENOUGH_TRAYS = 15, 20
+BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
 
     temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
     logs = Calibration(bias, temperature).log_probabilities(scores, seen)
-    return Calibration(bias, temperature, _threshold(np.exp(logs.max(1)), logs.argmax(1) == truth))
+    confidence, right = np.exp(logs.max(1)), logs.argmax(1) == truth
+    return Calibration(bias, temperature, min(_threshold(confidence, right), _enough(confidence, right)))
 
 
 def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
@@ -69,6 +70,13 @@ def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:
     cuts = np.unique(confidence)
     flagged = [np.searchsorted(np.sort(confidence[kind]), cuts) / kind.sum() for kind in (~right, right)]
     return float(cuts[(flagged[0] - flagged[1]).argmax()])
+
+
+def _enough(confidence: np.ndarray, right: np.ndarray) -> float:
+    """The lowest cut that leaves the share `RIGHT_ENOUGH` of the sure answers right. A higher one doubts needlessly."""
+    order = np.argsort(-confidence, kind="stable")
+    shares = np.cumsum(right[order]) / np.arange(1, len(right) + 1)
+    return max(LIKELY, float(confidence[order][shares >= RIGHT_ENOUGH].min(initial=1.0)))
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:

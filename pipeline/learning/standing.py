@@ -15,7 +15,7 @@ from pipeline.recognition.takeover import renamed_between, same_dish
 from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
-FAMILIAR = {"menu.keep": 0.85}
+FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
 """Every model is measured at this threshold, so that a change of the user's own cannot trip the gate, or blind it."""
 
 

@@ -56,7 +56,7 @@ class Served(BaseModel, frozen=True):
     changes: list[str]
     """The ids of the menu's changes that it was published with."""
     precision: str
-    thresholds: dict[str, float]
+    thresholds: dict[str, float | None]
     since: float = 0.0
     dish_of: dict[str, Label] = {}
     """The dish that each correction was taken to mean."""

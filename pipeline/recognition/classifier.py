@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.answers.prediction import made_unsure
 from pipeline.data.manifest import NO_DISH, Label
 from pipeline.errors import PipelineError
 from pipeline.evaluation.curve import TopCandidates
@@ -96,7 +97,13 @@ class Classifier(Answerer):
             logs, familiarity = self._pins(
                 whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
             )
-        return logs, familiarity < model.off_menu_below
+        shares = model.contexts[0].config.menu
+        off_menu = familiarity < model.familiarity_of(shares.keep)
+        if shares.sure:
+            probabilities, doubted = logs.exp(), off_menu | (familiarity < model.familiarity_of(shares.sure))
+            unsure = made_unsure(probabilities, probabilities.amax(1, keepdim=True), model.calibration.threshold)
+            logs = torch.where(doubted[:, None], unsure.clamp(min=1e-30).log(), logs)
+        return logs, off_menu
 
     def grade(
         self,

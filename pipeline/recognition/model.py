@@ -117,13 +117,10 @@ class Model:
     def calibration(self) -> Calibration:
         return self.calibrated.names.calibration if self.names and self.calibrated.names else self.calibrated.plain
 
-    @property
-    def off_menu_below(self) -> float:
-        """The prototype score that the share `menu.keep` of held-out photos reached."""
+    def familiarity_of(self, share: float) -> float:
+        """The prototype score that a share of the held-out photos reached."""
         assert self.calibrated.menu
-        return float(
-            np.interp(100 * (1 - self.contexts[0].config.menu.keep), range(101), self.calibrated.menu.familiarity)
-        )
+        return float(np.interp(100 * (1 - share), range(101), self.calibrated.menu.familiarity))
 
     @property
     def pooled(self) -> list[FeatureSpec]:

@@ -17,7 +17,7 @@ from pipeline.frozen.description import Backbone
 from pipeline.methods.registry import STAGES
 from pipeline.seal import has_seal, is_whole, seal
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
 
 
@@ -88,7 +88,10 @@ class Record(Stored):
                     f"The run {path.parent} has format version {version}; this release reads {FORMAT_VERSION}. "
                     "Upgrade pipeline."
                 )
-            record = cls.model_validate(saved if whole else upgraded_record(saved, content))
+            saved = saved if whole else upgraded_record(saved, content)
+            if saved and version < 4:  # Such a run doubts no photo for its look, and goes on answering as it did.
+                saved["settings"]["menu"] = {"keep": 0.9, "sure": None} | saved["settings"].get("menu", {})
+            record = cls.model_validate(saved)
             words = record.vocabulary
             if record.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
                 return record

@@ -62,10 +62,10 @@ class Run:
         return Run(self.path, self.record)
 
     @property
-    def thresholds(self) -> dict[str, float]:
+    def thresholds(self) -> dict[str, float | None]:
         return self.record.settings.menu.thresholds
 
-    def with_thresholds(self, thresholds: Mapping[str, float]) -> "Run":
+    def with_thresholds(self, thresholds: Mapping[str, float | None]) -> "Run":
         """They stay in memory until `save_record`."""
         settings = self.record.settings.having({"menu": thresholds})
         return Run(self.path, self.record.model_copy(update={"settings": settings}))

@@ -66,7 +66,8 @@ class LiveExport:
         photo, places = self.read(content, about.frame), sorted({about.places[spelling_key(each)] for each in only})
         with self._running:
             outputs = exported.run(photo.pixels[None])
-        answers = Answers.of(*(among(outputs, places) if places else outputs), unsure_below=about.unsure_below, top=top)
+        outputs = among(outputs, places, about.unsure_below) if places else outputs
+        answers = Answers.of(*outputs, unsure_below=about.unsure_below, top=top)
         return answers.prediction(0, name, [about.dishes[place] for place in places] or about.dishes, photo.size)
 
     def corrected(self, names: Sequence[str]) -> list[str]:
