@@ -44,8 +44,8 @@ class Canteen:
         return list(map(self.manifest.spelling, self.manifest.shown(row)))
 
     def table(self, name: str, rows: np.ndarray) -> Path:
-        header = ("image", "labels" if self.manifest.portions else "label")
-        lines = [(self.manifest.images[row], "|".join(self.dishes(row))) for row in rows]
+        header = ("image", "labels" if self.manifest.portions else "label", "split")
+        lines = [(self.manifest.images[row], "|".join(self.dishes(row)), "train") for row in rows]
         (self.folder / name).write_text(as_csv([header, *lines]))
         return self.folder / name
 
@@ -133,7 +133,7 @@ def trays(photos: Photos, seeds: range, folder: Path) -> dict:
                 found = canteen.trial(corrections)
                 new = api.evaluate(found.run, on=test, cache=photos.cache.root)["f1"]
                 result[f"draw {seed}, day {day}, {kind}"] = (
-                    f"{'refused' if found.refusal else 'passed'}; the gate saw {found.before:.1f} to {found.after:.1f}, "
+                    f"{'refused' if found.refusal else 'passed'}; held out {found.before:.1f} to {found.after:.1f}, "
                     f"and the test plates {live:.1f} to {new:.1f}"
                 )
     return result

@@ -56,7 +56,8 @@ class ModelFolder:
             self.save(self.state)
         elif self.description and self.state.live and self.is_known:  # `export` may have served later changes.
             self.state = self.state.having(live=_as_exported(self._open(self.state.live), self.description))
-        self.live, self.previous = (each and self._open(each) for each in (self.state.live, self.state.previous))
+        self.live = self._open(self.state.live) if self.state.live else None
+        self.previous = self._open(self.state.previous) if self.state.previous else None
 
     @property
     def is_known(self) -> bool:

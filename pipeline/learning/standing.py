@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipeline.assessment.evaluator import Evaluator
-from pipeline.data.manifest import Label
+from pipeline.data.manifest import Label, Manifest
 from pipeline.evaluation.graded import Graded
 from pipeline.learning.folder import Kept
 from pipeline.learning.gate import Photos, Standing
@@ -15,6 +16,7 @@ from pipeline.recognition.takeover import renamed_between, same_dish
 from pipeline.runs.run import Run
 from pipeline.store.cache import Cache
 
+ENOUGH_HELD_OUT = 50
 FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
 """Every model is measured at this threshold, so that a change of the user's own cannot trip the gate, or blind it."""
 
@@ -25,17 +27,28 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     corrections = set(manifest.corrections)
     photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
     dishes = [Line(each.label, each.name, Photos(photos[each.label, False], photos[each.label, True])) for each in menu]
+    answers = {}
     with cache.reading():
-        if not (found := evaluator.graded(evaluator.fairest_split)):
-            return Measured(dishes=dishes, answers={})
-    rows, graded = found
-    one_dish = isinstance(graded, Graded)
-    answers = {
-        digests[row]: (sorted(shown), sorted(answered), one_dish and bool(off_menu))
-        for row, (answered, shown), off_menu in zip(rows, graded.lists, graded.answers.off_menu)
-        if -1 not in shown
-    }
+        for rows, graded in filter(None, map(evaluator.graded, _splits(manifest))):
+            unfamiliar = graded.answers.off_menu & isinstance(graded, Graded)
+            for row, (answered, shown), flag in zip(rows, graded.lists, unfamiliar.tolist()):
+                if -1 not in shown:
+                    answers[digests[row]] = sorted(shown), sorted(answered), flag
     return Measured(dishes=dishes, answers=answers)
+
+
+def _splits(manifest: Manifest) -> list[str]:
+    """Cross-validation stands in for `val` if there is none."""
+    tested = len(manifest.rows("test"))
+    return ["test"] if tested >= ENOUGH_HELD_OUT else ["val", "test"] if tested else ["val"]
+
+
+def with_enough_held_out(manifest: Manifest) -> Manifest:
+    """A handful of validation photos can judge nothing. They are set aside, so that the run is cross-validated."""
+    new_classes = manifest.labels_in("train", "val") != manifest.labels_in("train")
+    if new_classes or not manifest.rows("val") or len(manifest.rows("val", "test")) >= ENOUGH_HELD_OUT:
+        return manifest
+    return replace(manifest, splits=["test" if split == "val" else split for split in manifest.splits])
 
 
 def standings(live: Kept, before: Measured, run: Run, menu: Menu, after: Measured) -> tuple[Standing, Standing]:

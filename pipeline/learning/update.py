@@ -18,7 +18,7 @@ from pipeline.learning.corrections import Corrections
 from pipeline.learning.folder import Kept, ModelFolder, delete_run
 from pipeline.learning.gate import Verdict, judge
 from pipeline.learning.history import HISTORY, Attempt, history_with
-from pipeline.learning.standing import measure, standings
+from pipeline.learning.standing import measure, standings, with_enough_held_out
 from pipeline.learning.state import FITTED, Measured, Served
 from pipeline.menu.menu import Menu
 from pipeline.methods.registry import method_class
@@ -90,7 +90,7 @@ class Update:
     def _fit(self, stage: str | None) -> tuple[Run, int]:
         """A run with no changes to its menu, and how many photos had to be encoded."""
         manifest = read_dataset(self.config, self.cache.root, prints=self.prints, settle=self.corrections.settle)
-        entries, done = encode(manifest, self.config, self.cache, self.prints)
+        entries, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
         trays = manifest.portions or (self.folder.description and self.folder.description.trays)
         stages = [stage or ("locate" if trays else "best")]
         while parent := method_class(stages[0]).parent:
@@ -142,7 +142,12 @@ class Update:
 
     def _measure_live(self, live: Kept) -> Measured:
         restore_features(live.run, self.cache, self.compute)
-        return measure(live.run, live.served_menu, self.cache, self.compute)
+        run = live.run
+        if run.record.format_version < 4 and method_class(run.record.stage).locates:  # Its folds were dealt otherwise.
+            with self.cache.reading():
+                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.entries, run.config.having(self.compute))
+                run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)
+        return measure(run, live.served_menu, self.cache, self.compute)
 
     def _was_left(self, served: Served) -> bool:
         state = self.folder.state

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from pipeline.data.splitting import units
+from pipeline.digests import digest_value
 from pipeline.errors import some
-from pipeline.evaluation.calibration import Calibration, calibrate_trays
+from pipeline.evaluation.calibration import ENOUGH_TRAYS, Calibration, calibrate_trays
 from pipeline.evaluation.graded import NO_METRICS
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import Metrics
@@ -67,17 +68,20 @@ def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds:
     If there are enough combinations of dishes, each stays in one fold: tomorrow's trays will be new ones.
     """
     lists = [sorted({str(each.label) for each in own}) for own in training.portions]
-    counts, combinations = (
-        Counter(dish for own in lists for dish in own),
-        ["|".join(own) * (len(own) > 1) for own in lists],
-    )
+    counts = Counter(dish for own in lists for dish in own)
     rarest = np.unique([min(own, key=counts.__getitem__, default="") for own in lists], return_inverse=True)[1]
-    groups = units(training.groups, combinations if len(set(combinations)) > COMBINATIONS_A_FOLD * folds else None)
+    combinations = ["|".join(own) if len(own) > 1 else "" for own in lists]
+    together = len(set(combinations)) > COMBINATIONS_A_FOLD * folds
+    groups = units(training.groups, combinations if together else None)
+    # A tray's fold follows from the tray alone. If one more tray dealt them all anew, F1 would move by ten points
+    # from night to night, and hide a real loss.
+    trays = sorted((name if together else group, group) for name, group in zip(combinations, groups) if name)
+    placed = {group: int(digest_value(name), 16) % folds for name, group in trays if len(trays) >= ENOUGH_TRAYS}
 
     def fold(rest: np.ndarray, asked: np.ndarray) -> dict[str, Tensor]:
         return fit(training.subset(rest)).state_dict() | {"rows": torch.from_numpy(training.source.rows[asked])}
 
-    states = score_held_out(fold, rarest, groups, folds)
+    states = score_held_out(fold, rarest, groups, folds, placed=placed)
     return {f"{number}.{key}": value for number, state in enumerate(states) for key, value in state.items()}
 
 

@@ -35,7 +35,7 @@ def files_of_at_most(size):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path: path.read_bytes() for path in Path(folder).iterdir() if not path.is_dir()}
 
 
 def command(project, writer):

@@ -14,34 +14,12 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.api import PipelineError, Recognizer
-from pipeline.data.corrections import file_name, folder_name
 from pipeline.serving.exported import Exported
 from tests import tiny
 from tests.cli.test_outputs import contents
 from tests.data.test_menus import read
+from tests.learning.conftest import correct, served
 from tests.recognition.test_menu import answers, others
-
-
-@pytest.fixture
-def learn(models, cli):
-    tiny.save_menu(Path("photos"))
-
-    def run(*more, status=0, as_json=True, backbone="siglip"):
-        line = ["learn", "photos", *more, "--out", "model", "--backbone", models / backbone, "--set", "best.quick=true"]
-        return cli(*line, *["--json"] * as_json, status=status)
-
-    return run
-
-
-def served():
-    return {dish.name: dish.photos for dish in Exported.open(Path("model")).description.dishes}
-
-
-def correct(dish, photo):
-    (path := Path("corrections", folder_name(dish), file_name(photo.read_bytes(), "png"))).parent.mkdir(
-        parents=True, exist_ok=True
-    )
-    shutil.copy(photo, path)
 
 
 def test_the_first_days(learn, cli, models):
@@ -82,7 +60,7 @@ def test_the_first_days(learn, cli, models):
 
 @pytest.mark.parametrize("mistake", ["new photos", "swapped folders"])
 def test_a_model_that_is_clearly_worse_stays_out(learn, cli, mistake):
-    first, before = learn(), contents("model")
+    first, before, history = learn(), contents("model"), Path("model/history.jsonl")
     if mistake == "new photos":
         for seed in range(100, 160):
             tiny.draw(Path(f"photos/Pho Bò/{seed}.png"), *tiny.MENU["soup"], seed)
@@ -92,7 +70,8 @@ def test_a_model_that_is_clearly_worse_stays_out(learn, cli, mistake):
     found = learn(status=1)
     assert (found["replaced"], found["before"]) == (False, 100) and found["after"] <= 85
     assert "clearly worse on the earlier photos, above all on " in learn(status=1, as_json=False)
-    assert contents("model") == before and first["run"] in cli("menu", "list")
+    assert contents("model").items() ^ before.items() <= {(history, before[history]), (history, history.read_bytes())}
+    assert first["run"] in cli("menu", "list")
     assert learn("--force")["replaced"] and Path("model/previous.onnx").read_bytes() == before[Path("model/model.onnx")]
 
 
@@ -126,7 +105,7 @@ def test_a_photo_that_is_added_gets_its_latest_dish_and_others_keep_theirs(cante
 
 
 def test_not_ours_can_be_taught(canteen, cli):
-    run, keep = shutil.copytree(canteen.train("best"), "run"), {"menu.keep": 1}
+    run, keep = shutil.copytree(canteen.train("best"), "run"), {"menu.keep": 1, "menu.sure": None}
     own = tiny.save_menu(Path("own"), photos=3, start=50)
     for seed in range(9):
         pixels = np.array(Image.open(tiny.draw(Path("x.png"), *tiny.MENU["soup"], 60 + seed)))
@@ -194,7 +173,7 @@ def test_it_says_when_far_more_is_turned_away_than_was_meant(canteen, cli):
     for path in tiny.save_menu(Path("second"), photos=3, start=50).rglob("*.png"):
         Image.open(path).point(lambda value: value // 3).save(path)
     said = cli("evaluate", "--run", canteen.train("best"), "--on", "second")
-    assert "where the threshold was set for 10%" in said and "HM" not in said
+    assert "where the threshold was set for 1%" in said and "HM" not in said
 
 
 @pytest.mark.parametrize("column", ["name", "object"])
