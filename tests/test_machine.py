@@ -83,3 +83,13 @@ def test_a_reader_waits_for_a_journals_first_line_to_be_rewritten(monkeypatch):
     for reader in readers:
         reader.join()
     assert seen == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_journal_that_is_cut_off_between_its_writes_is_as_it_was(monkeypatch, writes):
+    (journal := Journal(path := Path("journal"))).append([1])
+    on_disk = []
+    monkeypatch.setattr("os.fsync", lambda _: on_disk.append(path.read_bytes()))
+    journal.append([2])
+    path.write_bytes(on_disk[writes])
+    assert Journal(path).read() == [1, 2][: writes + 1]

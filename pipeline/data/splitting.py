@@ -4,7 +4,7 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import repeat
@@ -132,16 +132,9 @@ def units(names: Sequence[str], *links: Sequence[str] | None) -> list[str]:
     return list(map(find, names))
 
 
-def deal_folds(
-    labels: Sequence[int], groups: Sequence[str], count: int, placed: Mapping[str, int] | None = None
-) -> list[int]:
-    """A fold for each row. Each class's groups are dealt round the folds in turn, and a group is never divided.
-
-    Groups that are `placed` already keep their folds.
-    """
+def deal_folds(labels: Sequence[int], groups: Sequence[str], count: int) -> list[int]:
+    """A fold for each row. Each class's groups are dealt round the folds in turn, and a group is never divided."""
     folds: dict[str, int] = {}
-    placed = placed or {}
     for *_, group in sorted((label, xxhash.xxh3_64_intdigest(os.fsencode(g)), g) for label, g in zip(labels, groups)):
-        if group not in placed:
-            folds.setdefault(group, len(folds) % count)
-    return [placed[group] if group in placed else folds[group] for group in groups]
+        folds.setdefault(group, len(folds) % count)
+    return [folds[group] for group in groups]

@@ -143,7 +143,8 @@ class Update:
     def _measure_live(self, live: Kept) -> Measured:
         restore_features(live.run, self.cache, self.compute)
         run = live.run
-        if run.record.format_version < 4 and method_class(run.record.stage).locates:  # Its folds were dealt otherwise.
+        trays = method_class(run.record.stage).locates
+        if trays and run.record.format_version < 4 and run.entries[0].manifest.corrections:  # Its folds were others.
             with self.cache.reading():
                 trainer = Trainer(self.cache, self.folder.out / LEARNED, run.entries, run.config.having(self.compute))
                 run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.splitting import units
-from pipeline.digests import digest_value
+from pipeline.data.splitting import deal_folds, units
 from pipeline.errors import some
-from pipeline.evaluation.calibration import ENOUGH_TRAYS, Calibration, calibrate_trays
+from pipeline.evaluation.calibration import Calibration, calibrate_trays
 from pipeline.evaluation.graded import NO_METRICS
 from pipeline.evaluation.held_out import score_held_out
 from pipeline.evaluation.metrics import Metrics
@@ -68,21 +67,38 @@ def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds:
     If there are enough combinations of dishes, each stays in one fold: tomorrow's trays will be new ones.
     """
     lists = [sorted({str(each.label) for each in own}) for own in training.portions]
-    counts = Counter(dish for own in lists for dish in own)
-    rarest = np.unique([min(own, key=counts.__getitem__, default="") for own in lists], return_inverse=True)[1]
-    combinations = ["|".join(own) if len(own) > 1 else "" for own in lists]
-    together = len(set(combinations)) > COMBINATIONS_A_FOLD * folds
-    groups = units(training.groups, combinations if together else None)
-    # A tray's fold follows from the tray alone. If one more tray dealt them all anew, F1 would move by ten points
-    # from night to night, and hide a real loss.
-    trays = sorted((name if together else group, group) for name, group in zip(combinations, groups) if name)
-    placed = {group: int(digest_value(name), 16) % folds for name, group in trays if len(trays) >= ENOUGH_TRAYS}
+    corrections = np.isin(training.source.rows, training.source.entries[0].manifest.corrections)
+    dealt = deal_trays(lists, training.groups, corrections, folds)
 
     def fold(rest: np.ndarray, asked: np.ndarray) -> dict[str, Tensor]:
         return fit(training.subset(rest)).state_dict() | {"rows": torch.from_numpy(training.source.rows[asked])}
 
-    states = score_held_out(fold, rarest, groups, folds, placed=placed)
+    states = score_held_out(fold, _rarest(lists), training.groups, folds, dealt=dealt)
     return {f"{number}.{key}": value for number, state in enumerate(states) for key, value in state.items()}
+
+
+def deal_trays(lists: Sequence[list[str]], groups: Sequence[str], corrections: np.ndarray, folds: int) -> np.ndarray:
+    """A fold for each tray. Corrections are dealt last, and in their order, so that a new one moves no other tray.
+
+    With few trays, a new deal alone moves F1 by ten points, which would hide what the night's corrections did.
+    """
+    combinations = ["|".join(own) if len(own) > 1 else "" for own in lists]
+    links = combinations if len(set(combinations)) > COMBINATIONS_A_FOLD * folds else [""] * len(lists)
+    filed = np.flatnonzero(~corrections).tolist()
+    first = deal_folds(
+        _rarest([lists[row] for row in filed]).tolist(),
+        units([groups[row] for row in filed], [links[row] for row in filed]),
+        folds,
+    )
+    together = units(groups, links)
+    fold_of = {together[row]: fold for row, fold in zip(filed, first)}
+    return np.array([fold_of.setdefault(unit, len(fold_of) % folds) for unit in together])
+
+
+def _rarest(lists: Sequence[list[str]]) -> np.ndarray:
+    """A number for each tray's rarest dish, which stands in for its class."""
+    counts = Counter(dish for own in lists for dish in own)
+    return np.unique([min(own, key=counts.__getitem__, default="") for own in lists], return_inverse=True)[1]
 
 
 def saved_folds(model: Model, training: Examples, saved: Mapping[str, Tensor]) -> Iterator[Fold]:

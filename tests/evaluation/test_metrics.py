@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax, softmax
 
-from pipeline.answers.prediction import Answers
+from pipeline.answers.prediction import Answers, among, made_unsure
 from pipeline.api import PipelineError, score
 from pipeline.evaluation import metrics
 from pipeline.evaluation.calibration import calibrate, calibration_error
@@ -158,3 +158,25 @@ def test_answers_by_hand():
     assert [tuple(dish.values()) for dish in details["dishes"]] == [("a", 2, 50), ("b", 1, 100), ("c", 1, 100)]
     assert [(row["answered"], row["top1"]) for row in details["coverage"]] == [(100, 75), (75, 100), (50, 100)]
     assert details["turned_away"] == {"on_menu": 25, "others": 100}
+
+
+@given(st.integers(0, 1000), st.integers(1, 30), st.floats(0.3, 1))
+def test_a_doubted_photo_is_unsure_and_keeps_its_guesses_on_any_part_of_the_menu(seed, dishes, threshold):
+    probabilities = np.random.default_rng(seed).dirichlet([0.2] * dishes, 20)
+    doubted = made_unsure(probabilities, probabilities.max(1, keepdims=True), threshold)
+    assert (doubted.max(1) < threshold).all() and (doubted.argmax(1) == probabilities.argmax(1)).all()
+    assert dishes < 4 or doubted.sum(1) == pytest.approx(1)
+    sure = probabilities.max(1) > max(threshold, 0.8)
+    for row, top in zip(doubted[sure], probabilities[sure].argmax(1)):
+        kept, off_menu = among([row[None], np.array([False])], sorted({0, top}), threshold)
+        assert kept.max() < threshold and not off_menu
+
+
+def test_answers_are_doubted_only_as_far_as_accuracy_needs():
+    generator = np.random.default_rng(0)
+    margins = generator.exponential(6, 20_000)
+    truth = (generator.random(20_000) > 1 / (1 + 2 * np.exp(-margins))).astype(int)
+    scores, seen = np.c_[margins, np.zeros((20_000, 2))], np.ones(3, bool)
+    found = calibrate(scores, truth, seen)
+    sure = np.exp(found.log_probabilities(scores, seen).max(1)) >= found.threshold
+    assert (truth[sure] == 0).mean() == pytest.approx(0.97, abs=0.001)

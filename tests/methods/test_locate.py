@@ -1,7 +1,7 @@
 """Several dishes in a photo, from labels to an export."""
 
 import shutil
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
+from scipy.special import expit
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.metrics import f1_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score, log_loss, roc_curve
 
 from pipeline import api
 from pipeline.answers.prediction import Answers
@@ -26,6 +28,7 @@ from pipeline.methods.locate.mixture import Clues, Mixture, affine
 from pipeline.runs.run import Run
 from pipeline.serving.exported import Exported
 from pipeline.store.cache import Cache
+from pipeline.training.trays import Fold, deal_trays
 from tests import tiny
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS
@@ -214,3 +217,50 @@ def test_calibration_recovers_a_known_bias_and_temperature():
     scores = generator.normal(0, 4, (1000, 20))
     found = calibrate_trays(scores, generator.random(scores.shape) < 1 / (1 + np.exp(-(scores + 1.5) / 2)))
     assert (found.bias, found.temperature) == pytest.approx((1.5, 2), rel=0.1)
+
+
+def test_the_calibration_of_trays_finds_the_true_odds_and_parts_right_from_wrong():
+    generator = np.random.default_rng(0)
+    scores = generator.normal(0, 8, (4000, 5))
+    shown = generator.random(scores.shape) < expit((scores - 3) / 2)
+    shown, scores = shown[shown.sum(1) != 1], scores[shown.sum(1) != 1]
+    found, expected = (
+        calibrate_trays(scores, shown),
+        LogisticRegression(C=1e6).fit(scores.reshape(-1, 1), shown.ravel()),
+    )
+    slope, intercept = expected.coef_[0, 0], expected.intercept_[0]
+    assert (found.bias, found.temperature) == pytest.approx((intercept / slope, 1 / slope), rel=0.02)
+    probabilities = expit((scores + found.bias) / found.temperature)
+    right = ((probabilities >= 0.5) == shown).all(1)
+    wrongly_sure, rightly_sure, cuts = roc_curve(right, (0.5 + abs(probabilities - 0.5)).min(1))
+    assert found.threshold == pytest.approx(cuts[(rightly_sure - wrongly_sure).argmax()], abs=1e-3)
+
+
+def test_a_tray_is_as_sure_as_its_least_sure_dish_whether_that_is_there_or_not():
+    probabilities = np.array([[0.99, 0.81, 0.19], [0.99, 0.79, 0.01], [0.99, 0.99, 0.21], [0.01, 0.01, 0.01]])
+    answers = Answers.of(probabilities, np.zeros(4), np.ones((4, 3, 2, 2, 2)), unsure_below=0.8)
+    assert answers.unsure.tolist() == [False, True, True, False]
+
+
+@given(st.lists(st.sets(st.sampled_from("abcdefg"), min_size=2), min_size=60, max_size=60), st.integers(40, 59))
+def test_a_combination_stays_in_one_fold_and_a_correction_moves_no_tray(trays, filed):
+    lists, names = (
+        [list(pair) for pair in combinations("abcdef", 2)] + list(map(sorted, trays)),
+        list(map(str, range(75))),
+    )
+    corrections = np.arange(75) >= filed
+    dealt = deal_trays(lists, names, corrections, 3)
+    assert len(set(zip(map(tuple, lists), dealt))) == len(set(map(tuple, lists))) and set(dealt) == {0, 1, 2}
+    assert deal_trays(lists[:-1], names[:-1], corrections[:-1], 3).tolist() == dealt[:-1].tolist()
+
+
+def test_the_lists_correct_what_the_mixture_gets_wrong(trays):
+    def loss(steps):
+        run = Run.open(
+            trays.train("locate", {"dataset": trays.folder / "lists.csv", "locate": {"steps": steps, "folds": 2}})
+        )
+        evaluator = Evaluator(run, Cache(trays.cache))
+        fold = Fold(evaluator.examples(evaluator.manifest.rows("train")), evaluator.model.method)
+        return log_loss(fold.shown.ravel(), expit(fold.scores.astype(float)).ravel())
+
+    assert loss(40) < loss(0) / 2

@@ -314,3 +314,12 @@ def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm)
     np.testing.assert_array_equal(
         Recognizer.load(warm.train("zero-shot")).embed(warm.photo())[0], arrays(warm, name="pooled")[str(warm.photo())]
     )
+
+
+@pytest.mark.parametrize("key", ["image_mean", "image_std"])
+def test_another_mean_or_deviation_is_another_feature(plain, models, key):
+    own = {"backbone": shutil.copytree(models / "vit", Path("vit").absolute())}
+    plain.precompute(own)
+    path = Path("vit/preprocessor_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: [0.5, 0.5, 0.4]}))
+    assert plain.precompute(own).computed == {"tokens-original": 88}

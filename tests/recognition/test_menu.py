@@ -276,3 +276,14 @@ def test_photos_that_were_given_can_be_withdrawn(canteen, cli):
     assert soup("withdraw", "--dish", "Off Menu") == 9
     assert soup("withdraw", "--dish", "soup") == 8
     assert Recognizer.load(run).predict(photos) == before
+
+
+def test_an_unfamiliar_photo_is_unsure_long_before_it_is_off_the_menu(canteen):
+    own = tiny.save_menu(Path("own"), photos=10, start=50)
+    plain, doubting = (
+        Recognizer.load(canteen.train("best"), settings={"menu.sure": sure}).predict(own) for sure in (None, 0.5)
+    )
+    assert [found.top[0].name for found in plain] == [found.top[0].name for found in doubting]
+    assert [found.off_menu for found in plain] == [found.off_menu for found in doubting]
+    assert not any(found.unsure for found in plain)
+    assert 10 <= sum(found.unsure for found in doubting) <= 30 and sum(found.off_menu for found in doubting) <= 4
