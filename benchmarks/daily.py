@@ -24,7 +24,7 @@ from pipeline.recognition.model import Model
 from pipeline.runs.run import Run
 from pipeline.settings_file import read_settings
 
-CORRECTED, SHOWN, KEEP = 8, 3, 0.95
+CORRECTED, SHOWN, KEEP, NIGHTS = 8, 3, 0.95, 3
 TRIED = {"same_photo": (0.6, 0.7, 0.8, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}
 
 
@@ -80,8 +80,8 @@ class Day:
         return result
 
 
-def times(photos: Photos, folder: Path) -> dict[str, float]:
-    """From a cache of its own, so the first day and the 20 new photos are really encoded."""
+def times(photos: Photos, folder: Path, source: Path) -> dict[str, list[float]]:
+    """Seconds, as the checkout `source` has the commands. The cache starts without the 20 new photos of each night."""
     dishes, where = photos.draw(0)[0], ["--cache", folder / "cache", "--runs", folder / "runs"]
 
     def copy(names: list[str], part: slice) -> None:
@@ -91,21 +91,25 @@ def times(photos: Photos, folder: Path) -> dict[str, float]:
                 shutil.copy(photos.manifest.images[row], folder / "photos" / dish / f"{row}.jpg")
 
     def learn() -> float:
-        return support.command("learn", folder / "photos", "--out", folder / "model", *where)[0]
+        return round(
+            support.command("learn", folder / "photos", "--out", folder / "model", *where, source=source)[0], 1
+        )
 
     copy(dishes, slice(KNOWN))
-    result = {"learn, 480 photos, s": learn()}
-    copy(dishes[:20], slice(KNOWN, KNOWN + 1))
-    result |= {"learn, 20 more, s": learn(), "learn, nothing changed, s": learn()}
-    support.command("menu", "remove", dishes[0], *where)
-    return result | {
-        "export after a menu change, s": support.command("export", "--int8", "--out", folder / "model", *where)[0]
-    }
+    result = defaultdict(list, {"480 photos": [learn()]})
+    for night in range(NIGHTS):
+        copy(dishes[:20], slice(KNOWN + night, KNOWN + night + 1))
+        result["20 more"].append(learn())
+        result["nothing changed"].append(learn())
+        support.command("menu", "rename", dishes[night], f"special {night}", "--runs", folder / "runs", source=source)
+        result["a change to the menu"].append(learn())
+    return result
 
 
 def main() -> None:
     parser = menu_parser(__doc__)
     parser.add_argument("--times", action="store_true")
+    parser.add_argument("--against", type=Path, help="with --times, another checkout to time as well")
     options, figures = parser.parse_args(), defaultdict(list)
     photos = Photos(options.cache, read_settings(assignments=options.set))
     count, asked, strangers = (
@@ -114,7 +118,10 @@ def main() -> None:
     tried = [{name: value} for name, values in TRIED.items() for value in values] if options.tune else [{}]
     with support.scratch() as folder:
         if options.times:
-            return support.show(times(photos, folder), options.json)
+            sources = {"this": support.ROOT} | ({"other": options.against} if options.against else {})
+            timed = {name: times(photos, folder / name, source) for name, source in sources.items()}
+            rows = {f"{name}: {night}": seconds for name in timed for night, seconds in timed[name].items()}
+            return support.show(rows, options.json)
         for seed in range(options.draws):
             draw = photos.draw(seed + 100 * options.tune)
             day = Day(

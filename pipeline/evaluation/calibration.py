@@ -10,6 +10,8 @@ from pipeline.answers.regions import LIKELY
 from pipeline.evaluation.curve import TopCandidates
 
 BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
+LOWEST_CUT = 0.6
+"""Where mistakes are too few to ask for more. It is above a half, so that one of two dishes can be unsure."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Calibration:
 
 
 def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
-    """The bias with the best HM, then the likeliest temperature, then the cut that best parts right from wrong."""
+    """The bias with the best HM, then the likeliest temperature, then the cut below which answers are unsure."""
     bias, rows = TopCandidates.of(scores, truth, seen).best_bias(), np.arange(len(truth))
     # A pinch of uniform target keeps a small validation set that is all right from implying certainty.
     doubt = 1 / (len(truth) + 2)
@@ -37,7 +39,8 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
     temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
     logs = Calibration(bias, temperature).log_probabilities(scores, seen)
     confidence, right = np.exp(logs.max(1)), logs.argmax(1) == truth
-    return Calibration(bias, temperature, min(_threshold(confidence, right), _enough(confidence, right)))
+    threshold = LOWEST_CUT if right.all() else min(_threshold(confidence, right), _enough(confidence, right))
+    return Calibration(bias, temperature, threshold)
 
 
 def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
@@ -76,7 +79,7 @@ def _enough(confidence: np.ndarray, right: np.ndarray) -> float:
     """The lowest cut that leaves the share `RIGHT_ENOUGH` of the sure answers right. A higher one doubts needlessly."""
     order = np.argsort(-confidence, kind="stable")
     shares = np.cumsum(right[order]) / np.arange(1, len(right) + 1)
-    return max(LIKELY, float(confidence[order][shares >= RIGHT_ENOUGH].min(initial=1.0)))
+    return max(LOWEST_CUT, float(confidence[order][shares >= RIGHT_ENOUGH].min(initial=1.0)))
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:

@@ -257,7 +257,13 @@ def test_a_combination_stays_in_one_fold_and_a_correction_moves_no_tray(trays, f
 def test_the_lists_correct_what_the_mixture_gets_wrong(trays):
     def loss(steps):
         run = Run.open(
-            trays.train("locate", {"dataset": trays.folder / "lists.csv", "locate": {"steps": steps, "folds": 2}})
+            trays.train(
+                "locate",
+                {
+                    "dataset": trays.folder / "lists.csv",
+                    "locate": {"steps": steps, "folds": 2, "lr": 0.1, "agreement": 0},
+                },
+            )
         )
         evaluator = Evaluator(run, Cache(trays.cache))
         fold = Fold(evaluator.examples(evaluator.manifest.rows("train")), evaluator.model.method)
