@@ -8,11 +8,12 @@ table of plates, and gives good and wrong lists.
 import io
 import shutil
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import support
-from menu import KNOWN, Photos, menu_parser
+from menu import KNOWN, OLD, Photos, menu_parser
 from PIL import Image
 
 from pipeline import api
@@ -73,9 +74,10 @@ class Canteen:
         return np.array(right), found.unsure | found.off_menu
 
 
-def menu_of(photos: Photos, seed: int, folder: Path) -> tuple[Canteen, np.ndarray, np.ndarray]:
+def menu_of(photos: Photos, seed: int, folder: Path, size: int = OLD) -> tuple[Canteen, np.ndarray, np.ndarray]:
     """A canteen with 8 or 20 photos a dish, its other photos, and photos of strangers, both shuffled."""
     (dishes, _, others), count, generator = photos.draw(seed), (8, KNOWN)[seed % 2], np.random.default_rng(seed)
+    dishes, folder = dishes[:size], folder / str(size)
     known, later = (
         np.concatenate([photos.rows[d][part] for d in dishes]) for part in (slice(count), slice(count, None))
     )
@@ -100,16 +102,12 @@ def days(photos: Photos, seeds: range, folder: Path) -> dict:
 
 def mistakes(photos: Photos, seeds: range, folder: Path) -> dict:
     result = {}
-    for seed in seeds:
-        canteen, later, _ = menu_of(photos, seed, folder)
-        few = [row for row in later if canteen.dishes(row) in [canteen.dishes(each) for each in later[:2]]]
-        for kind, rows in {"any dishes": later[:WRONG_TAPS], "two dishes": few[:WRONG_TAPS]}.items():
-            found, asked = canteen.trial({row: ["off-menu"] for row in rows}), np.setdiff1d(later, rows)
-            before, after = (
-                100 * canteen.answers(run, asked)[1].mean() for run in (canteen.folder / "model", found.run)
-            )
-            verdict = "refused" if found.refusal else "passed"
-            result[f"draw {seed}, {kind}"] = f"{verdict}; new photos doubted: {before:.0f}% before, {after:.0f}% after"
+    for size, seed in product((3, 6, OLD), seeds):
+        canteen, later, _ = menu_of(photos, seed, folder, size)
+        found, asked = canteen.trial({row: ["off-menu"] for row in later[:WRONG_TAPS]}), later[WRONG_TAPS:]
+        before, after = (100 * canteen.answers(run, asked)[1].mean() for run in (canteen.folder / "model", found.run))
+        verdict = "refused" if found.refusal else "passed"
+        result[f"{size} dishes, draw {seed}"] = f"{verdict}; new photos doubted: {before:.0f}%, then {after:.0f}%"
     return result
 
 
@@ -157,7 +155,8 @@ def copies(photos: Photos, seeds: range, folder: Path) -> dict:
             f"copies {kind} that are found, %": 100 * np.mean([d in found.of(f"{kind} {d}") for d in chosen])
             for kind in kinds
         },
-        "pairs of the dataset's own photos taken for copies": [sorted(map(originals.get, pair)) for pair in alike],
+        "pairs of the dataset's own photos that are taken for copies": len(alike),
+        "some of them, to look at": [sorted(map(originals.get, pair)) for pair in list(alike)[:3]],
     }
 
 

@@ -30,7 +30,7 @@ from pipeline.store.cache import Cache, size_text
 
 log = logging.getLogger(__name__)
 
-CHECKED, LARGEST = 16, 2**31
+CHECKED, FEW_CHECKED, LARGEST = 16, 4, 2**31
 NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 """An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
 
@@ -74,7 +74,9 @@ def prepare(
         )
     classifier = answerer(model, menu)
     frame, dishes = input_frame(classifier), classifier.dishes
-    pictures, rows = _check_photos(run, photos)
+    # The cache's int8 features came from the very graph that is exported. Then only the head is new, and it is exact.
+    same_encoder = int8 and len(model.pooled) == 1 and run.entries[model.pooled[0].backbone].precision == "int8"
+    pictures, rows = _check_photos(run, photos, FEW_CHECKED if same_encoder else CHECKED)
     description = Description(
         size=frame.size,
         resize=Resize.of(frame),
@@ -107,7 +109,7 @@ def _graph_bytes(backbone: Backbone, int8: bool) -> int:
     return 12 * backbone.blocks * backbone.hidden_width**2 * (1 if int8 else 4)
 
 
-def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[str], list[int]]:
+def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> tuple[list[str], list[int]]:
     """Readable photos to check on. If they are the dataset's own, also their rows."""
     images = run.entries[0].manifest.images if given is None else list(map(str, expand(given)))
     rows: list[int] = []
@@ -115,7 +117,7 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[st
         with suppress(Unreadable):
             load_image(images[row])
             rows.append(row)
-        if given is None and len(rows) == CHECKED:
+        if given is None and len(rows) == count:
             break
     if not rows:
         raise PipelineError("An export is checked on real photos, and none could be read. Give some with --photos DIR.")
