@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test lint install benchmarks
+.PHONY: run test test-oldest lint install benchmarks
 
 run: install
 	dvc repro
@@ -10,6 +10,14 @@ run: install
 
 test: install
 	pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+# Every dependency at its lower bound, in an environment of its own.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet uv
+	$(VENV)-oldest/bin/uv pip install --quiet --python $(VENV)-oldest --resolution lowest-direct --editable '.[dvc,serve,dev]'
+	touch $(VENV)-oldest/installed
+	$(MAKE) test VENV=$(VENV)-oldest
 
 lint: install
 	ruff check .

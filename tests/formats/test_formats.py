@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from pipeline import api
 from pipeline.learning.state import State
+from pipeline.serving.exported import Exported
 from pipeline.serving.live import LiveExport
 from tests import tiny
 from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, outcome, tray_outcome
@@ -55,6 +57,19 @@ def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
     found = LiveExport(tmp_path / "learned", 10**6).predict((tmp_path / TRAY).read_bytes(), "", 9)
     assert [g.probability for g in found.top] == pytest.approx([expected[g.name] for g in found.top], abs=0.02)
     assert found.items and Path(State.load(tmp_path / "learned").run).name == run.name
+
+
+def test_a_model_folder_that_kept_its_run_elsewhere_goes_on(tmp_path, cli):
+    unpack(ARCHIVE.with_name("cache-1-dataset-3-run-3-export-2.tar.xz"), tmp_path)
+    (run,), here = Path("runs").glob("*/locate-*"), ["--set", f"backbone={tmp_path / 'model'}"]
+    cli("menu", "rename", "Pho Bò", "Pho", "--run", run, *here)
+    quick = {"backbone": "model", "precision": "float32", "locate": {"steps": 20, "box_steps": 20}}
+    result = api.learn("trays/yolo", "learned", cache="trays/cache", settings=quick)
+    assert result.replaced and result.before == result.after
+    shutil.rmtree("runs")
+    assert "Pho" in Exported.open(Path("learned")).description.labels
+    api.rollback("learned")
+    assert "Pho Bò" in [dish["name"] for dish in cli("menu", "list", "--json", *here)]
 
 
 def test_a_run_of_format_1_takes_menu_changes_and_exports(tmp_path):
