@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import support
 
-from pipeline.assessment.evaluator import Evaluator, Protocol
-from pipeline.evaluation.candidates import EvaluationSet, evaluation_set
-from pipeline.evaluation.transduction import adapt
-from pipeline.runs.run import Run
-from pipeline.store.cache import Cache
+from pipeline.features.cache import Cache
+from pipeline.model.run import Run
+from pipeline.scoring.candidates import EvaluationSet, evaluation_set
+from pipeline.scoring.transduction import adapt
+from pipeline.workflows.evaluator import Evaluator, Protocol
 
 DRAWS = 50
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import support
 from redraws import Redraws
 
-from pipeline.assessment.evaluator import Evaluator, Protocol
-from pipeline.evaluation.metrics import measure, paired_difference
+from pipeline.features.cache import Cache
 from pipeline.methods.best.settings import BestSettings
+from pipeline.scoring.metrics import measure, paired_difference
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
-from pipeline.training.train import Trainer, train
+from pipeline.workflows.evaluator import Evaluator, Protocol
+from pipeline.workflows.train import Trainer, train
 
 ABLATIONS = {
     "without prior": {"best.ingredients": [name for name in BestSettings().ingredients if name != "prior"]},

@@ -7,7 +7,7 @@ import support
 
 from pipeline.config import Data
 from pipeline.data.fingerprints import Fingerprints
-from pipeline.data.own import read_own
+from pipeline.data.readers.own import read_own
 
 IMAGES, ATTRIBUTES, OBJECTS, SEEN = 12_995, 115, 245, 1262
 

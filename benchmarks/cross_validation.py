@@ -9,9 +9,9 @@ import numpy as np
 import support
 from menu import KNOWN, Photos, menu_parser
 
-from pipeline.menu.menu import Menu
-from pipeline.recognition.classifier import answerer
-from pipeline.recognition.model import Model
+from pipeline.model.classifier import answerer
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
 from pipeline.settings_file import read_settings
 
 

@@ -17,11 +17,11 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.data.images import load_image
-from pipeline.menu.menu import Menu
 from pipeline.methods.prototypes import Constants
-from pipeline.recognition.classifier import answerer
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.model.classifier import answerer
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
+from pipeline.model.run import Run
 from pipeline.settings_file import read_settings
 
 CORRECTED, SHOWN, KEEP, NIGHTS = 8, 3, 0.95, 3

@@ -10,11 +10,11 @@ import numpy as np
 import support
 from menu import KNOWN, Photos, menu_parser
 
-from pipeline.answers.prediction import Answers
-from pipeline.menu.menu import Menu
-from pipeline.recognition.classifier import answerer
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.model.classifier import answerer
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
+from pipeline.model.run import Run
+from pipeline.scoring.prediction import Answers
 from pipeline.settings_file import read_settings
 
 COLUMNS = "ours off the menu, ours doubted, strangers doubted, strangers off the menu, our sure answers that are right"

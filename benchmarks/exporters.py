@@ -7,10 +7,10 @@ import numpy as np
 import support
 import torch
 
-from pipeline.frozen.backbones import find_backbone, load_image_encoder
-from pipeline.frozen.int8 import quantize
-from pipeline.frozen.onnx import OPSET, _Traced, sample_pixels, trace
-from pipeline.frozen.runtime import start_session
+from pipeline.encoders.backbones import find_backbone, load_image_encoder
+from pipeline.encoders.int8 import quantize
+from pipeline.encoders.onnx import OPSET, _Traced, sample_pixels, trace
+from pipeline.encoders.runtime import start_session
 
 
 def timed(work: Callable[[], object]) -> tuple[float, object]:

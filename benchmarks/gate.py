@@ -17,14 +17,14 @@ from menu import KNOWN, OLD, Photos, menu_parser
 from PIL import Image
 
 from pipeline import api
-from pipeline.answers.prediction import Answers
 from pipeline.data.copies import Copies
 from pipeline.data.images import load_image
-from pipeline.data.sheet import as_csv
-from pipeline.menu.menu import Menu
-from pipeline.recognition.classifier import answerer
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.data.readers.sheet import as_csv
+from pipeline.model.classifier import answerer
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
+from pipeline.model.run import Run
+from pipeline.scoring.prediction import Answers
 from pipeline.serving.corrections import Corrections
 from pipeline.settings_file import read_settings
 

@@ -10,11 +10,11 @@ import numpy as np
 import support
 import torch
 
+from pipeline.features.cache import Cache
 from pipeline.methods.base import Fit, Method
 from pipeline.methods.salientfusion.prompts import PAIR
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
-from pipeline.training.train import Trainer
+from pipeline.workflows.train import Trainer
 
 
 class HoldingOut(Trainer):

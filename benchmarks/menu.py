@@ -17,19 +17,19 @@ from sklearn.model_selection import GridSearchCV
 
 from pipeline import api
 from pipeline.data.manifest import NO_DISH
-from pipeline.data.sheet import as_csv
+from pipeline.data.readers.sheet import as_csv
+from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import FeatureSpec
-from pipeline.hardware import Hardware
-from pipeline.menu.item import pack
-from pipeline.menu.menu import Change, Menu
 from pipeline.methods.prototypes import Constants
-from pipeline.recognition.classifier import answerer
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.model.classifier import answerer
+from pipeline.model.item import pack
+from pipeline.model.menu import Change, Menu
+from pipeline.model.model import Model
+from pipeline.model.run import Run
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
+from pipeline.utils.hardware import Hardware
 
 OLD, NEW, KNOWN, LEAST_QUESTIONS = 24, 8, 20, 5
 TRIED = {"text_photos": (2.0, 4.0, 8.0), "lift": (1.0, 1.5, 3.0), "text_weight": (4.0, 16.0)}

@@ -10,11 +10,11 @@ import support
 import torch
 
 from pipeline import api
-from pipeline.assessment.evaluator import Evaluator, Protocol
-from pipeline.evaluation.candidates import evaluation_set
-from pipeline.runs.last import last_run
-from pipeline.runs.run import Run
-from pipeline.store.cache import Cache
+from pipeline.features.cache import Cache
+from pipeline.model.last import last_run
+from pipeline.model.run import Run
+from pipeline.scoring.candidates import evaluation_set
+from pipeline.workflows.evaluator import Evaluator, Protocol
 
 
 def step(folder: Path, stage: str, name: str, shortlist: int | None) -> dict[str, float]:

@@ -18,7 +18,7 @@ def batches(rows: list[dict[str, str]]) -> Iterator[list[str]]:
 def open_clip_model() -> tuple:
     import open_clip
 
-    from pipeline.frozen.backbones import find_backbone
+    from pipeline.encoders.backbones import find_backbone
 
     model, _, preprocess = open_clip.create_model_and_transforms(
         "ViT-L-14-quickgelu", find_backbone("clip-l14").weights.path
@@ -36,12 +36,12 @@ def clip(rows: list[dict[str, str]]) -> torch.Tensor:
 def views(rows: list[dict[str, str]], *assignments: str) -> torch.Tensor:
     """The same mask and depth models at the same sizes, one after another, and then open_clip on each view."""
     from pipeline.config import build
+    from pipeline.encoders.backbones import find_backbone
     from pipeline.features.graph import Batch, File, Photo, Reader, prepare, upstream
     from pipeline.features.models import Models
     from pipeline.features.plan import make_plan
-    from pipeline.frozen.backbones import find_backbone
-    from pipeline.hardware import Hardware
     from pipeline.settings_file import read_settings
+    from pipeline.utils.hardware import Hardware
 
     (model, preprocess), models, parts = open_clip_model(), Models(Hardware.find("cpu")), []
     plan = make_plan(build(read_settings(assignments=assignments)), find_backbone("clip-l14"), "auto")

@@ -8,13 +8,13 @@ import support
 import torch
 
 from pipeline.config import build
+from pipeline.encoders.backbones import find_backbone
+from pipeline.features.cache import Cache
 from pipeline.features.graph import Batch, File, Photo, Reader, prepare, upstream
 from pipeline.features.models import Models, default_batch_size
 from pipeline.features.plan import make_plan
-from pipeline.frozen.backbones import find_backbone
-from pipeline.hardware import Hardware
-from pipeline.precompute.run import precompute
-from pipeline.store.cache import Cache
+from pipeline.features.precompute import precompute
+from pipeline.utils.hardware import Hardware
 
 STAGES = ("tokens-original", "masks", "depth", "all")
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pipeline.evaluation.curve import TopCandidates
-from pipeline.evaluation.metrics import measure
 from pipeline.methods.best.blend import with_rivals
 from pipeline.methods.best.ingredients import INGREDIENTS
 from pipeline.methods.best.rounds import Component, HoldOut
 from pipeline.methods.best.stacking import stack
-from pipeline.training.train import Trainer
+from pipeline.scoring.curve import TopCandidates
+from pipeline.scoring.metrics import measure
+from pipeline.workflows.train import Trainer
 
 PHOTOS = 1000
 

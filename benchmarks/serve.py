@@ -16,11 +16,11 @@ import support
 from PIL import Image
 
 from pipeline import api
-from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.data.images import load_image
-from pipeline.runs.run import Run
+from pipeline.features.cache import Cache
+from pipeline.model.run import Run
 from pipeline.serving.exported import Exported
-from pipeline.store.cache import Cache
+from pipeline.workflows.evaluator import Evaluator, Protocol
 
 CLIENTS = 32
 LARGE = [

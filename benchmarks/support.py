@@ -96,7 +96,7 @@ def memory(pid: int, kind: str = "VmRSS") -> int:
 
 def model(name: str) -> str:
     """The path of clip-l14, clip-shallow, clip-tiny, siglip-b16, sam-b or depth-small, made on first use."""
-    from pipeline.files import locked
+    from pipeline.utils.files import locked
 
     path = MODELS / (f"{name}.pth" if name == "sam-b" else name)
     MODELS.mkdir(exist_ok=True)
@@ -140,7 +140,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
     """A label table of JPEGs that all differ, at Food-101's size by default."""
     from PIL import Image
 
-    from pipeline.data.scenes import ATTRIBUTES, OBJECTS, draw
+    from pipeline.data.named.scenes import ATTRIBUTES, OBJECTS, draw
 
     generator, drawn = np.random.default_rng(0), []
     pairs = [(attribute, object_) for attribute in ATTRIBUTES for object_ in OBJECTS]
@@ -163,11 +163,11 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
 
     from pipeline.config import VIEWS, build
     from pipeline.data.manifest import Label, Manifest
+    from pipeline.encoders.backbones import find_backbone
+    from pipeline.features.cache import Cache
     from pipeline.features.catalog import record
     from pipeline.features.entry import Entry, Header
-    from pipeline.frozen.backbones import find_backbone
-    from pipeline.store.cache import Cache
-    from pipeline.store.shard import write_shard
+    from pipeline.features.shard import write_shard
 
     generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZES[size]
     tokens = [t[:-4] for t in SimpleTokenizer().encoder if t.endswith("</w>") and t[:-4].isalpha() and t.isascii()]

@@ -13,14 +13,14 @@ from PIL import Image
 from trays import Plates, tray_parser
 
 from pipeline import api
-from pipeline.answers.regions import find_portions
-from pipeline.assessment.evaluator import Evaluator
 from pipeline.data.images import load_image
-from pipeline.evaluation.trays import map50
+from pipeline.encoders.views import unpack_mask
+from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.frozen.views import unpack_mask
-from pipeline.runs.run import Run
-from pipeline.store.cache import Cache
+from pipeline.model.run import Run
+from pipeline.scoring.regions import find_portions
+from pipeline.scoring.trays import map50
+from pipeline.workflows.evaluator import Evaluator
 
 EACH, PASTED, SIDE = 5, 60, 224
 

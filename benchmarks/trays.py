@@ -18,13 +18,13 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
 from pipeline import api
-from pipeline.assessment.evaluator import Evaluator
-from pipeline.data.sheet import as_csv
+from pipeline.data.readers.sheet import as_csv
+from pipeline.features.cache import Cache
 from pipeline.features.source import FeatureSpec
 from pipeline.methods.locate.settings import LocateSettings
-from pipeline.runs.run import Run
+from pipeline.model.run import Run
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
+from pipeline.workflows.evaluator import Evaluator
 
 TRIED = {
     "width": (192, 512),

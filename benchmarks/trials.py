@@ -7,11 +7,11 @@ from pathlib import Path
 
 import support
 
-from pipeline.assessment.evaluator import Evaluator, Protocol
-from pipeline.evaluation.metrics import measure
+from pipeline.features.cache import Cache
+from pipeline.scoring.metrics import measure
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
-from pipeline.training.train import train
+from pipeline.workflows.evaluator import Evaluator, Protocol
+from pipeline.workflows.train import train
 
 
 def main() -> None:

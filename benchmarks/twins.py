@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import support
 
-from pipeline.assessment.evaluator import Evaluator
-from pipeline.evaluation.metrics import measure
-from pipeline.experiments.results import MeasuredTable
-from pipeline.runs.run import Run
-from pipeline.store.cache import Cache
+from pipeline.features.cache import Cache
+from pipeline.model.run import Run
+from pipeline.scoring.metrics import measure
+from pipeline.workflows.evaluator import Evaluator
+from pipeline.workflows.experiment_results import MeasuredTable
 
 
 def both(run: str, cache: Path) -> list[float]:

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from redraws import Redraws
 
+from pipeline.encoders.views import unpack_mask
+from pipeline.features.cache import Cache
 from pipeline.features.source import FeatureSpec
-from pipeline.frozen.views import unpack_mask
 from pipeline.methods.best.rounds import Component
-from pipeline.recognition.model import Model
+from pipeline.model.model import Model
 from pipeline.settings_file import read_settings
-from pipeline.store.cache import Cache
-from pipeline.training.train import Trainer
+from pipeline.workflows.train import Trainer
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 import support
 import torch
 
-from pipeline.data.sheet import as_csv
+from pipeline.data.readers.sheet import as_csv
+from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import FeatureSpec
-from pipeline.hardware import Hardware
-from pipeline.store.cache import Cache
+from pipeline.utils.hardware import Hardware
 
 PRECOMPUTE = ("precompute", "--set", "precision=int8", "--backbone")
 JOBS = {

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.answers.prediction import Dish, Guess, Item, Prediction
 from pipeline.config import merge
-from pipeline.errors import PipelineError
-from pipeline.evaluation.metrics import score
+from pipeline.features.precompute import Precomputed
 from pipeline.methods.registry import check_settings
-from pipeline.recognition.recognizer import Recognizer
-from pipeline.results import Doubt, Export, Learned, Match, Precomputed, Review
-from pipeline.runs.run import Run
+from pipeline.model.recognizer import Recognizer
+from pipeline.model.run import Run
+from pipeline.scoring.metrics import score
+from pipeline.scoring.prediction import Dish, Guess, Item, Prediction
+from pipeline.utils.errors import PipelineError
+from pipeline.workflows.results import Doubt, Export, Learned, Match, Review
 
 __all__ = [
     "Dish",
@@ -56,7 +57,7 @@ def precompute(
     settings: Mapping[str, Any] | None = None,
 ) -> Precomputed:
     """Compute what the cache lacks for a dataset: a name, a label table or a folder."""
-    from pipeline.precompute.run import precompute
+    from pipeline.features.precompute import precompute
 
     return precompute(_settings(settings, dataset=dataset, backbone=backbone, views=views), Path(cache))
 
@@ -71,7 +72,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
 ) -> Path:
     """Train a stage, and any earlier ones that are missing. Returns the run's folder."""
-    from pipeline.training.train import train
+    from pipeline.workflows.train import train
 
     return train(stage, _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
 
@@ -88,7 +89,7 @@ def learn(
     settings: Mapping[str, Any] | None = None,
 ) -> Learned:
     """From folders or tables to an export in `out`. A model that the gate refuses is put there only with `force`."""
-    from pipeline.learning.learn import learn
+    from pipeline.workflows.learn.command import learn
 
     sources = [photos] if isinstance(photos, Path | str) else photos
     return learn(
@@ -104,7 +105,7 @@ def learn(
 
 def rollback(out: Path | str, *, runs: Path | str = "runs") -> None:
     """Put back the model that `learn` last replaced in `out`."""
-    from pipeline.learning.rollback import rollback
+    from pipeline.workflows.learn.rollback import rollback
 
     rollback(Path(out), Path(runs))
 
@@ -125,8 +126,8 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`seen`, `unseen`, `hm`, `auc`, `attr`, `obj`, `top1` and `top5`, in percent, as the command gives them."""
-    from pipeline.assessment.evaluate import evaluate
-    from pipeline.assessment.evaluator import Protocol
+    from pipeline.workflows.evaluate import evaluate
+    from pipeline.workflows.evaluator import Protocol
 
     options = {"names": names, "transductive": transductive, "feasibility": feasibility, "shortlist": shortlist}
     protocol = Protocol.parse({"world": world, **options}, "Bad option")
@@ -143,7 +144,7 @@ def search(
     settings: Mapping[str, Any] | None = None,
 ) -> list[Match]:
     """The cached photos that match a text best, by a run if the text is one of its pairs."""
-    from pipeline.curation.search import search
+    from pipeline.workflows.search import search
 
     return search(text, Path(cache), Run.open(run) if run else None, _settings(settings), top)
 
@@ -152,7 +153,7 @@ def review(
     dataset: Path | str | None = None, *, cache: Path | str = "cache", settings: Mapping[str, Any] | None = None
 ) -> Review:
     """The near-duplicate photos and doubtful labels of a cached dataset."""
-    from pipeline.curation.review import review
+    from pipeline.workflows.review import review
 
     return review(Path(cache), _settings(settings, dataset=dataset))
 
@@ -167,6 +168,6 @@ def export(
     settings: Mapping[str, Any] | None = None,
 ) -> Export:
     """Write `model.onnx` and `model.json`, after checking them against the run on `photos` or on its dataset's."""
-    from pipeline.export.write import export
+    from pipeline.workflows.export import export
 
     return export(Run.open(run), Path(out), int8, photos, Path(cache), _settings(settings))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from pipeline.errors import PipelineError, some
+from pipeline.utils.errors import PipelineError, some
 
 VIEWS = ("original", "foreground", "depth")
 

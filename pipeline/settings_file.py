@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from pipeline.config import Settings, merge
-from pipeline.errors import PipelineError
-from pipeline.files import read_text
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import read_text
 
 MOST_BYTES, MOST_VALUES, DEEPEST = 100_000, 10_000, 20
 

@@ -23,9 +23,9 @@ from pipeline.cli import (
     train,
 )
 from pipeline.cli.common import printable
-from pipeline.errors import PipelineError
-from pipeline.process import take_over_process
-from pipeline.version import VERSION
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.process import take_over_process
+from pipeline.utils.version import VERSION
 
 
 class Stderr(logging.Handler):

@@ -17,8 +17,8 @@ def cache_commands() -> None:
 @common.json_option
 def status(cache: Path, as_json: bool) -> None:
     """Show what the cache holds, and its size."""
-    from pipeline.precompute.housekeeping import status
-    from pipeline.store.cache import Cache, size_text
+    from pipeline.features.cache import Cache, size_text
+    from pipeline.features.housekeeping import status
 
     def form(grid: int | None, dtype: str, tail: list[int]) -> str:
         return f"{f'{grid}×{grid}' if grid else 'all'}, {dtype}{f', tail {tail}' if tail else ''}"
@@ -47,8 +47,8 @@ def status(cache: Path, as_json: bool) -> None:
 @common.json_option
 def verify(cache: Path, as_json: bool) -> None:
     """Check every shard against its checksum. Exits with 1 on damage."""
-    from pipeline.precompute.housekeeping import verify
-    from pipeline.store.cache import Cache
+    from pipeline.features.cache import Cache
+    from pipeline.features.housekeeping import verify
 
     found = verify(Cache(cache))
     faults = [f"damaged: {path}" for path in found["damaged"]]
@@ -67,8 +67,8 @@ def verify(cache: Path, as_json: bool) -> None:
 @common.json_option
 def prune(yes: bool, cache: Path, as_json: bool) -> None:
     """Remove rows that the newest precompute of each dataset and backbone does not use. Shows them first."""
-    from pipeline.precompute.housekeeping import prune
-    from pipeline.store.cache import Cache, size_text
+    from pipeline.features.cache import Cache, size_text
+    from pipeline.features.housekeeping import prune
 
     def confirm(removals: list[Any]) -> bool:
         listing = common.columns((f"  {size_text(removal.bytes)}", removal.what) for removal in removals)

@@ -3,8 +3,8 @@ from typing import Any
 
 import click
 
-from pipeline import outputs
 from pipeline.cli import common
+from pipeline.utils import outputs
 
 SHOWN_FOR_RECEIPT = 10
 
@@ -22,10 +22,10 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     outputs.claim(receipt, "receipt")
     settings = common.gather(**flags)
     from pipeline.data.checks import understood
+    from pipeline.features.cache import Cache
     from pipeline.features.catalog import precompute_config
-    from pipeline.files import write_json
-    from pipeline.precompute.check import check
-    from pipeline.store.cache import Cache
+    from pipeline.utils.files import write_json
+    from pipeline.workflows.check import check
 
     store = Cache(cache)
     report, digest, manifest = check(store, precompute_config(store, settings), quick)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from pipeline.methods.registry import STAGES, check_settings
-from pipeline.project import in_project
+from pipeline.utils.project import in_project
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -112,7 +112,7 @@ def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags
 def find_run(stage: str | None, run: Path | None, runs: Path, model: Path | None) -> Path:
     if len([each for each in (stage, run, model) if each]) > 1:
         raise click.UsageError("Give only one of --stage, --run and --model.")
-    from pipeline.runs.last import last_run, live_run
+    from pipeline.model.last import last_run, live_run
 
     return live_run(model) if model else run or last_run(runs, stage)
 

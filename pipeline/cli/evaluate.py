@@ -3,8 +3,8 @@ from typing import Any
 
 import click
 
-from pipeline import outputs
 from pipeline.cli import common
+from pipeline.utils import outputs
 
 WEAKEST = 10
 DETAILS = ("dishes", "coverage", "turned_away", "intervals")
@@ -49,11 +49,11 @@ def evaluate(
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
     folder, settings = common.find_run(stage, run, runs, model), common.gather(config, assignments)
-    from pipeline.assessment.comparison import in_words
-    from pipeline.assessment.evaluate import evaluate
-    from pipeline.assessment.evaluator import Protocol, curve_points
-    from pipeline.files import write_json
-    from pipeline.runs.run import Run
+    from pipeline.model.run import Run
+    from pipeline.utils.files import write_json
+    from pipeline.workflows.comparison import in_words
+    from pipeline.workflows.evaluate import evaluate
+    from pipeline.workflows.evaluator import Protocol, curve_points
 
     opened, protocol, rival = (
         Run.open(folder),

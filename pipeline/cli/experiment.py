@@ -19,10 +19,10 @@ from pipeline.cli import common
 def experiment(file: Path, table: str, out: Path, cache: Path, runs: Path, as_json: bool, **flags: Any) -> None:
     """Train and measure every row and seed of one TABLE that FILE describes."""
     settings = common.gather(**flags)
-    from pipeline.experiments.description import read_experiments
+    from pipeline.workflows.experiment_description import read_experiments
 
     experiments = read_experiments(file)
-    from pipeline.experiments.tables import run_table
+    from pipeline.workflows.experiment import run_table
 
     result, text = run_table(experiments, table, settings, cache, runs, out)
     common.emit(result.model_dump(exclude_defaults=True), as_json, text)

@@ -19,9 +19,9 @@ def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json:
     """Write a run, with its current menu, as one ONNX graph."""
     folder = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
-    from pipeline.export.write import export
-    from pipeline.runs.run import Run
-    from pipeline.store.cache import size_text
+    from pipeline.features.cache import size_text
+    from pipeline.model.run import Run
+    from pipeline.workflows.export import export
 
     done = export(Run.open(folder), out, int8, photos or None, cache, settings)
     text = (

@@ -32,7 +32,7 @@ def learn(
     and the exit status is 1.
     """
     settings = common.gather(**flags)
-    from pipeline.learning.learn import learn
+    from pipeline.workflows.learn.command import learn
 
     result = learn(photos, out, settings, cache, runs, force, stage)
     before, after = ("not known" if value is None else f"{value:.1f}" for value in (result.before, result.after))
@@ -61,6 +61,6 @@ def learn(
 @common.unused_cache_option
 def rollback(out: Path, runs: Path) -> None:
     """Go back to the model that `learn` last replaced in DIR. Doing it again undoes that."""
-    from pipeline.learning.rollback import rollback
+    from pipeline.workflows.learn.rollback import rollback
 
     rollback(out, runs)

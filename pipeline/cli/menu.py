@@ -7,7 +7,7 @@ import click
 from pipeline.cli import common
 
 if TYPE_CHECKING:
-    from pipeline.recognition.recognizer import Recognizer
+    from pipeline.model.recognizer import Recognizer
 
 options = common.several(common.run_options, common.settings_options, common.unused_cache_option, common.json_option)
 
@@ -20,7 +20,7 @@ def menu() -> None:
 def _change(given: dict[str, Any], change: Callable[["Recognizer"], object] | None = None) -> None:
     folder = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
-    from pipeline.recognition.recognizer import Recognizer
+    from pipeline.model.recognizer import Recognizer
 
     recognizer = Recognizer.load(folder, settings=settings)
     before = dishes = recognizer.menu

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from pipeline import outputs
 from pipeline.cli import common
+from pipeline.utils import outputs
 
 
 @click.command()
@@ -23,7 +23,7 @@ def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json
     """Compute masks, depth maps and tokens into the cache."""
     outputs.claim(receipt, "receipt")
     settings = common.gather(**flags)
-    from pipeline.precompute.run import precompute
+    from pipeline.features.precompute import precompute
 
     result = precompute(settings, cache, only, receipt)
     lines = [f"Skipped {entry['image']}: {entry['reason']}" for entry in result.skipped]

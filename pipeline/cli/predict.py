@@ -7,7 +7,7 @@ import click
 from pipeline.cli import common
 
 if TYPE_CHECKING:
-    from pipeline.answers.prediction import Prediction
+    from pipeline.scoring.prediction import Prediction
 
 CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "error", "name", "off_menu")
 
@@ -34,10 +34,10 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         raise click.UsageError("Give --csv or --json, not both.")
     folder: Path = common.find_run(given["stage"], given["run"], given["runs"], given["model"])
     settings = common.gather(given["config"], given["assignments"])
-    from pipeline.data import sheet
+    from pipeline.data.readers import sheet
     from pipeline.features.pixels import expand
-    from pipeline.files import read_text
-    from pipeline.recognition.recognizer import Recognizer
+    from pipeline.model.recognizer import Recognizer
+    from pipeline.utils.files import read_text
 
     only = [line for line in read_text(given["only"]).splitlines() if line.strip()] if given["only"] else None
     pictures = list(expand(photos))  # An empty folder is refused before any output, so that is never half a list.

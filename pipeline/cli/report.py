@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from pipeline import outputs
 from pipeline.cli import common
+from pipeline.utils import outputs
 
 
 @click.command()
@@ -23,10 +23,10 @@ def report(
     After `learn`, or with --model: the live model and the one before it.
     """
     outputs.claim(out, "report")
-    from pipeline.learning.state import State
-    from pipeline.report.page import write_report
-    from pipeline.runs.last import KEPT, last_folders, last_run, last_runs, live_run, other_of_stage, run_in
-    from pipeline.runs.run import Run
+    from pipeline.model.last import KEPT, last_folders, last_run, last_runs, live_run, other_of_stage, run_in
+    from pipeline.model.run import Run
+    from pipeline.workflows.learn.state import State
+    from pipeline.workflows.report.page import write_report
 
     chosen = [Run.open(path) for path in (*(last_run(runs, name) for name in stage), *run)]
     if not (chosen or model) and (last_folder := next(reversed(last_folders(runs).values()), None)):

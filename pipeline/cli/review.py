@@ -16,7 +16,7 @@ from pipeline.cli import common
 def review(cache: Path, as_json: bool, **flags: Any) -> None:
     """List near-duplicate photos and doubtful labels, from the cache."""
     settings = common.gather(**flags)
-    from pipeline.curation.review import review
+    from pipeline.workflows.review import review
 
     found, lines = review(cache, settings), []
     for group in found.duplicates:

@@ -11,7 +11,7 @@ from pipeline.cli import common
 @common.json_option
 def score(file: Path, exact: bool, as_json: bool) -> None:
     """Measure anyone's scores. FILE is a .npz with scores [N,P], truth [N], pairs [P,2] and seen [P]."""
-    from pipeline.evaluation.score_file import score_file
+    from pipeline.scoring.score_file import score_file
 
     metrics = score_file(file, exact)
     common.emit(metrics, as_json, common.metrics_text(metrics))

@@ -33,9 +33,9 @@ def search(
 
     check_query(text, top)
     settings = common.gather(**flags)
-    from pipeline.curation.search import search
-    from pipeline.runs.last import last_runs
-    from pipeline.runs.run import Run
+    from pipeline.model.last import last_runs
+    from pipeline.model.run import Run
+    from pipeline.workflows.search import search
 
     use_run = stage or run or model or (not flags["dataset"] and last_runs(runs))
     opened = Run.open(common.find_run(stage, run, runs, model)) if use_run else None

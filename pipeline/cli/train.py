@@ -20,7 +20,7 @@ from pipeline.cli import common
 def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as_json: bool, **flags: Any) -> None:
     """Train a stage from the cache, after any earlier ones that are missing."""
     settings = common.gather(**flags)
-    from pipeline.training.train import train
+    from pipeline.workflows.train import train
 
     run = train(stage, settings, cache, runs, force, out)
     record = run.record

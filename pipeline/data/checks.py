@@ -8,7 +8,7 @@ from tqdm import tqdm
 from pipeline.data.fingerprints import BLOCK, Fingerprints
 from pipeline.data.images import Unreadable, load_image
 from pipeline.data.manifest import OFF_MENU, SPLITS, Manifest, Problem
-from pipeline.errors import some
+from pipeline.utils.errors import some
 
 
 def find_problems(manifest: Manifest, prints: Fingerprints) -> list[Problem]:

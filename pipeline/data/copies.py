@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from pipeline.data.images import Unreadable, load_image
-from pipeline.errors import Unwritable
-from pipeline.files import write_bytes
+from pipeline.utils.errors import Unwritable
+from pipeline.utils.files import write_bytes
 
 SIDE, BLOCKS = 32, 4
 MEMORY = "thumbnails-1.npz"

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from pipeline.data.images import LITTER, list_images
-from pipeline.data.listing import Listing, Row
 from pipeline.data.manifest import MAX_LABEL, Problem, as_spelt, spelling_key
-from pipeline.errors import Damaged, PipelineError, Unwritable, some
+from pipeline.data.readers.listing import Listing, Row
+from pipeline.utils.errors import Damaged, PipelineError, Unwritable, some
 
 FORMAT_VERSION = 1
 RECORD = ".record.sqlite"

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data import benchmark
 from pipeline.data.copies import Copies
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
-from pipeline.data.layout import LABEL_FILES
 from pipeline.data.manifest import BadRows, Manifest, check_size
-from pipeline.data.own import latest_words, read_own
+from pipeline.data.named import benchmark
+from pipeline.data.readers.layout import LABEL_FILES
+from pipeline.data.readers.own import latest_words, read_own
 from pipeline.data.splitting import with_split
-from pipeline.errors import PipelineError
-from pipeline.project import in_project
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.project import in_project
 
 NAMED = {
     "demo": "demo",
@@ -65,7 +65,7 @@ def suggested(dataset: str | None, root: str | None = None) -> Settings:
     """What a named dataset changes in the defaults."""
     if dataset not in NAMED:
         return {}
-    module = import_module(f"pipeline.data.{NAMED[dataset]}")
+    module = import_module(f"pipeline.data.named.{NAMED[dataset]}")
     depth = {"depth.folder": str(_root(dataset, root) / module.DEPTH_MAPS)} if hasattr(module, "DEPTH_MAPS") else {}
     return merge(module.SETTINGS, depth)
 
@@ -87,7 +87,7 @@ def read_dataset(
     if config.data.also and (config.dataset in NAMED or benchmark.split_name(path)):
         raise PipelineError("data.also adds to your own tables and folders, not to a benchmark.")
     if config.dataset in NAMED:
-        module = import_module(f"pipeline.data.{NAMED[config.dataset]}")
+        module = import_module(f"pipeline.data.named.{NAMED[config.dataset]}")
         manifest = module.read(config, _root(config.dataset, config.data.root), cache)
     elif not (path.is_dir() or path.is_file()):
         raise PipelineError(f"The dataset {path} is not a file or a folder, nor one of: {', '.join(NAMED)}.")

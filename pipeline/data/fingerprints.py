@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from pipeline.data.images import Unreadable, peek, read_file
-from pipeline.digests import digest_bytes
-from pipeline.errors import PipelineError
-from pipeline.files import json_bytes, read_json, write_bytes
+from pipeline.utils.digests import digest_bytes
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import json_bytes, read_json, write_bytes
 
 BLOCK = 256
 

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from pipeline.data.metadata import without_metadata
-from pipeline.errors import PipelineError, first_line
+from pipeline.utils.errors import PipelineError, first_line
 
 MAX_PIXELS = 80_000_000
 """Of what is decoded. A large JPEG is decoded at a half, a quarter or an eighth of its size."""

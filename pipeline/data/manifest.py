@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 
 SPLITS = ("train", "val", "test", "real")
 OFF_MENU = "off-menu"

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pipeline.config import Config
 from pipeline.data.images import MAX_PIXELS, SUFFIXES, Unreadable, decode, list_images, upright
-from pipeline.errors import PipelineError, some
+from pipeline.utils.errors import PipelineError, some
 
 NPY = b"\x93NUMPY"
 UNLABELLED, UNLABELLED_COLOUR = 255, (224, 224, 192)

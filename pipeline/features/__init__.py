@@ -1,1 +1,1 @@
-"""What a method reads of a photo, from the cache's shards or from its pixels."""
+"""From photos to features: the extractors, the dask runner, and the cache with its shards."""

@@ -10,11 +10,11 @@ from pipeline.config import Config, Settings, build, merge
 from pipeline.data.datasets import anchor, backbone_names, label_files, read_dataset, suggested
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
-from pipeline.digests import digest_file, digest_value
-from pipeline.errors import PipelineError, some
+from pipeline.features.cache import Cache
 from pipeline.features.entry import SECTIONS, Entry, Header, fixed_settings
-from pipeline.files import write_bytes
-from pipeline.store.cache import Cache
+from pipeline.utils.digests import digest_file, digest_value
+from pipeline.utils.errors import PipelineError, some
+from pipeline.utils.files import write_bytes
 
 log = logging.getLogger(__name__)
 

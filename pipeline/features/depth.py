@@ -9,13 +9,13 @@ import torch
 from pipeline.config import Depth as DepthSettings
 from pipeline.data.images import Unreadable
 from pipeline.data.maps import decode_depth
+from pipeline.encoders.depth import DepthEstimator, find_depth_model, normalize_depth
+from pipeline.encoders.frame import Frame
+from pipeline.encoders.views import MAP_SIZE
 from pipeline.features.graph import Arrays, Batch, Extractor
 from pipeline.features.imported import Imported
 from pipeline.features.models import Frozen
 from pipeline.features.tokens import Pixels
-from pipeline.frozen.depth import DepthEstimator, find_depth_model, normalize_depth
-from pipeline.frozen.frame import Frame
-from pipeline.frozen.views import MAP_SIZE
 
 
 class Depth(Extractor):

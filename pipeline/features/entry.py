@@ -15,10 +15,10 @@ from pydantic import BaseModel, TypeAdapter
 from pipeline.config import Config, Settings
 from pipeline.data.manifest import Label, Manifest, Portion, Problem
 from pipeline.data.splitting import units
-from pipeline.errors import Damaged, PipelineError
-from pipeline.frozen.description import Backbone
-from pipeline.store.cache import Cache
-from pipeline.store.rows import Rows
+from pipeline.encoders.description import Backbone
+from pipeline.features.cache import Cache
+from pipeline.features.rows import Rows
+from pipeline.utils.errors import Damaged, PipelineError
 
 FORMAT_VERSION = 3
 SECTIONS = ("dataset", "data", "backbone", "views", "precision", "masks", "depth", "tokens")

@@ -18,9 +18,9 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.data.images import Unreadable, as_rgb, decode, peek, read_file, upright_size
-from pipeline.digests import digest_bytes, digest_value
-from pipeline.errors import PipelineError
 from pipeline.features.models import Frozen, Models
+from pipeline.utils.digests import digest_bytes, digest_value
+from pipeline.utils.errors import PipelineError
 
 Arrays = dict[str, Tensor]
 

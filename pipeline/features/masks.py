@@ -9,20 +9,20 @@ from torch import Tensor
 
 from pipeline.config import Masks as MaskSettings
 from pipeline.data.maps import decode_mask
-from pipeline.errors import PipelineError
+from pipeline.encoders.backbones import find_backbone
+from pipeline.encoders.foreground import relevance, select
+from pipeline.encoders.frame import Frame
+from pipeline.encoders.sam import Segmenter
+from pipeline.encoders.views import MAP_SIZE, pack_mask
+from pipeline.encoders.weights import find_weights
 from pipeline.features.graph import Arrays, Batch, Extractor
 from pipeline.features.imported import Imported
 from pipeline.features.models import Frozen
 from pipeline.features.text import TextEncoder
 from pipeline.features.tokens import Encoding, Pixels, Tokens
-from pipeline.files import user_cache
-from pipeline.frozen.backbones import find_backbone
-from pipeline.frozen.foreground import relevance, select
-from pipeline.frozen.frame import Frame
-from pipeline.frozen.sam import Segmenter
-from pipeline.frozen.views import MAP_SIZE, pack_mask
-from pipeline.frozen.weights import find_weights
-from pipeline.hardware import Hardware
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import user_cache
+from pipeline.utils.hardware import Hardware
 
 WAYS_ON = (
     "Ways on: give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "

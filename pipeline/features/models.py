@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipeline.digests import digest_value
-from pipeline.errors import PipelineError, first_line
-from pipeline.frozen.description import Backbone
-from pipeline.frozen.onnx import Session, kept_graph
-from pipeline.hardware import Hardware
-from pipeline.process import cores
+from pipeline.encoders.description import Backbone
+from pipeline.encoders.onnx import Session, kept_graph
+from pipeline.utils.digests import digest_value
+from pipeline.utils.errors import PipelineError, first_line
+from pipeline.utils.hardware import Hardware
+from pipeline.utils.process import cores
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ from PIL import Image
 from pipeline.config import Config
 from pipeline.data.images import MAX_BYTES, Unreadable, list_images
 from pipeline.data.maps import match_maps
-from pipeline.errors import PipelineError
+from pipeline.encoders.backbones import find_again
 from pipeline.features.entry import Entry
 from pipeline.features.graph import Batch, Extractor, File, Photo, Prepared, Reader, check_finite, prepare, upstream
 from pipeline.features.models import Models, default_batch_size
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
 from pipeline.features.tokens import Encoding, Pixels, Pooled
-from pipeline.frozen.backbones import find_again
-from pipeline.hardware import Hardware
-from pipeline.process import cores
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
+from pipeline.utils.process import cores
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | IO[bytes] | np.ndarray
 MapFolders = Mapping[str, Path | str | None]

@@ -1,12 +1,12 @@
 """Which extractors a config asks for."""
 
 from pipeline.config import Config
-from pipeline.errors import PipelineError
+from pipeline.encoders.description import Backbone
 from pipeline.features.depth import Depth, ImportedDepth
 from pipeline.features.graph import Extractor, upstream
 from pipeline.features.masks import ImportedMasks, Masks
 from pipeline.features.tokens import DepthView, Encoding, ForegroundView, Hidden, Pixels, SmallTokens, Tokens
-from pipeline.frozen.description import Backbone
+from pipeline.utils.errors import PipelineError
 
 
 def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool = False) -> dict[str, Extractor]:

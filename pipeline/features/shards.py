@@ -10,12 +10,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from pipeline.features.cache import Cache
 from pipeline.features.entry import Entry
+from pipeline.features.rows import Rows
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
-from pipeline.hardware import Hardware
-from pipeline.process import cores
-from pipeline.store.cache import Cache
-from pipeline.store.rows import Rows
+from pipeline.utils.hardware import Hardware
+from pipeline.utils.process import cores
 
 Array = tuple[FeatureSpec, str]
 """One of the arrays that a feature is stored as."""

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipeline.frozen.compact import dequantize
-from pipeline.hardware import Hardware
+from pipeline.encoders.compact import dequantize
+from pipeline.utils.hardware import Hardware
 
 
 @dataclass(frozen=True, order=True)

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline.digests import digest_value
-from pipeline.errors import PipelineError
-from pipeline.frozen import text
-from pipeline.frozen.backbones import find_again, load_text_tower, logit_scale
-from pipeline.frozen.backbones.base import TextTower
-from pipeline.frozen.description import Backbone
-from pipeline.hardware import Hardware
-from pipeline.store import shard
-from pipeline.store.shard_set import ShardSet
+from pipeline.encoders import text
+from pipeline.encoders.backbones import find_again, load_text_tower, logit_scale
+from pipeline.encoders.base import TextTower
+from pipeline.encoders.description import Backbone
+from pipeline.features import shard
+from pipeline.features.shard_set import ShardSet
+from pipeline.utils.digests import digest_value
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
 
 log = logging.getLogger(__name__)
 

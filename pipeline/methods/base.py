@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from pipeline.config import Config, Schedule, Section
 from pipeline.data.manifest import Label, Portion, Vocabulary
-from pipeline.errors import PipelineError
+from pipeline.encoders.description import Backbone
 from pipeline.features.shards import ShardSource
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.features.text import TextEncoder
-from pipeline.frozen.description import Backbone
-from pipeline.hardware import Hardware
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
 
 L = TypeVar("L")
 I = TypeVar("I")  # noqa: E741

@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import PipelineError, choose
+from pipeline.utils.errors import PipelineError, choose
 
 if TYPE_CHECKING:
     from pipeline.config import Section

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pipeline.data.manifest import Label
-from pipeline.errors import PipelineError
-from pipeline.evaluation.curve import TopCandidates
 from pipeline.features.source import Features, FeatureSource
 from pipeline.methods.base import Method
+from pipeline.scoring.curve import TopCandidates
+from pipeline.utils.errors import PipelineError
 
 CLASSES_AT_ONCE = 32_768
 

@@ -19,14 +19,14 @@ from fastapi.security import APIKeyHeader, HTTPBearer
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
-from pipeline.answers.prediction import Dish, Prediction
 from pipeline.data.corrections import Correction
 from pipeline.data.images import TooLarge, Unreadable
-from pipeline.errors import Damaged, PipelineError, Unwritable
+from pipeline.scoring.prediction import Dish, Prediction
 from pipeline.serving.corrections import Corrections
 from pipeline.serving.gate import Gate, Limits, refusal
 from pipeline.serving.live import LiveExport
-from pipeline.version import VERSION
+from pipeline.utils.errors import Damaged, PipelineError, Unwritable
+from pipeline.utils.version import VERSION
 
 T = TypeVar("T")
 LOOK_EVERY, LONGEST_PAGE, LARGEST_ID = 0.5, 1000, 2**62

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.data.corrections import NAME, Correction, dish_name, file_name, folder_name, open_record, select
-from pipeline.errors import Unwritable
-from pipeline.files import draft, locked, write_files
+from pipeline.utils.errors import Unwritable
+from pipeline.utils.files import draft, locked, write_files
 
 SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 LEAST_BYTES = 4096

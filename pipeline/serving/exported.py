@@ -11,14 +11,14 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel
 
-from pipeline.answers.prediction import Dish
 from pipeline.data.manifest import spelling_key
-from pipeline.errors import Damaged, PipelineError, first_line
-from pipeline.formats.unsealed import GRAPH_MARK, is_whole_graph
-from pipeline.frozen.frame import Frame
-from pipeline.frozen.runtime import start_session
-from pipeline.process import cores
-from pipeline.seal import SEAL_BYTES, has_seal, is_whole, seal
+from pipeline.encoders.frame import Frame
+from pipeline.encoders.runtime import start_session
+from pipeline.scoring.prediction import Dish
+from pipeline.utils.errors import Damaged, PipelineError, first_line
+from pipeline.utils.process import cores
+from pipeline.utils.seal import SEAL_BYTES, has_seal, is_whole, seal
+from pipeline.utils.unsealed import GRAPH_MARK, is_whole_graph
 
 FORMAT_VERSION = 2
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"

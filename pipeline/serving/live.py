@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.answers.prediction import Answers, Prediction, among
 from pipeline.data.images import as_rgb, decode, upright_size
 from pipeline.data.manifest import MAX_LABEL, OFF_MENU, as_spelt, spelling_key
-from pipeline.errors import PipelineError, some
-from pipeline.frozen.frame import Frame
+from pipeline.encoders.frame import Frame
+from pipeline.scoring.prediction import Answers, Prediction, among
 from pipeline.serving.exported import GRAPH, Exported
+from pipeline.utils.errors import PipelineError, some
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from pipeline.errors import PipelineError
 from pipeline.serving.app import create_app
 from pipeline.serving.gate import STALL_SECONDS, Limits
+from pipeline.utils.errors import PipelineError
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from pipeline.config import build
-from pipeline.data import food101
 from pipeline.data.datasets import read_dataset
-from pipeline.data.lexicon import find_ingredient, find_method
 from pipeline.data.manifest import Draw, Label, Manifest
+from pipeline.data.named import food101
+from pipeline.data.named.lexicon import find_ingredient, find_method
+from pipeline.data.named.vireo172 import SHAPE
 from pipeline.data.splitting import with_split
-from pipeline.data.vireo172 import SHAPE
-from pipeline.errors import PipelineError
-from pipeline.frozen.text import spoken
+from pipeline.encoders.text import spoken
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 
 DISHES = [

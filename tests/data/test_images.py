@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from pipeline.data.images import TooLarge, Unreadable, as_rgb, decode, list_images, load_image, peek, upright_size
 from pipeline.data.maps import decode_depth, decode_mask, match_maps
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 from tests.mutate import flipped, mutations
 

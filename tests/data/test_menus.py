@@ -9,9 +9,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from pipeline.data.class_names import read_class_names
 from pipeline.data.manifest import as_spelt, spelling_key
-from pipeline.errors import PipelineError
+from pipeline.data.readers.class_names import read_class_names
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 from tests.data.reading import outcome, read
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 from tests.data.reading import outcome, read
 

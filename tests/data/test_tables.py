@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from pipeline.config import build
 from pipeline.data.datasets import read_dataset
 from pipeline.data.manifest import Draw, Label, Manifest
-from pipeline.data.sheet import as_csv
+from pipeline.data.readers.sheet import as_csv
 from pipeline.data.splitting import units, with_split
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 from tests.mutate import mutations
 

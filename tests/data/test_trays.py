@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from pipeline.data.images import load_image
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 from tests import tiny
 from tests.data.test_menus import read
 

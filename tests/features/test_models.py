@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline import hardware
-from pipeline.errors import PipelineError
 from pipeline.features.models import Frozen, Models
-from pipeline.hardware import Hardware
+from pipeline.utils import hardware
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
 
 CPU = Hardware.find("cpu", "float32")
 

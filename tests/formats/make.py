@@ -10,9 +10,9 @@ import torch
 
 from pipeline import api
 from pipeline.features.entry import FORMAT_VERSION as DATASET_VERSION
-from pipeline.runs.record import FORMAT_VERSION as RUN_VERSION
+from pipeline.features.shard import FORMAT_VERSION as CACHE_VERSION
+from pipeline.model.record import FORMAT_VERSION as RUN_VERSION
 from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION
-from pipeline.store.shard import FORMAT_VERSION as CACHE_VERSION
 from tests import tiny
 
 ARCHIVE = (

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
-from pipeline.learning.state import State
 from pipeline.serving.exported import Exported
 from pipeline.serving.live import LiveExport
+from pipeline.workflows.learn.state import State
 from tests import tiny
 from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, outcome, tray_outcome
 
@@ -88,8 +88,8 @@ def test_a_run_of_format_1_takes_menu_changes_and_exports(tmp_path):
 
 def test_rows_that_the_first_release_called_auto_are_used_and_never_added_to(plain, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.precompute.run._precision", lambda *_: "auto")
-        patch.setattr("pipeline.hardware.Hardware.frozen_precision", "auto")
+        patch.setattr("pipeline.features.precompute._precision", lambda *_: "auto")
+        patch.setattr("pipeline.utils.hardware.Hardware.frozen_precision", "auto")
         plain.precompute()
     (older,) = Path("cache/shards").iterdir()
     shards = set(older.iterdir())

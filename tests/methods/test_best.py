@@ -19,8 +19,8 @@ from pipeline.methods.best.rounds import HoldOut
 from pipeline.methods.best.stacking import ScoredPhotos, helps, stack
 from pipeline.methods.class_means import ClassMeans, Ridges
 from pipeline.methods.scorer import Scorer
-from pipeline.recognition.model import Model
-from pipeline.runs.run import Run
+from pipeline.model.model import Model
+from pipeline.model.run import Run
 
 
 @pytest.fixture

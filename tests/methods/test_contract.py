@@ -9,15 +9,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline import api, methods
-from pipeline.assessment.evaluator import Evaluator, Protocol
 from pipeline.config import Schedule, build, merge
-from pipeline.evaluation.candidates import evaluation_set
+from pipeline.features.cache import Cache
 from pipeline.methods.base import Fit, TrainingData
+from pipeline.methods.loop import plan_epoch
 from pipeline.methods.registry import STAGES, method_class
-from pipeline.runs.run import Run
-from pipeline.store.cache import Cache
-from pipeline.training.loop import plan_epoch
-from pipeline.training.train import Trainer
+from pipeline.model.run import Run
+from pipeline.scoring.candidates import evaluation_set
+from pipeline.workflows.evaluator import Evaluator, Protocol
+from pipeline.workflows.train import Trainer
 from tests import tiny
 from tests.conftest import REPOSITORY, Project
 

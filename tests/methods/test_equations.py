@@ -11,18 +11,18 @@ from torch import nn
 
 from pipeline.config import build, merge
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.errors import PipelineError
+from pipeline.encoders import text
+from pipeline.encoders.backbones import find_backbone, load_image_encoder
 from pipeline.features.source import FeatureSpec
 from pipeline.features.text import TextEncoder
-from pipeline.frozen import text
-from pipeline.frozen.backbones import find_backbone, load_image_encoder
-from pipeline.hardware import Hardware
 from pipeline.methods.base import Context
 from pipeline.methods.hdaoe.adds import draw_partners
 from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion import model as salientfusion
 from pipeline.methods.scorer import Scorer
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
 from tests import tiny
 
 SEEN = [Label("braised", "pork"), Label("stir-fried", "egg"), Label("stir-fried", "pork")]

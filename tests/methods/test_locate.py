@@ -17,18 +17,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, log_loss, roc_curve
 
 from pipeline import api
-from pipeline.answers.prediction import Answers
-from pipeline.answers.regions import Found, find_portions
-from pipeline.assessment.evaluator import Evaluator
 from pipeline.data.images import load_image
 from pipeline.data.manifest import Label, Portion
-from pipeline.evaluation.calibration import calibrate_trays
-from pipeline.evaluation.trays import GradedTrays, Shown, map50
+from pipeline.features.cache import Cache
 from pipeline.methods.locate.mixture import Clues, Mixture, affine
-from pipeline.runs.run import Run
+from pipeline.model.run import Run
+from pipeline.scoring.calibration import calibrate_trays
+from pipeline.scoring.prediction import Answers
+from pipeline.scoring.regions import Found, find_portions
+from pipeline.scoring.trays import GradedTrays, Shown, map50
 from pipeline.serving.exported import Exported
-from pipeline.store.cache import Cache
-from pipeline.training.trays import Fold, deal_trays
+from pipeline.workflows.evaluator import Evaluator
+from pipeline.workflows.trays import Fold, deal_trays
 from tests import tiny
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS

@@ -10,9 +10,9 @@ import pytest
 
 from pipeline import api
 from pipeline.data.corrections import RECORD, dish_name, file_name, read_corrections
-from pipeline.errors import PipelineError, Unwritable
 from pipeline.serving import corrections
 from pipeline.serving.corrections import Corrections
+from pipeline.utils.errors import PipelineError, Unwritable
 from tests import tiny
 
 FOLDER, ALL = Path("fixed"), 2**62

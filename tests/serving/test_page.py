@@ -12,7 +12,7 @@ from PIL import Image
 from pipeline import api
 from tests import tiny
 from tests.conftest import REPOSITORY
-from tests.precompute.test_survival import wait_for
+from tests.features.test_survival import wait_for
 
 LONG = "Donaudampfschifffahrtsgesellschaftskapitänsmittagsmenü" * 3
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from pipeline import api
 from tests import tiny
-from tests.precompute.test_survival import wait_for
+from tests.features.test_survival import wait_for
 from tests.serving.test_corrections import correct
 
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=x"}

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from pipeline.config import Config
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.evaluation.held_out import score_held_out
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.best.ingredients import INGREDIENTS
@@ -22,6 +21,7 @@ from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.best.stacking import ScoredPhotos, helps, spreads, stack
 from pipeline.methods.best.wording import Wording
 from pipeline.methods.class_means import Ridges
+from pipeline.scoring.held_out import score_held_out
 
 MOST_SCORES = 2_000_000
 """Photos × classes in one round. Beyond it, the round takes a sample of its photos."""

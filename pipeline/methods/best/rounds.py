@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.errors import PipelineError
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.methods.best.ingredients import INGREDIENTS
 from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient, TrainingPhotos
 from pipeline.methods.best.ingredients.counts import Prior
 from pipeline.methods.best.stacking import ScoredPhotos
 from pipeline.methods.class_means import Ridges
+from pipeline.utils.errors import PipelineError
 
 Rows = np.ndarray | slice
 

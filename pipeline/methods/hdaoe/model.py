@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from pipeline.config import Config
 from pipeline.data.manifest import Label
-from pipeline.errors import PipelineError
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.hdaoe.adds import Connector, draw_partners
@@ -21,6 +20,7 @@ from pipeline.methods.hdaoe.sdde import SDDE
 from pipeline.methods.hdaoe.settings import HdaOeSettings
 from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.parts import TrainingWords, cosine, zeroed
+from pipeline.utils.errors import PipelineError
 
 log = logging.getLogger(__name__)
 

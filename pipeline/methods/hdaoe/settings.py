@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from pipeline.config import Count, Schedule, Weight
-from pipeline.project import in_project
+from pipeline.utils.project import in_project
 
 File = Annotated[str, AfterValidator(lambda path: os.path.abspath(in_project(path)))]
 

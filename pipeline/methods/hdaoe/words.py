@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.errors import PipelineError
-from pipeline.frozen.text import spoken
+from pipeline.encoders.text import spoken
+from pipeline.utils.errors import PipelineError
 
 
 def word_vectors(path: Path, labels: Sequence[str], aliases: Mapping[str, str]) -> np.ndarray:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.errors import PipelineError
+from pipeline.utils.errors import PipelineError
 
 
 class Attention(nn.Module):

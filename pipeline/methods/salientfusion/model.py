@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from pipeline.config import Schedule, Section
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.features.source import Features
-from pipeline.hardware import one_at_a_time
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.parts import TrainingWords, cosine
 from pipeline.methods.salientfusion.debias import DebiasAT, Memory
@@ -26,6 +25,7 @@ from pipeline.methods.salientfusion.settings import (
     PromptSettings,
     ScoreWeights,
 )
+from pipeline.utils.hardware import one_at_a_time
 
 REFINED_AT_ONCE = {"cuda": 2**17, "cpu": 2**15, "mps": 2**15}
 """Photo-text combinations whose DebiasAT activations are held at one time."""

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.errors import PipelineError
-from pipeline.frozen import text
-from pipeline.frozen.backbones.base import Packed
+from pipeline.encoders import text
+from pipeline.encoders.base import Packed
 from pipeline.methods.base import Context
 from pipeline.methods.parts import TrainingWords
 from pipeline.methods.salientfusion.settings import PromptSettings
+from pipeline.utils.errors import PipelineError
 
 ATTRIBUTE, OBJECT, PAIR = range(3)
 LONGEST_PREFIX = 16

@@ -2,12 +2,7 @@
 
 from pipeline.config import Config
 from pipeline.methods.salientfusion.model import SalientFusion
-from pipeline.methods.salientfusion.settings import (
-    DebiasSettings,
-    FusionSettings,
-    JointSettings,
-    PromptSettings,
-)
+from pipeline.methods.salientfusion.settings import DebiasSettings, FusionSettings, JointSettings, PromptSettings
 
 
 class ZeroShot(SalientFusion):

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipeline.errors import PipelineError
+from pipeline.encoders.backbones import load_image_encoder
 from pipeline.features.source import Features
-from pipeline.frozen.backbones import load_image_encoder
 from pipeline.methods.base import Context
 from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.model import SalientFusion
 from pipeline.methods.salientfusion.settings import TailSettings
+from pipeline.utils.errors import PipelineError
 
 
 class Tail(SalientFusion):

@@ -1,1 +1,0 @@
-"""From probabilities to a `Prediction`, in numpy. The `Recognizer` and the service both end here."""

@@ -1,1 +1,0 @@
-"""Questions about photos, not about a run."""

@@ -1,0 +1,1 @@
+"""Read the user's own labels: folders, tables and boxes."""

@@ -1,0 +1,114 @@
+"""A table that says what numeric labels stand for."""
+
+import csv
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from pipeline.data.readers.sheet import SEPARATORS, heading
+from pipeline.utils.errors import PipelineError, some
+from pipeline.utils.files import read_text
+
+FILE_NAME = re.compile(
+    r"(class(es)?|labels?|categor(y|ies)|names|dishes)([ _-]?(names?|map|list))?\.(txt|csv|tsv)", re.I
+)
+NAMES = ("name", "class name", "label name", "category name", "dish", "dish name", "label", "class", "category")
+CHOOSE = "Say which hold the numbers and the names, by heading or from 1: --set data.class_columns=[NUMBERS,NAMES]."
+
+
+def find_class_names(folder: Path, besides: Collection[Path]) -> Path | None:
+    found = [path for path in sorted(folder.iterdir()) if FILE_NAME.fullmatch(path.name) and path not in besides]
+    if len(found) > 1:
+        raise PipelineError(f"{some(found)} could each name the numeric labels. Choose one with --classes FILE.")
+    return found[0] if found else None
+
+
+def read_class_names(path: Path, labels: Collection[str], columns: Sequence[str] = ()) -> dict[str, str]:
+    """The name of each label. The file has columns, lines such as `3 apple pie`, or one name a line."""
+    # A line keeps its end, so that a quoted name may span two.
+    lines = [f"{line.strip()}\n" for line in read_text(path).splitlines() if line.strip(" " + SEPARATORS)]
+    if not lines:
+        raise PipelineError(f"{path} is empty, so it names no class.")
+    wanted = set(map(_number, labels))
+    header, rows = _table(lines, wanted)
+    names: dict[str, str] = {}
+    for label, name in (
+        _by_columns(path, header, rows, wanted, columns)
+        if rows
+        else _by_position(path, list(map(str.strip, lines)), wanted)
+    ):
+        if name and names.setdefault(_number(label), name) != name:
+            raise PipelineError(f"{path} gives the label {label} two names: {names[_number(label)]!r} and {name!r}.")
+    if absent := sorted(label for label in labels if _number(label) not in names):
+        raise PipelineError(
+            f"{path} has no name for the labels {some(absent, 10)}. Does one count from 0, and the other from 1?"
+        )
+    return {label: names[_number(label)] for label in labels}
+
+
+def is_number(label: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+", _number(label)))
+
+
+def _number(label: str) -> str:
+    """One form for 7, 007 and a spreadsheet's 7.0."""
+    return match[1] if (match := re.fullmatch(r"0*(\d+)(\.0+)?", label)) else label
+
+
+def _table(lines: list[str], labels: set[str]) -> tuple[list[str], list[list[str]]]:
+    """The headings, if any, and the rows, which are the lines from the first that holds a number or a label."""
+    for separator in SEPARATORS:
+        grid = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+        start = next(
+            (i for i, row in enumerate(grid) if len(row) > 1 and any(is_number(c) or c in labels for c in row)), None
+        )
+        if start is not None:
+            rows, header = grid[start:], grid[start - 1] if start and len(grid[start - 1]) > 1 else []
+            if header or len(set(map(len, rows))) == 1:
+                width = max(map(len, [header, *rows]))
+                return list(map(heading, header)), [(row + [""] * width)[:width] for row in rows if row != header]
+    numbered = [re.fullmatch(r'(-?\d+)[\s,;:|.]+"?(.+?)"?', line.strip()) for line in lines]
+    rows = [list(match.groups()) for match in numbered if match]
+    if not all(numbered[1:]) or len(rows) < min(2, len(lines)):
+        return [], []
+    while rows and all(more := [re.fullmatch(r"(\d+)\s+(.+)", row[-1]) for row in rows]):
+        rows = [[*row[:-1], *match.groups()] for row, match in zip(rows, more) if match]
+    return [], rows
+
+
+def _by_columns(
+    path: Path, header: list[str], rows: list[list[str]], labels: set[str], chosen: Sequence[str]
+) -> list[tuple[str, str]]:
+    columns = list(zip(*rows))
+    titles = [header[i] if i < len(header) and header[i] else str(i + 1) for i in range(len(columns))]
+    if chosen:
+        places = {str(i + 1): i for i in range(len(columns))} | {title: i for i, title in enumerate(titles)}
+        if not set(map(heading, chosen)) <= places.keys():
+            raise PipelineError(f"{path} has the columns {some(titles, 20)}. {CHOOSE}")
+        return list(zip(*(columns[places[heading(name)]] for name in chosen)))
+    numeric = [i for i, column in enumerate(columns) if all(is_number(c) or c in labels or not c for c in column)]
+    texts = [i for i in range(len(columns)) if i not in numeric]
+    texts = [i for name in NAMES for i in texts if titles[i] == name][:1] or texts
+    covering = [i for i in numeric if labels <= set(map(_number, columns[i]))] or numeric[:1]
+    # A column that repeats a number counts something else, such as photos.
+    covering = [i for i in covering if len(set(columns[i])) == len(rows)] or covering
+    if len(texts) != 1 or len({tuple(map(_number, columns[i])) for i in covering}) != 1:
+        raise PipelineError(f"{path} has the columns {some(titles, 20)}, and more than one reading of them. {CHOOSE}")
+    return list(zip(columns[covering[0]], columns[texts[0]]))
+
+
+def _by_position(path: Path, names: list[str], labels: set[str]) -> list[tuple[str, str]]:
+    if any(map(is_number, names)):
+        raise PipelineError(f"{path} has a line that is only a number. Each line needs a name, as in '3 apple pie'.")
+    names = names[1:] if names and heading(names[0]) in (*NAMES, "names", "classes", "labels", "dishes") else names
+    if ("0" in labels) == (str(len(names)) in labels):
+        raise PipelineError(
+            f"{path} lists {len(names)} names, and the labels do not show whether the first is number 0 or 1. "
+            "Put each name's number before it."
+        )
+    if "0" in labels and str(len(names) - 1) not in labels and (path.suffix != ".txt" or len(names) == len(labels) + 1):
+        raise PipelineError(
+            f"{path} has {len(names)} lines for {len(labels)} labels, so its first may be a heading. "
+            "Put each name's number before it."
+        )
+    return [(str(number), name) for number, name in enumerate(names, 0 if "0" in labels else 1)]

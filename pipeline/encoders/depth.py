@@ -1,0 +1,81 @@
+"""T_d of SalientFusion's Eq. 5: any depth model that transformers can load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config import Depth
+from pipeline.encoders.description import Weights
+from pipeline.encoders.standardize import Standardize
+from pipeline.encoders.views import MAP_SIZE
+from pipeline.encoders.weights import find_weights, from_pretrained, loading
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import read_json
+
+WAYS_ON = (
+    "Ways on: give another model or a local folder, as in --set depth.model={}, import your own maps with "
+    "--depth-maps DIR, or use fewer views: --views original,foreground."
+)
+OTHER_MODEL = "Intel/dpt-large"
+
+# Relative models and Depth Pro predict inverse depth; metric ones predict distance.
+NEAR = {"depth_anything": "high", "dpt": "high", "depth_pro": "high", "glpn": "low", "zoedepth": "low"}
+# Depth Anything's own 518 px costs four times as much, for detail that a 224 px view cannot show.
+RESOLUTIONS = {"depth_anything": 266, "glpn": 480}
+
+
+@dataclass(frozen=True)
+class DepthModel:
+    weights: Weights
+    resolution: int
+    near: str
+    mean: list[float]
+    std: list[float]
+
+
+def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
+    """The model with its own processor's scaling, and the filter that the processor resizes with."""
+    from transformers import AutoImageProcessor
+
+    ways_on = WAYS_ON.format("DIR" if settings.model.startswith(OTHER_MODEL) else OTHER_MODEL)
+    weights = find_weights(settings.model, ways_on)
+    with loading(settings.model, ways_on):
+        config = read_json(Path(weights.path) / "config.json")
+        processor = AutoImageProcessor.from_pretrained(weights.path, trust_remote_code=False)
+        kind, multiple = config["model_type"], getattr(processor, "size_divisor", None) or 1
+        resolution = settings.resolution or RESOLUTIONS.get(kind) or -(-processor.size["height"] // multiple) * multiple
+    # The DPT models that take raw pixel values are those trained on metric depth.
+    metric = config.get("depth_estimation_type") == "metric" or (kind == "dpt" and not processor.do_rescale)
+    if (near := ("low" if metric else NEAR.get(kind)) if settings.near == "auto" else settings.near) is None:
+        raise PipelineError(f"Say whether {settings.model} gives near things high or low values: --set depth.near=high")
+    scale = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 6)
+    moments = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    mean, std = ([value / scale for value in values] for values in moments)
+    return DepthModel(weights, resolution, near, mean, std), int(processor.resample)
+
+
+def normalize_depth(depth: Tensor, near: str) -> Tensor:
+    """Maps [B, H, W] to uint8 [B, MAP_SIZE, MAP_SIZE], each from 0 at its farthest to 255 at its nearest."""
+    depth = F.interpolate(depth[:, None].float(), MAP_SIZE, mode="bilinear", antialias=True)[:, 0]
+    depth = depth if near == "high" else -depth
+    low, high = depth.amin((1, 2), keepdim=True), depth.amax((1, 2), keepdim=True)
+    return (255 * (depth - low) / (high - low)).nan_to_num(0).round().to(torch.uint8)
+
+
+class DepthEstimator(nn.Module):
+    def __init__(self, description: DepthModel) -> None:
+        from transformers import AutoModelForDepthEstimation
+
+        super().__init__()
+        self.standardize = Standardize(description.mean, description.std)
+        blank = torch.zeros(1, 3, description.resolution, description.resolution)
+        self.model = from_pretrained(
+            AutoModelForDepthEstimation, description.weights, probe=lambda model: model(blank).predicted_depth
+        )
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        """Pixels [B, S, S, 3] in 0..255 to the model's own output [B, H, W]."""
+        return (self.model(pixel_values=self.standardize(pixels)).predicted_depth,)

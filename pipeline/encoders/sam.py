@@ -1,0 +1,114 @@
+"""Segment Anything, prompted with a grid of points, at a resolution of our choosing."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.encoders.description import Weights
+from pipeline.encoders.standardize import Standardize
+from pipeline.encoders.weights import loading, read_tensors
+
+# From the names in transformers' copy to those of the segment-anything package, applied in order.
+RENAMES = (
+    (r"^vision_encoder\.layers", "image_encoder.blocks"),
+    (r"^vision_encoder", "image_encoder"),
+    (r"patch_embed\.projection", "patch_embed.proj"),
+    (r"neck\.conv1", "neck.0"),
+    (r"neck\.layer_norm1", "neck.1"),
+    (r"neck\.conv2", "neck.2"),
+    (r"neck\.layer_norm2", "neck.3"),
+    (r"mask_embed\.conv1", "mask_downscaling.0"),
+    (r"mask_embed\.layer_norm1", "mask_downscaling.1"),
+    (r"mask_embed\.conv2", "mask_downscaling.3"),
+    (r"mask_embed\.layer_norm2", "mask_downscaling.4"),
+    (r"mask_embed\.conv3", "mask_downscaling.6"),
+    (r"upscale_conv1", "output_upscaling.0"),
+    (r"upscale_layer_norm", "output_upscaling.1"),
+    (r"upscale_conv2", "output_upscaling.3"),
+    (r"layer_norm", "norm"),
+    (r"layers\.0\.(weight|bias)$", r"layers.1.\1"),
+    (r"proj_in", "layers.0"),
+    (r"proj_out", "layers.2"),
+    (r"\.point_embed\.", ".point_embeddings."),
+    (r".*embedding\.positional_embedding", "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"),
+)
+
+
+def load_sam(weights: Weights) -> Any:
+    """The package's model, from an official checkpoint or transformers' copy. Its size is read off the tensors."""
+    from segment_anything.build_sam import _build_sam
+
+    with loading(weights.name):
+        state = read_tensors(Path(weights.path))
+        if "vision_encoder.pos_embed" in state:
+            for pattern, replacement in RENAMES:
+                state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
+        tables = {int(key.split(".")[2]): table for key, table in state.items() if key.endswith("rel_pos_h")}
+        _, side, _, width = state["image_encoder.pos_embed"].shape
+        unwindowed = [block for block, table in tables.items() if len(table) == 2 * side - 1]
+        with torch.device("meta"):
+            sam = _build_sam(width, len(tables), width // tables[0].shape[1], unwindowed)
+        sam.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
+    return sam
+
+
+class ChannelNorm(nn.Module):
+    """The package's LayerNorm2d, which squares its input and so overflows in fp16, with torch's fp32 sums."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
+
+    def forward(self, maps: Tensor) -> Tensor:
+        channels_last = maps.movedim(1, -1)
+        return F.layer_norm(channels_last, self.weight.shape, self.weight, self.bias, self.eps).movedim(-1, 1)
+
+
+class Segmenter(nn.Module):
+    """Three candidate regions for each point of a grid."""
+
+    queries: Tensor
+    no_mask: Tensor
+    positions: Tensor
+
+    @torch.no_grad()
+    def __init__(self, weights: Weights, resolution: int, points: int) -> None:
+        super().__init__()
+        sam, side = load_sam(weights), resolution // 16
+        self.standardize = Standardize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        self.encoder, self.decoder = sam.image_encoder, sam.mask_decoder
+        for layers, index in ((self.encoder.neck, 1), (self.encoder.neck, 3), (self.decoder.output_upscaling, 1)):
+            layers[index] = ChannelNorm(layers[index])
+        table = F.interpolate(self.encoder.pos_embed.permute(0, 3, 1, 2), side, mode="bicubic", antialias=True)
+        self.encoder.pos_embed = nn.Parameter(table.permute(0, 2, 3, 1).contiguous())
+
+        prompter = sam.prompt_encoder
+        prompter.image_embedding_size, prompter.input_image_size = (side, side), (resolution, resolution)
+        steps = (torch.arange(points) + 0.5) * resolution / points
+        grid = torch.cartesian_prod(steps, steps)[:, None]
+        sparse, dense = prompter((grid, torch.ones(len(grid), 1)), None, None)
+        outputs = torch.cat([self.decoder.iou_token.weight, self.decoder.mask_tokens.weight])
+        self.register_buffer("queries", torch.cat([outputs.expand(len(grid), -1, -1), sparse], dim=1))
+        self.register_buffer("no_mask", dense[:1].clone())
+        self.register_buffer("positions", prompter.get_dense_pe())
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.encoder.blocks
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Pixels [B, S, S, 3] in 0..255 to region logits [B, R, S/4, S/4] and each region's predicted IoU [B, R].
+
+        The package's decoder takes one image at a time. These are its steps, over a whole batch.
+        """
+        decoder, batch = self.decoder, len(pixels)
+        images = (self.encoder(self.standardize(pixels)) + self.no_mask).repeat_interleave(len(self.queries), dim=0)
+        answers, features = decoder.transformer(images, self.positions, self.queries.repeat(batch, 1, 1))
+        features = decoder.output_upscaling(features.transpose(1, 2).reshape(images.shape))
+        filters = torch.stack([decoder.output_hypernetworks_mlps[i](answers[:, 1 + i]) for i in (1, 2, 3)], dim=1)
+        logits = (filters @ features.flatten(2)).view(batch, -1, *features.shape[2:])
+        return logits.float(), decoder.iou_prediction_head(answers[:, 0])[:, 1:].reshape(batch, -1).float()

@@ -1,1 +1,0 @@
-"""Candidate sets, the bias curve and the metrics. Plain numpy: it scores any model."""

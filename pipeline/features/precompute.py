@@ -1,0 +1,246 @@
+"""`pipeline precompute`."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import VIEWS, Config
+from pipeline.data.datasets import backbone_names, read_dataset
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.images import Unreadable, load_image
+from pipeline.data.manifest import Manifest
+from pipeline.encoders.backbones import find_again, find_backbone
+from pipeline.encoders.description import Backbone
+from pipeline.features import shard
+from pipeline.features.cache import Cache
+from pipeline.features.catalog import headers, precompute_config, record, table_digests
+from pipeline.features.disk import check_space
+from pipeline.features.entry import Entry, Header
+from pipeline.features.graph import Extractor
+from pipeline.features.plan import format_1_ids, make_plan
+from pipeline.features.scan import Scan, scan, scan_files
+from pipeline.features.source import FeatureSpec
+from pipeline.features.tasks import Task, make_tasks
+from pipeline.features.worker import Job, Report
+from pipeline.utils.digests import digest_value
+from pipeline.utils.errors import PipelineError, choose
+from pipeline.utils.files import write_json
+from pipeline.utils.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+EXTRACTORS = ("masks", "depth", *(f"tokens-{view}" for view in VIEWS), "hidden")
+COMPILE_FROM = 150_000
+"""Passes through a model, over all photos and extractors, from which compiling repays its start-up."""
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    images: int
+    """Rows of the dataset that are now in the cache."""
+    computed: dict[str, int]
+    """Photos computed by this call, for each extractor."""
+    skipped: list[dict[str, str]]
+    """`image` and `reason` for each photo that could not be used."""
+    kept_whole: int
+    """Photos, among those computed, whose mask left too little to use."""
+    encoded: int = 0
+    """Photos for which anything was computed."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is asked of one backbone."""
+
+    config: Config
+    backbone: Backbone
+    precision: str
+    plan: dict[str, Extractor]
+    older: dict[str, str]
+    wanted: list[Extractor]
+
+    @classmethod
+    def of(cls, config: Config, backbone: Backbone, precision: str, only: Collection[str]) -> "Work":
+        plan = make_plan(config, backbone, precision)
+        wanted = [each for name, each in plan.items() if not only or name.startswith(tuple(only))]
+        return cls(config, backbone, precision, plan, format_1_ids(config, backbone, plan), wanted)
+
+    def tasks(self, cache: Cache, scanned: Scan, shard_size: int) -> list[Task]:
+        return list(make_tasks(cache, self.older, self.wanted, list(scanned.photos.values()), shard_size))
+
+
+def precompute(
+    settings: Mapping[str, Any], root: Path, only: Collection[str] = (), receipt: Path | None = None
+) -> Precomputed:
+    """Compute what the cache lacks. `only` limits that to some extractors; `receipt` gets a digest of their rows."""
+    for name in only:
+        choose("extractor", name, dict.fromkeys(EXTRACTORS))
+    config = precompute_config(cache := Cache(root), settings)
+    manifest = read_dataset(config, cache.root, prints=(prints := Fingerprints(cache.root)))
+    return encode(manifest, config, cache, prints, only, receipt)[1]
+
+
+def encode(
+    manifest: Manifest,
+    config: Config,
+    cache: Cache,
+    prints: Fingerprints,
+    only: Collection[str] = (),
+    receipt: Path | None = None,
+) -> tuple[list[Entry], Precomputed]:
+    """The same for a dataset that has been read. It also returns the entry of each backbone."""
+    hardware = Hardware.find("cpu" if config.compute.scheduler else config.compute.device, config.precision)
+    with cache.writing():
+        for leftover in cache.unfinished():
+            leftover.unlink(missing_ok=True)
+        scanned, report, names = scan(manifest, config, prints), Report(), backbone_names(config.backbone)
+        shard_size, precision = _shard_size(config, scanned, hardware), _precision(config, hardware)
+        backbones = [find_backbone(name) for name in names]
+        if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
+            backbones = [replace(each, frame=each.frame.whole) for each in backbones]
+        works = [_work(cache, config.having({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
+        for work in works:
+            report.add(_fill(cache, work, scanned, shard_size, hardware))
+        entries, digests = [_entry(cache, work, scanned, names) for work in works], dict[str, str]()
+        for work, entry in reversed(list(zip(works, entries))):  # The first is recorded last, and so is the newest.
+            record(cache, entry)
+            _tidy(cache, work.wanted, shard_size)
+            digests |= {entry.header.shelves[each.name]: digest_value(entry.keys[each.name]) for each in work.wanted}
+    if receipt:
+        write_json(receipt, digests, "receipt")
+    if report.flags["flat"]:
+        log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
+    faults = {image: str(report.faults.get(image) or prints[image].fault) for image in entry.skipped}
+    return entries, Precomputed(
+        images=len(entry.manifest),
+        computed={each.name: report.computed[each.name] for each in works[0].wanted},
+        skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],
+        kept_whole=report.flags["whole"],
+        encoded=len(report.photos),
+    )
+
+
+def cover(
+    manifest: Manifest, entries: Sequence[Entry], configs: Sequence[Config], reads: Sequence[FeatureSpec], cache: Cache
+) -> list[Entry]:
+    """Entries like a run's own, for other photos. What the cache lacks is computed, and no dataset is recorded."""
+    hardware, used = Hardware.find(configs[0].compute.device, configs[0].precision), {}
+    with cache.writing():
+        views = sorted({"original", *(spec.view for spec in reads)})
+        scanned = scan_files(manifest, configs[0].having({"views": views}), Fingerprints(cache.root))
+        for place in {spec.backbone for spec in reads}:
+            own = [spec for spec in reads if spec.backbone == place]
+            config = configs[place].having(
+                {"views": ["original", *(spec.view for spec in own)], "compute.scheduler": None}
+            )
+            backbone, only = find_again(entries[place].backbone, config.backbone), [spec.extractor for spec in own]
+            used[place] = work = _work(cache, config, backbone, _precision(config, hardware), only, scanned)
+            _fill(cache, work, scanned, _shard_size(config, scanned, hardware), hardware)
+        covered = {place: _entry(cache, work, scanned, []) for place, work in used.items()}
+    return [covered.get(place, covered[min(covered)]) for place in range(len(entries))]
+
+
+def _shard_size(config: Config, scanned: Scan, hardware: Hardware) -> int:
+    """It follows the dataset, not the work left, so that a resumed run forms the same batches."""
+    return config.compute.shard_size or min(512, max(256 if hardware.gpu else 64, len(scanned.photos) // 16_384 * 128))
+
+
+def _fill(cache: Cache, work: Work, scanned: Scan, shard_size: int, hardware: Hardware) -> Report:
+    report = Report()
+    # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
+    while tasks := work.tasks(cache, scanned, shard_size):
+        check_space(cache.root, tasks, work.config, work.backbone)
+        report.add(finished := _run(cache, work, tasks, hardware))
+        _drop_faults(scanned, finished.faults)
+        if not finished.faults:
+            break
+    return report
+
+
+def _precision(config: Config, hardware: Hardware) -> str:
+    if config.precision == "auto" and config.compute.scheduler:
+        from pipeline.features.cluster import remote_precision
+
+        return remote_precision(config.compute)
+    return hardware.frozen_precision if config.precision == "auto" else config.precision
+
+
+def _work(
+    cache: Cache, config: Config, backbone: Backbone, precision: str, only: Collection[str], scanned: Scan
+) -> Work:
+    """With `precision=auto`, rows from other hardware serve too, if they leave nothing to compute."""
+    work = Work.of(config, backbone, precision, only)
+    others = {header.precision for header in headers(cache).values()} - {None, "int8", precision}
+    if config.precision == "auto" and others and work.tasks(cache, scanned, len(scanned.photos)):
+        for other in (Work.of(config, backbone, str(name), only) for name in sorted(map(str, others))):
+            if not other.tasks(cache, scanned, len(scanned.photos)):
+                return other
+    return work
+
+
+def _run(cache: Cache, work: Work, tasks: Sequence[Task], hardware: Hardware) -> Report:
+    from pipeline.features.cluster import run_tasks  # dask takes a second to import, which a no-op can save.
+
+    extractors = {each.id: each for task in tasks for each in task.extractors}
+    for each in extractors.values():
+        cache.shard_set(each.id).create(each.recipe)
+    compute = work.config.compute
+    if compute.scheduler:
+        log.info("Computing on the cluster at %s, in %s", compute.scheduler, work.precision)
+    else:
+        hardware.announce(compute.device, work.precision)
+    passes = sum(len(task.photos) * len(task.extractors) for task in tasks)
+    compiled = compute.compile == "always" or (compute.compile == "auto" and hardware.gpu and passes >= COMPILE_FROM)
+    job = Job(cache.root, compute.device, work.precision, None, compute.batch_size, compiled, tuple(extractors))
+    return run_tasks(job, tasks, compute)
+
+
+def _drop_faults(scanned: Scan, faults: Mapping[str, Unreadable]) -> None:
+    for image, fault in faults.items():
+        del scanned.photos[image]
+        try:
+            load_image(image)
+        except Unreadable:
+            # The fault is the photo's own, not its map's or one worker's, so no later run need try it again.
+            scanned.prints.condemn(image, str(fault))
+    scanned.prints.save()
+    if not scanned.photos:
+        raise PipelineError(f"No photo could be used. The last was {image}: {fault}")
+
+
+def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> Entry:
+    images = scanned.manifest.images
+    manifest = scanned.manifest.keep([row for row, image in enumerate(images) if image in scanned.photos])
+    shelves, older, keys = {}, dict[str, str](), {}
+    for name, extractor in work.plan.items():
+        wanted = [extractor.key(scanned.photos[image]) for image in manifest.images]
+        shards = cache.shard_set(extractor.id, work.older[extractor.id])
+        if all(key in shards for key in wanted):
+            folders = {shards.places[key][0].parent.name for key in wanted}
+            keys[name], shelves[name] = wanted, extractor.id if extractor.id in folders else work.older[extractor.id]
+            older |= {name: work.older[extractor.id]} if len(folders) > 1 else {}
+        elif extractor in work.wanted:
+            raise PipelineError(f"Shards of {name} are not in {cache.root} though the workers wrote them.")
+    header = Header(
+        written=0,
+        settings=work.config,
+        photos=len(manifest),
+        shelves=shelves,
+        older=older,
+        precision=work.precision,
+        together=together if len(together) > 1 else [],
+    )
+    skipped = [image for image in dict.fromkeys(images) if image not in scanned.photos]
+    return Entry(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
+
+
+def _tidy(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:
+    for extractor in extractors:
+        shards = cache.shard_set(extractor.id)
+        for path in shards.damaged:
+            shard.remove(path)
+        with cache.without_readers() as alone:
+            if alone:
+                shards.merge_small(shard_size)

@@ -1,1 +1,0 @@
-"""Reading what earlier releases stored. Nothing is written in these formats."""

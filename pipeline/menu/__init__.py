@@ -1,1 +1,0 @@
-"""The user's changes to the dishes that a run chooses among."""

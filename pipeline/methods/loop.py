@@ -1,0 +1,146 @@
+"""The one training loop: seeded, resumable, and keeping the epoch that validates best."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load
+from torch import Tensor
+from tqdm import tqdm
+
+from pipeline.config import Schedule
+from pipeline.features.shards import ShardSource
+from pipeline.methods.base import Fit, Loss, Method, Partners
+from pipeline.methods.step import Stepper
+from pipeline.methods.tensors import tensor_bytes
+from pipeline.scoring.metrics import Metrics, auc_or_accuracy
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import json_bytes, write_bytes
+from pipeline.utils.seal import seal, unseal
+
+log = logging.getLogger(__name__)
+
+SAVE_EVERY = 20.0
+LEAST_PATIENCE = 40
+"""Steps. On a small dataset a few epochs are too few steps to say that learning has stopped."""
+GRAPH_FROM = 50
+"""Steps from which capturing a CUDA graph repays its start-up."""
+
+
+@dataclass
+class Progress:
+    epoch: int = 0
+    """Epochs finished."""
+    step: int = 0
+    """Steps finished in the next one."""
+    best_epoch: int = 0
+    best: Metrics = field(default_factory=dict)
+    """How that epoch validated."""
+    history: list[dict[str, float | None]] = field(default_factory=list)
+
+
+def plan_epoch(truth: np.ndarray, size: int, seed: int, epoch: int, partners: Partners | None) -> list[np.ndarray]:
+    """An epoch's batches, from the seed alone, so that a resumed run meets the same ones."""
+    generator = np.random.default_rng([seed, epoch])
+    batches = np.split(generator.permutation(len(truth)), range(size, len(truth), size))
+    if not partners:
+        return batches
+    drawn = partners(truth, generator)
+    return [np.concatenate([rows, drawn[rows]]) for rows in batches]
+
+
+def descend(
+    method: Method,
+    loss: Loss,
+    source: ShardSource,
+    truth: np.ndarray,
+    schedule: Schedule,
+    seed: int,
+    partners: Partners | None = None,
+    validate: Callable[[], Metrics] | None = None,
+    checkpoint: Path | None = None,
+) -> Fit:
+    """Train, and leave `method` with its best weights. The untrained ones compete too, as epoch 0."""
+    hardware, steps = method.context.hardware, math.ceil(len(truth) / schedule.batch_size)
+    when = method.context.config.compute.compile
+    graphed = when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM)
+    stepper = Stepper(method, loss, schedule, graphed)
+    progress, best, saved_at = Progress(), dict[str, Tensor](), time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_at
+        if checkpoint:
+            state = stepper.state() | {f"best/{name}": weights for name, weights in best.items()}
+            write_bytes(checkpoint, seal("checkpoint", json_bytes(asdict(progress), None) + tensor_bytes(state)))
+        saved_at = time.monotonic()
+
+    def review(mean_loss: float | None, seconds: float) -> None:
+        due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
+        metrics = validate() if validate and due else {}
+        progress.history.append({"epoch": progress.epoch, "loss": mean_loss, "seconds": seconds, **metrics})
+        if not validate or (metrics and auc_or_accuracy(metrics) >= auc_or_accuracy(progress.best)):
+            progress.best_epoch, progress.best = progress.epoch, metrics
+            best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
+
+    def stalled() -> bool:
+        """Whether `patience` validations, spanning enough steps to tell, have passed without a better one."""
+        since = progress.epoch - progress.best_epoch
+        return since >= (schedule.patience or math.inf) * schedule.validate_every and since * steps >= LEAST_PATIENCE
+
+    if resumed := _resume(checkpoint):
+        state, progress = resumed
+        stepper.restore(state)
+        best.update((name, state[f"best/{name}"]) for name in stepper.parameters)
+    else:
+        review(None, 0)
+
+    done = steps * progress.epoch + progress.step
+    with tqdm(total=steps * schedule.epochs, initial=done, unit=" steps", mininterval=1) as bar:
+        while progress.epoch < schedule.epochs and not stalled():
+            started = time.monotonic()
+            decays = progress.epoch // schedule.decay_every if schedule.decay_every else 0
+            stepper.rate.fill_(schedule.lr * schedule.decay**decays)
+            batches = plan_epoch(truth, schedule.batch_size, seed, progress.epoch, partners)
+            usual, batches = len(batches[0]), batches[progress.step :]
+            truths = hardware.put(torch.from_numpy(truth[np.concatenate(batches)])).split([len(b) for b in batches])
+            method.train()
+            for features, right in zip(source.batches(method.reads, batches), truths):
+                stepper(features, right, full=len(right) == usual)
+                progress.step += 1
+                bar.update()
+                if progress.step < steps and time.monotonic() - saved_at > SAVE_EVERY:
+                    save()
+            if not math.isfinite(mean := stepper.total.item() / steps):
+                raise PipelineError(f"The loss is not finite in epoch {progress.epoch + 1}. Lower the stage's lr.")
+            stepper.total.zero_()
+            progress.epoch, progress.step = progress.epoch + 1, 0
+            review(mean, time.monotonic() - started)
+            note = (
+                f", best validation {auc_or_accuracy(progress.best):.1f} in epoch {progress.best_epoch}"
+                if validate
+                else ""
+            )
+            bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
+            if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:
+                save()
+    for name, parameter in stepper.parameters.items():
+        parameter.data.copy_(best[name])
+    return Fit(progress.history, progress.best_epoch)
+
+
+def _resume(checkpoint: Path | None) -> tuple[dict[str, Tensor], Progress] | None:
+    if not (checkpoint and checkpoint.exists()):
+        return None
+    if not (content := unseal("checkpoint", checkpoint.read_bytes())):
+        log.warning("%s is damaged, so training starts from the beginning", checkpoint)
+        return None
+    notes, tensors = content.split(b"\n", 1)
+    state, progress = load(tensors), Progress(**json.loads(notes))
+    log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
+    return state, progress

@@ -1,0 +1,1 @@
+"""A trained `Run`, its `Menu`, the `Head` that turns features into probabilities, and the `Recognizer`."""

@@ -1,0 +1,83 @@
+"""One dish of a menu, as the classifier needs it."""
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
+from pipeline.features.entry import Entry
+from pipeline.scoring.prediction import Dish
+
+
+def pack(vector: np.ndarray) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def unpack(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f4").copy()
+
+
+@dataclass(frozen=True)
+class MenuItem:
+    label: Label
+    name: str
+    trained: Sequence[str] | None = None
+    """The digests of its training photos; None if training did not know it."""
+    examples: Mapping[str, str] = field(default_factory=dict)
+    """The packed pooled vectors of the photos that were added, by digest. Each has all backbones side by side."""
+
+    @cached_property
+    def added(self) -> np.ndarray:
+        """[K, D] those of them that it was not trained on."""
+        trained = set(self.trained or ()) if self.examples else ()
+        return np.array([unpack(vector) for digest, vector in self.examples.items() if digest not in trained])
+
+    @property
+    def dish(self) -> Dish:
+        as_labelled = self.label.composed or spelling_key(self.name) == spelling_key(self.label.object)
+        object_ = self.label.object if as_labelled else tidy(self.name)
+        return Dish(self.name, self.label.attribute, object_, len(self.trained or ()) + len(self.added))
+
+
+class Pin(NamedTuple):
+    """A photo whose answer the user has given: a dish, or `NO_DISH` for "not ours"."""
+
+    label: Label
+    vector: str
+
+
+def without(
+    digests: Iterable[str], items: Sequence[MenuItem], pins: Mapping[str, Pin]
+) -> tuple[list[MenuItem], list[Pin]]:
+    """A menu as if some photos had never been added to it. A photo that is judged must not answer for itself."""
+    gone = set(digests)
+    kept = [replace(item, examples={d: v for d, v in item.examples.items() if d not in gone}) for item in items]
+    return kept, [pin for digest, pin in pins.items() if digest not in gone]
+
+
+def pinned_rows(manifest: Manifest) -> list[int]:
+    """A dataset's corrections, and its photos of what is not on the menu."""
+    corrected = manifest.corrected or [False] * len(manifest)
+    return [
+        row for row, split in enumerate(manifest.splits) if split == OFF_MENU or (corrected[row] and split == "train")
+    ]
+
+
+def trained_pins(entry: Entry, vectors: Iterable[np.ndarray]) -> dict[str, Pin]:
+    """By digest, from the pooled vectors of those rows."""
+    rows = zip(pinned_rows(entry.manifest), vectors)
+    return {entry.digests[row]: Pin(entry.manifest.labels[row], pack(vector)) for row, vector in rows}
+
+
+def trained_items(entry: Entry) -> list[MenuItem]:
+    """The menu that training on a dataset gives."""
+    manifest = entry.manifest
+    photos: dict[Label, list[str]] = {label: [] for label in manifest.vocabulary.labels}
+    for row in manifest.rows("train"):
+        for label in manifest.shown(row):
+            photos[label].append(entry.digests[row])
+    return [MenuItem(label, manifest.spelling(label), digests) for label, digests in photos.items()]

@@ -1,0 +1,160 @@
+"""A trained model in memory: its method, its prototypes and its calibration."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config import Config
+from pipeline.data.datasets import anchor, backbone_names
+from pipeline.data.manifest import Label, Vocabulary
+from pipeline.features.entry import Entry, fixed_settings
+from pipeline.features.source import Features, FeatureSpec
+from pipeline.features.text import TextEncoder
+from pipeline.methods.base import Context, Examples, Method
+from pipeline.methods.class_means import ClassMeans
+from pipeline.methods.prototypes import Prototypes
+from pipeline.methods.registry import check_settings, method_class
+from pipeline.model.names import Named
+from pipeline.model.record import RETRAIN, Calibrated
+from pipeline.model.run import Run
+from pipeline.model.run_1 import Best1
+from pipeline.scoring.calibration import Calibration
+from pipeline.utils.errors import Damaged, PipelineError
+from pipeline.utils.hardware import Hardware
+
+TEXTS = ".texts"
+"""In the folder of runs, the store of encoded texts."""
+
+
+def make_contexts(
+    config: Config, entries: Sequence[Entry], vocabulary: Vocabulary, texts: Path | None
+) -> list[Context]:
+    """One for each backbone. `config` describes the first; each other keeps what its own `precompute` fixed."""
+    hardware, names = Hardware.find(config.compute.device, config.precision), backbone_names(config.backbone)
+    if len(names) != len(entries):
+        raise PipelineError(f"This run has {len(entries)} backbones. Name them all, in order, joined with +.")
+    contexts = []
+    for place, (entry, name) in enumerate(zip(entries, names)):
+        own = entry.header.settings
+        fixed = fixed_settings(own) | {"views": [view for view in config.views if view in own.views]} if place else {}
+        text = TextEncoder(entry.backbone, hardware, texts, name)
+        contexts.append(
+            Context(config.having(fixed, {"backbone": name}), vocabulary, entry.backbone, text, hardware, place)
+        )
+    return contexts
+
+
+@dataclass
+class Model:
+    contexts: Sequence[Context]
+    method: Method
+    prototypes: list[Prototypes]
+    """One for each backbone that the method reads. A run of format 1, or of `locate`, has none."""
+    calibrated: Calibrated = field(default_factory=Calibrated)
+    names: bool = False
+    space: ClassMeans | None = None
+    """Runs before format 3 have a whitening of their own for comparing photos with one another."""
+
+    @classmethod
+    def of(cls, contexts: Sequence[Context], method: Method, training: Examples) -> "Model":
+        """A fitted method with prototypes from the same photos, not yet calibrated."""
+        if method.locates:
+            return cls(contexts, method, [])
+        truth, used = training.truth(contexts[0].vocabulary.seen), [contexts[place] for place in backbones_of(method)]
+        return cls(
+            contexts, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used]
+        )
+
+    @classmethod
+    def load(
+        cls, run: Run, settings: Mapping[str, Any] | None = None, names: bool = False, keep_texts: bool = False
+    ) -> "Model":
+        """With `keep_texts`, texts that are encoded go to the store that the run was trained beside, if it is there."""
+        check_settings(settings or {})
+        record, store = run.record, run.path.absolute().parent.parent / TEXTS
+        if names and not record.calibrated.names:
+            raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
+        if record.method_version > method_class(record.stage).version:
+            raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
+        config = run.config.having(anchor(settings or {}))
+        texts = store if keep_texts and os.access(store, os.W_OK) else None
+        contexts = make_contexts(config, run.entries, record.vocabulary, texts)
+        for context in contexts:
+            context.text.memory |= run.tensors(f"texts.{context.place}")
+        kind = Best1 if (record.stage, record.method_version) == ("best", 1) else method_class(record.stage)
+        method, space = kind.build(contexts).to(device := contexts[0].hardware.device), ClassMeans()
+        try:
+            method.load_state_dict(run.tensors("method", device))
+            prototypes = [Prototypes(contexts[place]) for place in backbones_of(method) if record.calibrated.menu]
+            for each in prototypes:
+                each.load_state_dict(run.tensors(f"prototypes.{each.context.place}", device))
+            space.load_state_dict(run.tensors("space", device))
+        except (RuntimeError, KeyError) as error:
+            raise Damaged(f"The weights in {run.path} do not fit its settings, or those given. {RETRAIN}") from error
+        method.requires_grad_(False)
+        if names and record.calibrated.names:
+            method = Named(method, contexts, dict(record.names), record.calibrated.names.weight)
+        return cls(contexts, method, prototypes, record.calibrated, names, space if space.state_dict() else None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What `load` reads."""
+        groups = {"method": self.method.state_dict()}
+        groups |= {f"prototypes.{each.context.place}": each.state_dict() for each in self.prototypes}
+        groups |= {f"texts.{context.place}": context.text.memory for context in self.contexts}
+        return {f"{group}.{key}": value for group, state in groups.items() for key, value in state.items()}
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.contexts[0].vocabulary
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.calibrated.names.calibration if self.names and self.calibrated.names else self.calibrated.plain
+
+    def familiarity_of(self, share: float) -> float:
+        """The prototype score that a share of the held-out photos reached."""
+        assert self.calibrated.menu
+        return float(np.interp(100 * (1 - share), range(101), self.calibrated.menu.familiarity))
+
+    @property
+    def pooled(self) -> list[FeatureSpec]:
+        """The pooled vectors of the backbones that are in use."""
+        return [FeatureSpec(place) for place in backbones_of(self.method)]
+
+    @property
+    def reads(self) -> list[FeatureSpec]:
+        return sorted({*self.pooled, *self.method.reads})
+
+    def evidence(self, features: Features) -> Tensor:
+        """The prototypes' side of some photos, with all backbones side by side."""
+        return torch.cat([each.evidence(features[each.spec]) for each in self.prototypes], dim=1) / len(self.prototypes)
+
+    def directions(self, labels: Sequence[Label], added: Mapping[int, Tensor] | None = None) -> Tensor:
+        """The prototypes of some classes, to multiply `evidence` by. `added` has more vectors for some of them."""
+        parts = {row: self.by_backbone(vectors) for row, vectors in (added or {}).items()}
+        sides = [
+            each.directions(labels, {row: own[each.spec] for row, own in parts.items()}) for each in self.prototypes
+        ]
+        return torch.cat(sides, dim=1)
+
+    def side_by_side(self, features: Features) -> Tensor:
+        return torch.cat([features[spec] for spec in self.pooled], dim=1)
+
+    def by_backbone(self, vectors: Tensor) -> Features:
+        """From pooled vectors that have all backbones side by side."""
+        widths = [self.contexts[spec.backbone].backbone.width for spec in self.pooled]
+        return dict(zip(self.pooled, vectors.split(widths, dim=1)))
+
+    def whiten(self, features: Features) -> Tensor:
+        """Unit vectors in the space in which photos are compared with one another."""
+        return (self.space or self.prototypes[0]).whiten(features[self.pooled[0]])
+
+
+def backbones_of(method: Method) -> list[int]:
+    return sorted({spec.backbone for spec in method.reads})

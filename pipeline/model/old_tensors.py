@@ -1,0 +1,78 @@
+"""The tensors of runs of formats 1 and 2."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pipeline.data.manifest import Label
+from pipeline.utils.errors import Damaged
+
+ADDITIONS = "additions.safetensors"
+ESTIMATED = "centre|whitening|sums|text_centre|slope|intercept"
+
+
+def upgraded_tensors(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each form of a class's mean, as `ClassMeans` holds it."""
+    tensors = {}
+    for name, tensor in saved.items():
+        name = re.sub(rf"(\.(?:means|neighbours)-[^.]+)\.({ESTIMATED})$", r"\1.estimator.\2", name)
+        tensors[re.sub(r"^(prototypes\.\d+)\.whitening\.", r"\1.", name)] = tensor
+
+    def owners(pattern: str) -> list[str]:
+        return [match[1] for name in tensors if (match := re.fullmatch(pattern, name))]
+
+    for own in owners(r"(prototypes\.\d+\.)sums"):
+        tensors[f"{own}sums"] = tensors[f"{own}sums"] - tensors[f"{own}counts"][:, None] * tensors[f"{own}centre"]
+        tensors[f"{own}usual"] = torch.tensor(0.7)  # It is about that on real photos.
+    for own in owners(r"(.+\.plausibility-[^.]+\.)counts"):
+        tensors[f"{own}usual"] = tensors[f"{own}attributes"].mean() + tensors[f"{own}objects"].mean()
+    for own in owners(r"(method\..*)space\.centre"):  # `closed-form` stored its means and its regression whitened.
+        undo = tensors[f"{own}space.whitening"].double().inverse()
+        for old, new in {"means": "sums", "slope": "slope", "intercept": "intercept"}.items():
+            tensors[f"{own}estimator.{new}"] = (tensors.pop(own + old).double() @ undo).float()
+        for old in ("space.centre", "space.whitening", "text_centre"):
+            tensors[f"{own}estimator.{old.removeprefix('space.')}"] = tensors.pop(own + old)
+    return tensors
+
+
+def scores_from_answers(answers: dict[str, Tensor], classes: int, temperature: float) -> dict[str, Tensor]:
+    """Format 2 kept only each held-out photo's five likeliest classes. The others are taken to be far behind."""
+    logs = answers["probabilities"].clamp(min=1e-300).log().float()
+    scores = (logs[:, -1:] - 2).repeat(1, classes).scatter(1, answers["choices"], logs)
+    return {"rows": answers["rows"], "scores": temperature * scores}
+
+
+def load_format_1(path: Path, advice: str) -> tuple[dict[str, Tensor], Any]:
+    """Its files hold a checksum of their values, and notes."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, digest = file.metadata() or {}, xxhash.xxh3_64()
+            tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
+        for tensor in tensors.values():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        if metadata["checksum"] == digest.hexdigest():
+            return tensors, json.loads(metadata["notes"])
+    except (SafetensorError, ValueError, KeyError, RuntimeError, FileNotFoundError):
+        pass
+    raise Damaged(f"{path} is damaged or missing. {advice}")
+
+
+def read_additions(run: Path, weights: str) -> dict[Label, np.ndarray]:
+    """Each dish that the first release added, with its examples' pooled vectors. `weights` is the backbone's digest."""
+    if not (path := run / ADDITIONS).exists():
+        return {}
+    advice = "Restore it from a copy, or delete it and add its dishes again."
+    tensors, notes = load_format_1(path, advice)
+    try:
+        if notes["weights"] == weights:
+            return {Label(*pair): tensors[str(index)].numpy() for index, pair in enumerate(notes["pairs"])}
+    except (KeyError, TypeError):
+        pass
+    raise Damaged(f"{path} is damaged, or was made with another backbone. {advice}")

@@ -1,0 +1,98 @@
+"""`run.json`: what a run is, and what was fitted beside its weights."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from pipeline.config import Config
+from pipeline.data.manifest import Label, Vocabulary
+from pipeline.encoders.description import Backbone
+from pipeline.methods.registry import STAGES
+from pipeline.model.old_records import upgraded_record
+from pipeline.scoring.calibration import Calibration
+from pipeline.scoring.metrics import Metrics
+from pipeline.utils.errors import Damaged, PipelineError
+from pipeline.utils.files import json_bytes
+from pipeline.utils.seal import has_seal, is_whole, seal
+
+FORMAT_VERSION = 4
+RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class NamesFit(Stored):
+    weight: float
+    calibration: Calibration
+
+
+class MenuFit(Stored):
+    temperature: float
+    """Of the prototypes' scores."""
+    familiarity: list[float]
+    """The percentiles, 0 to 100, of held-out photos' highest prototype score."""
+
+
+class ExampleWeights(Stored):
+    """What a run of format 1 has in place of prototypes."""
+
+    with_text: list[list[float]]
+    alone: list[list[float]]
+
+
+class Calibrated(Stored):
+    """All that is fitted on photos that the weights have not seen."""
+
+    plain: Calibration = Calibration()
+    names: NamesFit | None = None
+    menu: MenuFit | None = None
+    examples: dict[bool, ExampleWeights] = {}
+    """Format 1 only: without names, and with them."""
+    cross_validated: bool = False
+
+
+class Record(Stored):
+    format_version: int = FORMAT_VERSION
+    stage: str
+    method_version: int
+    id: str
+    settings: Config
+    backbones: list[Backbone]
+    vocabulary: Vocabulary
+    names: list[tuple[Label, str]]
+    spellings: list[str]
+    """Of each of `vocabulary.labels`."""
+    val: Metrics
+    history: list[dict[str, int | float | None]]
+    best_epoch: int
+    chosen: dict[str, float]
+    seconds: float
+    calibrated: Calibrated
+    weights: str = ""
+    """The digest of `model.safetensors`. Format 1 has none."""
+
+    def as_bytes(self) -> bytes:
+        return seal("run", json_bytes(self.model_dump(mode="json"), indent=None))
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        content = path.read_bytes()
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            saved, whole = json.loads(content), is_whole("run", content)
+            if (version := saved["format_version"]) > FORMAT_VERSION and (whole or not has_seal(content)):
+                raise PipelineError(
+                    f"The run {path.parent} has format version {version}; this release reads {FORMAT_VERSION}. "
+                    "Upgrade pipeline."
+                )
+            saved = saved if whole else upgraded_record(saved, content)
+            if saved and version < 4:  # Such a run doubts no photo for its look, and goes on answering as it did.
+                saved["settings"]["menu"] = {"keep": 0.9, "sure": None} | saved["settings"].get("menu", {})
+            record = cls.model_validate(saved)
+            words = record.vocabulary
+            if record.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
+                return record
+        raise Damaged(f"{path} is damaged. {RETRAIN}")

@@ -1,0 +1,154 @@
+"""A run folder: everything needed to evaluate or use a trained model. docs/training.md has the format."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load
+from torch import Tensor
+
+from pipeline.config import Config, build
+from pipeline.features.entry import Entry, fixed_settings
+from pipeline.methods.registry import method_class
+from pipeline.methods.tensors import tensor_bytes
+from pipeline.model.last import run_in
+from pipeline.model.old_tensors import ADDITIONS, load_format_1, upgraded_tensors
+from pipeline.model.record import RETRAIN, Record
+from pipeline.utils.digests import digest_bytes
+from pipeline.utils.errors import Damaged, PipelineError
+from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
+from pipeline.utils.outputs import is_ours
+
+RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
+PHOTOS = "menu-photos"
+"""The photos that were added to the menu, each named after its digest."""
+CHECKPOINTS = "checkpoint*.safetensors"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    record: Record
+
+    @classmethod
+    def open(cls, path: Path | str) -> "Run":
+        """A model folder stands for its live run."""
+        path = run_in(Path(path))
+        if not (path / RECORD).is_file():
+            unfinished = any(path.glob(CHECKPOINTS))
+            state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RECORD}"
+            raise PipelineError(f"The run {path} {state}.")
+        return cls(path, Record.load(path / RECORD))
+
+    @classmethod
+    def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor]) -> "Run":
+        """The record comes last: a folder that has it is whole."""
+        record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
+        files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
+        files |= {WEIGHTS: weights, "history.json": json_bytes(record.history)} | _record_files(record)
+        write_files({path / name: content for name, content in files.items()})
+        return cls(path, record)
+
+    def pointing_at(self, entries: Sequence[Entry]) -> "Run":
+        """Note where its photos, backbones and cached rows are now, if they have moved."""
+        with suppress(Damaged):
+            if [entry.as_json() for entry in self.entries] == [entry.as_json() for entry in entries]:
+                return self
+        write_files({self.path / _dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)})
+        return Run(self.path, self.record)
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        return self.record.settings.menu.thresholds
+
+    def with_thresholds(self, thresholds: Mapping[str, float | None]) -> "Run":
+        """They stay in memory until `save_record`."""
+        settings = self.record.settings.having({"menu": thresholds})
+        return Run(self.path, self.record.model_copy(update={"settings": settings}))
+
+    def save_record(self) -> None:
+        if Record.load(self.path / RECORD).settings.menu != self.record.settings.menu:
+            write_files({self.path / name: content for name, content in _record_files(self.record).items()})
+
+    @cached_property
+    def config(self) -> Config:
+        """Its settings, with its inputs where they were last seen. `compute` described another machine."""
+        inputs, backbones = (
+            fixed_settings(self.entries[0].header.settings),
+            (e.header.settings.backbone for e in self.entries),
+        )
+        own = {"views": self.record.settings.views, "backbone": "+".join(backbones)}
+        return build(self.record.settings.model_dump(exclude={"compute"}), inputs, own)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The labels and cache keys that it was trained beside, for each backbone."""
+        return [Entry.load(self.path / _dataset_file(place), RETRAIN) for place in range(len(self.record.backbones))]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        path = self.path / WEIGHTS
+        if self.record.format_version == 1:
+            return upgraded_tensors(load_format_1(path, RETRAIN)[0])
+        if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.record.weights):
+            raise Damaged(f"{path} is damaged or missing, or is another run's. {RETRAIN}")
+        return load(content) if self.record.format_version > 2 else upgraded_tensors(load(content))
+
+    def tensors(self, group: str, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        """The tensors whose names start with `group` and a dot, under the rest of their names."""
+        prefix = f"{group}."
+        return {
+            name.removeprefix(prefix): value.to(device)
+            for name, value in self._tensors.items()
+            if name.startswith(prefix)
+        }
+
+    @cached_property
+    def encoding(self) -> list[tuple[object, str]]:
+        """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
+        if method_class(self.record.stage).locates:
+            return [(entry.backbone.identity, f"{entry.precision} patches") for entry in self.entries]
+        used = [place for place in range(len(self.entries)) if self.tensors(f"prototypes.{place}")] or [0]
+        return [(self.entries[place].backbone.identity, self.entries[place].precision) for place in used]
+
+    def is_kin(self, other: "Run") -> bool:
+        """Whether the two were trained on the same dataset, however it has changed or moved."""
+        ours, theirs = (set(zip(run.entries[0].digests, run.entries[0].manifest.labels)) for run in (self, other))
+        return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
+
+    def copy_to(self, folder: Path) -> None:
+        """Copy the run and its menu, whole or not at all. It must have taken over any menu that the folder has."""
+        if folder.resolve() != self.path.resolve():
+            folder.mkdir(parents=True, exist_ok=True)
+            for photo in self.path.glob(f"{PHOTOS}/*"):
+                link_or_copy(photo, folder / PHOTOS / photo.name)
+            datasets, menu = map(_dataset_file, range(len(self.entries))), [MENU] * has_menu(self.path)
+            names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
+            write_files({folder / name: (self.path / name).read_bytes() for name in names})
+            (folder / ADDITIONS).unlink(missing_ok=True)
+
+
+def _record_files(record: Record) -> dict[str, bytes]:
+    settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
+    return {"config.yaml": settings.encode(), RECORD: record.as_bytes()}
+
+
+def _dataset_file(place: int) -> str:
+    return f"dataset-{place}.json.gz" if place else "dataset.json.gz"
+
+
+def has_menu(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MENU, ADDITIONS))
+
+
+def earlier_copy(folder: Path) -> Run | None:
+    """The run that a folder holds a copy of. Any other content is refused."""
+    if not (folder.exists() and set(folder.iterdir()) - {folder / PHOTOS, *folder.glob(UNFINISHED)}):
+        return None
+    if not is_ours(folder / RECORD, "run"):
+        raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
+    return Run.open(folder)

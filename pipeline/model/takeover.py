@@ -1,0 +1,93 @@
+"""The menu belongs to the user, and outlives a run: a new run takes over the changes that were made to earlier ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from pipeline.data.manifest import Label
+from pipeline.data.renaming import renamed_labels, shown_by_photo
+from pipeline.model.editor import Editor
+from pipeline.model.menu import Change, Menu
+from pipeline.model.model import Model
+from pipeline.model.run import PHOTOS, Run, has_menu
+from pipeline.utils.errors import PipelineError, some
+
+log = logging.getLogger(__name__)
+
+KINDS = {
+    "add": "additions",
+    "remove": "removals",
+    "rename": "new names",
+    "off-menu": "sets of photos that are not ours",
+    "withdraw": "withdrawals of photos",
+}
+
+
+def take_over(run: Run, earlier_runs: Iterable[Run], settings: Mapping[str, Any], undone: Collection[str] = ()) -> None:
+    """Each change is taken once, however often this is called. Those whose ids are `undone` are never taken."""
+    for earlier in (each for each in earlier_runs if has_menu(each.path) and each.path.resolve() != run.path.resolve()):
+        old, had = Menu(earlier), {*undone, *(change.id for change in Menu(run).history)}
+        if changes := [change for change in old.history if change.id not in had]:
+            editor, taken = Editor(run, Model.load(run, settings, keep_texts=True)), Counter[str]()
+            renamed = renamed_between(earlier, run)
+            labels = {change.label: same_dish(change.label, old, editor.menu, renamed) for change in changes}
+            for change in changes:
+                for conflict in _take(change, labels[change.label], earlier, old, editor):
+                    log.warning("The menu conflicts with the dataset: %s", conflict)
+                taken[KINDS[change.action]] += not editor.menu.history[-1].waiting
+            editor.menu.save()
+            log.info(
+                "Took over the menu of %s: %s",
+                earlier.path,
+                some(f"{n} {kind}" for kind, n in (+taken).items()) or "nothing fits",
+            )
+
+
+def renamed_between(earlier: Run, later: Run) -> dict[Label, Label]:
+    """The dishes that the dataset has since given another label."""
+    return renamed_labels(
+        *(shown_by_photo(run.entries[0].manifest, run.entries[0].digests) for run in (earlier, later))
+    )
+
+
+def same_dish(label: Label, old: Menu, new: Menu, renamed: Mapping[Label, Label]) -> Label:
+    """The label that a dish of one run's menu has in a later one's: by its photos, its label, or else its name."""
+    if label in renamed or new.knows(label):
+        return renamed.get(label, label)
+    namesake = new.lookup(old.last_name(label))
+    return namesake.label if namesake and not old.knows(namesake.label) else label
+
+
+def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor) -> Iterator[str]:
+    """Make one change, to the dish that has `label` now, and say where it conflicts.
+
+    One that cannot be made is kept for later runs.
+    """
+    menu, was_waiting = editor.menu, change.waiting
+    last_name = old.last_name(change.label) or change.name
+    item = menu.items.get(label)
+    photos = [earlier.path / PHOTOS / digest for digest in change.photos]
+    change, pins = change.model_copy(update={"label": label, "waiting": False, "texts": []}), change.photos
+    try:
+        if change.examples and (was_waiting or earlier.encoding != editor.run.encoding):
+            if photos and all(path.is_file() for path in photos):
+                change = editor.with_photos(change, photos)
+            elif was_waiting or [each[0] for each in earlier.encoding] != [each[0] for each in editor.run.encoding]:
+                raise PipelineError(f"The photos that were added to {last_name!r} were not kept. Add them again.")
+        if change.action == "rename" and not item:
+            raise PipelineError(f"{str(change.label)!r} was renamed {change.name!r}, and the dataset no longer has it.")
+        editor.make(change)
+    except PipelineError as error:
+        menu.make(change.model_copy(update={"waiting": True, "backbones": ""}))
+        yield from [] if was_waiting else [f"{change.action} {change.name!r} was not taken over. {error}"]
+    for digest, path in zip(pins, photos):
+        if path.is_file():
+            menu.keep_photo(digest, path)
+    removed = item and change.action == "remove" and not old.lookup(last_name)
+    if item and removed and (new := set(item.trained or ()) - set(earlier.entries[0].digests)):
+        yield f"{item.name!r} stays removed, though it has {len(new)} new photos. `pipeline menu add` brings it back"
+    standing = {digest for digest in pins if digest in old.given and old.given[digest].id == change.id}
+    for other in menu if standing else ():
+        if other.label != label and (both := standing.intersection(other.trained or ())):
+            yield f"{len(both)} photos of {other.name!r} were given to {last_name or 'off-menu'!r}, and stay with it"

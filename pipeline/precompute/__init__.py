@@ -1,1 +1,0 @@
-"""Fill the cache: the mask, depth and token stages, and the dask runner that they share."""

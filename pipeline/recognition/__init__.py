@@ -1,1 +1,0 @@
-"""From features to scores over a menu. It needs neither the trainer nor dask."""

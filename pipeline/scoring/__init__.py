@@ -1,0 +1,1 @@
+"""From scores to probabilities, predictions and metrics, in numpy."""

@@ -1,0 +1,88 @@
+"""From scores to probabilities, fitted on validation photos."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from pipeline.scoring.curve import TopCandidates
+from pipeline.scoring.prediction import tray_confidence
+from pipeline.scoring.regions import LIKELY
+
+BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
+LOWEST_CUT = 0.6
+"""Where mistakes are too few to ask for more. It is above a half, so that one of two dishes can be unsure."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    bias: float = 0.0
+    """Added to the scores of unseen pairs."""
+    temperature: float = 1.0
+    threshold: float = 0.5
+    """A top probability below this is unsure."""
+
+    def log_probabilities(self, scores: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        return scipy.special.log_softmax((scores + self.bias * ~seen) / self.temperature, axis=1)
+
+
+def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibration:
+    """The bias with the best HM, then the likeliest temperature, then the cut below which answers are unsure."""
+    bias, rows = TopCandidates.of(scores, truth, seen).best_bias(), np.arange(len(truth))
+    # A pinch of uniform target keeps a small validation set that is all right from implying certainty.
+    doubt = 1 / (len(truth) + 2)
+
+    def loss(log_temperature: float) -> float:
+        logs = Calibration(bias, np.exp(log_temperature)).log_probabilities(scores, seen)
+        return -((1 - doubt) * logs[rows, truth].mean() + doubt * logs.mean())
+
+    temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
+    logs = Calibration(bias, temperature).log_probabilities(scores, seen)
+    confidence, right = np.exp(logs.max(1)), logs.argmax(1) == truth
+    threshold = LOWEST_CUT if right.all() else min(_threshold(confidence, right), _enough(confidence, right))
+    return Calibration(bias, temperature, threshold)
+
+
+def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
+    """Platt's scaling of scores [N, P], given whether each dish is `shown`. The bias is then for every dish.
+
+    Photos of one dish say nothing of how strong a dish is among others, so with only those the bias stays at 0,
+    and beside enough others they are left out.
+    """
+    if (shown.sum(1) > 1).sum() >= ENOUGH_TRAYS:
+        scores, shown = scores[shown.sum(1) != 1], shown[shown.sum(1) != 1]
+    several, doubt = float(shown.sum(1).max() > 1), 1 / (shown.size + 2)
+    targets = np.where(shown, 1 - doubt, doubt)
+
+    def loss(both: np.ndarray) -> float:
+        logits = (scores + several * both[0]) / np.exp(both[1])
+        return float((np.logaddexp(0, logits) - targets * logits).sum() + both @ both / 2)
+
+    bias, log_temperature = scipy.optimize.minimize(loss, [0, 0]).x.tolist()
+    probabilities = scipy.special.expit((scores + several * bias) / np.exp(log_temperature))
+    right = ((probabilities >= LIKELY) == shown).all(1)
+    return Calibration(
+        several * bias, float(np.exp(log_temperature)), _threshold(tray_confidence(probabilities), right)
+    )
+
+
+def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:
+    """Youden's index: the share of wrong answers flagged, less the share of right ones."""
+    if right.all() or not right.any():
+        return Calibration.threshold if right.any() else 1.0
+    cuts = np.unique(confidence)
+    flagged = [np.searchsorted(np.sort(confidence[kind]), cuts) / kind.sum() for kind in (~right, right)]
+    return float(cuts[(flagged[0] - flagged[1]).argmax()])
+
+
+def _enough(confidence: np.ndarray, right: np.ndarray) -> float:
+    """The lowest cut that leaves the share `RIGHT_ENOUGH` of the sure answers right. A higher one doubts needlessly."""
+    order = np.argsort(-confidence, kind="stable")
+    shares = np.cumsum(right[order]) / np.arange(1, len(right) + 1)
+    return max(LOWEST_CUT, float(confidence[order][shares >= RIGHT_ENOUGH].min(initial=1.0)))
+
+
+def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    """Expected calibration error over equal-width bins, in percent."""
+    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
+    return 100 * float(np.abs(np.bincount(bins, confidence - right)).sum() / len(right))

@@ -1,1 +1,0 @@
-"""The gradient loop, held-out scores, and the calibration that is fitted on them."""

@@ -1,0 +1,1 @@
+"""Files, digests and hardware. Nothing here knows of dishes or models."""

@@ -1,0 +1,166 @@
+"""Atomic writes and locks."""
+
+import atexit
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from pipeline.utils.errors import PipelineError, ReadOnly, Unwritable
+from pipeline.utils.seal import seal
+
+log = logging.getLogger(__name__)
+
+UNFINISHED = ".pipeline-*.tmp"
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Explain a full disk, or one that may not be written."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Unwritable(
+                f"The disk is full: cannot write to {folder} ({error.strerror}). Finished work is intact. "
+                "Free some space and run the same command again."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise ReadOnly(
+                f"Cannot write to {folder} ({error.strerror}), so nothing changed. Make it writable, or use a copy."
+            ) from error
+        raise
+
+
+@contextmanager
+def draft(folder: Path) -> Iterator[IO[bytes]]:
+    """A temporary file in `folder`. It disappears on exit unless `publish` gave it a name."""
+    path = folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+    try:
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with path.open("w+b") as file:
+                yield file
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def publish(file: IO[bytes], path: Path) -> None:
+    """Give a draft its final name, once its bytes are on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Replace files together. None is renamed until all are on the disk, so a failed write changes nothing.
+
+    A link is followed, and a file keeps its permissions.
+    """
+    contents = {Path(os.path.realpath(path)): content for path, content in contents.items()}
+    with ExitStack() as stack:
+        drafts = {path: stack.enter_context(draft(path.parent)) for path in contents}
+        for path, file in drafts.items():
+            with suppress(OSError):
+                shutil.copymode(path, file.name)
+            file.write(contents[path])
+            file.flush()
+            os.fsync(file.fileno())
+        for path, file in drafts.items():
+            os.replace(file.name, path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    write_files({path: content})
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give a second name to a file that never changes. Where links can be had, that takes no space."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        os.link(source, path)
+    except OSError:
+        if not path.exists():
+            write_bytes(path, source.read_bytes())
+
+
+def json_bytes(value: Any, indent: int | None = 2) -> bytes:
+    return (json.dumps(value, indent=indent) + "\n").encode()
+
+
+def write_json(path: Path, value: Any, kind: str) -> None:
+    """`kind` says what the file is, to a later command that would replace it."""
+    write_bytes(path, seal(kind, json_bytes(value)))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise PipelineError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PipelineError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it with the UTF-8 encoding; "
+            "spreadsheets call that 'CSV UTF-8'."
+        ) from error
+
+
+def try_lock(file: IO[Any] | int, shared: bool = False) -> bool:
+    """Lock an open file if nobody stands in the way. Closing it, or dying, releases the lock."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Reading without a lock is safe, since every row is checked. Writing is safe only for one command at a time.
+        if not shared and not os.environ.get("PIPELINE_NO_LOCKS"):
+            raise PipelineError(
+                f"Cannot take a lock ({error.strerror}): the file system has no flock. Put --cache and --runs "
+                "on another disk, or set PIPELINE_NO_LOCKS=1 and run one command at a time."
+            ) from error
+    return True
+
+
+@contextmanager
+def locked(path: Path, shared: bool = False) -> Iterator[None]:
+    """Hold a lock on a file or a folder, waiting for it if need be. A shared lock needs no write access."""
+    with ExitStack() as stack:
+        if path.is_dir():
+            stack.callback(os.close, file := os.open(path, os.O_RDONLY))
+        else:
+            with writing_to(path.parent):
+                file = stack.enter_context(path.open("rb" if shared else "ab")).fileno()
+        if not try_lock(file, shared):
+            log.info("Waiting for another command that is using %s", path.parent)
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+
+
+def user_cache() -> Path:
+    """Where things are kept that belong to no project, and that can be made again. A container may have no home."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pipeline")
+    with suppress(OSError):
+        if folder.is_absolute():
+            folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else _for_this_process()
+
+
+@cache
+def _for_this_process() -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="pipeline-"), ignore_errors=True)
+    return Path(folder)

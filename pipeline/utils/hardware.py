@@ -1,0 +1,131 @@
+"""Where models run, and in which precision."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pipeline.utils.errors import PipelineError, first_line
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+
+def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
+    """Call `function` on each chunk. If there are several, the backward pass recomputes them to save memory."""
+    if len(chunks) == 1 or not torch.is_grad_enabled():
+        return [function(chunk) for chunk in chunks]
+    return [checkpoint(function, chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+
+
+@cache
+def why_gpu_fails() -> str | None:
+    """Why a GPU that torch sees cannot compute. A build leaves out the kernels of the oldest GPUs, and the newest."""
+    try:
+        (torch.ones(2, device="cuda") * 2).sum().item()
+    except RuntimeError as error:
+        return f"this build of torch cannot run on it ({first_line(error)})"
+    return None
+
+
+def why_no_gpu() -> str | None:
+    """Why torch cannot use an NVIDIA GPU that this machine has. None if there is none, or it was hidden on purpose."""
+    if torch.cuda.is_available():
+        return why_gpu_fails()
+    if not any(Path("/dev").glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if not torch.version.cuda:
+        return "this build of torch has no CUDA support"
+    return f"its driver may be too old for CUDA {torch.version.cuda}, which this build of torch needs"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device, and whether to use its 16-bit arithmetic."""
+
+    device: torch.device
+    half: bool
+
+    @classmethod
+    def find(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() and not why_gpu_fails() else "cpu"
+        if device != "cpu" and (not getattr(torch, device).is_available() or (device == "cuda" and why_gpu_fails())):
+            why = why_no_gpu() or "torch sees no such GPU"
+            raise PipelineError(f"compute.device is {device}, but {why}. Leave it at auto to use the CPU.")
+        capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
+        return cls(torch.device(device), half=capable and precision != "float32")
+
+    def announce(self, asked: str, precision: str | None = None) -> None:
+        """Log what a command runs on. `asked` is the setting `compute.device`; `precision` defaults to the heads'."""
+        precision = precision or str(self.mixed_dtype if self.gpu else torch.float32).removeprefix("torch.")
+        place = (
+            torch.cuda.get_device_name()
+            if self.gpu and precision != "int8"
+            else f"{torch.get_num_threads()} CPU threads"
+        )
+        log.info("Computing on %s, in %s", "mps (untested)" if self.device.type == "mps" else place, precision)
+        if self.gpu and precision == "int8":
+            log.warning("int8 runs on the CPU only, so the GPU stands idle. To use it, --set precision=auto")
+        if asked == "auto" and not self.gpu and (why := why_no_gpu()):
+            log.warning("This machine has an NVIDIA GPU that cannot be used: %s", why)
+
+    @property
+    def gpu(self) -> bool:
+        """Whether this is a CUDA device. Apple's GPUs take the plain paths that a CPU takes."""
+        return self.device.type == "cuda"
+
+    @property
+    def frozen_precision(self) -> str:
+        """The arithmetic of the frozen image models, as the cache records it."""
+        return "float32" if not self.half else "float16" if self.gpu else "bfloat16"
+
+    @property
+    def mixed_dtype(self) -> torch.dtype:
+        """What matrix products run in under `mixed`."""
+        supported = self.half and (not self.gpu or torch.cuda.is_bf16_supported(including_emulation=False))
+        return torch.bfloat16 if supported else torch.float32
+
+    def freeze(self, model: M) -> M:
+        """Prepare a pretrained image model to run under `inference`."""
+        model = model.eval().requires_grad_(False)
+        model = model.to(self.device, torch.float16 if self.gpu and self.half else torch.float32)
+        return model if self.gpu else self.shrink(model)
+
+    def shrink(self, model: M) -> M:
+        """Cast a frozen model's linear layers once, instead of on every call under `mixed`."""
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(self.mixed_dtype)
+        return model
+
+    def mixed(self) -> AbstractContextManager[object]:
+        """Run matrix products at this hardware's best speed. Sums and norms stay in fp32."""
+        if self.mixed_dtype == torch.float32:
+            return nullcontext()
+        # A CUDA graph would replay autocast's cached copies of weights that have since been updated.
+        return torch.autocast(self.device.type, self.mixed_dtype, cache_enabled=False)
+
+    def heads(self) -> AbstractContextManager[object]:
+        """Run the trained parts. On a CPU they are too light for 16 bits to be worth the rounding."""
+        return self.mixed() if self.gpu else nullcontext()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Run models that went through `freeze`."""
+        with torch.no_grad(), nullcontext() if self.gpu else self.mixed():
+            yield
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """Copy a host tensor to the device. On CUDA this does not wait for the device."""
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.gpu else tensor.to(self.device)

@@ -1,0 +1,47 @@
+"""`pipeline check`."""
+
+from contextlib import suppress
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.data.checks import decode_all, find_problems
+from pipeline.data.datasets import read_dataset
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.manifest import OFF_MENU, SPLITS, Manifest, Problem
+from pipeline.data.maps import imported_maps
+from pipeline.features.cache import Cache
+from pipeline.utils.digests import digest_value
+from pipeline.utils.errors import PipelineError
+
+
+def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, Any], str, Manifest]:
+    """What `pipeline check` reports, a digest of the dataset's labels and files, and its manifest."""
+    manifest = read_dataset(config, cache.root, strict=False, prints=(prints := Fingerprints(cache.root)))
+    prints.refresh(manifest.images)
+    if not quick:
+        decode_all(manifest, prints)
+    problems, maps = find_problems(manifest, prints), []
+    try:
+        readable = [image for image in manifest.images if not prints[image].fault]
+        maps = [path for files in imported_maps(config, readable).values() for path in files.values()]
+    except PipelineError as error:
+        problems.append(Problem("missing-map", str(error)))
+    prints.refresh(maps)
+    if cache.exists():
+        with suppress(OSError, PipelineError):  # This only saves time later, and the cache may be read-only.
+            prints.save()
+    report = {
+        "images": len(manifest),
+        "attributes": len(manifest.vocabulary.pair_words[0]),
+        "objects": len(manifest.vocabulary.pair_words[1]),
+        "classes": len(manifest.vocabulary.labels),
+        "splits": {split: photos for split in (*SPLITS, OFF_MENU) if (photos := manifest.splits.count(split))},
+        "labels": manifest.photos_by_name(),
+        "layout": manifest.layout,
+        **({"boxes": sum(bool(p.box) for own in manifest.portions for p in own)} if manifest.portions else {}),
+        "pairs": {split: len(pairs) for split in SPLITS if (pairs := manifest.labels_in(split)) or split != "real"},
+        "problems": [{"kind": p.kind, "message": p.message} for p in problems if not p.note],
+        "notes": [{"kind": p.kind, "message": p.message} for p in problems if p.note],
+    }
+    files = [prints[path].digest for path in (*manifest.images, *maps)]
+    return report, digest_value([manifest.images, files, manifest.labelling]), manifest

@@ -1,0 +1,139 @@
+"""A run's answers for labelled photos that it was not trained beside."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import build
+from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.manifest import OFF_MENU, Label, Manifest
+from pipeline.features.cache import Cache
+from pipeline.features.entry import Entry
+from pipeline.features.precompute import cover
+from pipeline.features.shards import ShardSource
+from pipeline.methods.base import Examples
+from pipeline.model.last import is_kept
+from pipeline.model.model import Model
+from pipeline.model.run import Run
+from pipeline.scoring.graded import Graded
+from pipeline.scoring.trays import GradedTrays
+from pipeline.utils.errors import PipelineError, some
+from pipeline.workflows.evaluator import Evaluator, Report
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answered:
+    entry: Entry
+    """The photos that could be read."""
+    graded: Graded | GradedTrays
+
+
+def read_collection(dataset: Path | str, split: str, settings: Mapping[str, Any], cache: Cache) -> Manifest:
+    """A collection that has the `split` is measured on that."""
+    manifest = read_dataset(build(anchor(settings), anchor({"dataset": dataset, "data.split": "none"})), cache.root)
+    for problem in manifest.problems[:5]:
+        log.warning("%s", problem.message)
+    return manifest.keep(manifest.rows(split, OFF_MENU)) if manifest.rows(split) else manifest
+
+
+def on_menu(evaluator: Evaluator, manifest: Manifest) -> dict[Label, Label]:
+    """The menu's label for each of a collection's that it has: by name, by composition, or as it was trained."""
+    menu, own = evaluator.menu, manifest.name == evaluator.manifest.name
+    found = {
+        label: (menu.items.get(label) if own else None)
+        or menu.lookup(manifest.spelling(label))
+        or menu.lookup(str(label))
+        or menu.items.get(label)
+        for label in manifest.vocabulary.labels
+    }
+    return {label: item.label for label, item in found.items() if item}
+
+
+def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
+    """Features come from the cache, and what it lacks is added to it."""
+    model, known = evaluator.model, on_menu(evaluator, manifest)
+    configs = [context.config for context in model.contexts]
+    entries = cover(manifest, evaluator.run.entries, configs, model.reads, evaluator.cache)
+    kept = entries[0].manifest
+    with evaluator.cache.reading():
+        source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
+        return Answered(entries[0], evaluator.classifier.grade(Examples(source), known))
+
+
+def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> None:
+    """A model folder needs no cache. So for one of its runs, encode again the photos that the cache has lost."""
+    if not is_kept(run.path):
+        return
+    model = Model.load(run, settings)
+    with suppress(PipelineError), cache.reading():
+        for spec in model.reads:
+            run.entries[spec.backbone].rows(cache, spec.extractor)
+        return
+    entry, configs = run.entries[0], [context.config for context in model.contexts]
+    (prints := Fingerprints(cache.root)).refresh(entry.manifest.images)
+    if changed := [
+        image for image, digest in zip(entry.manifest.images, entry.digests) if prints[image].digest != digest
+    ]:
+        raise PipelineError(
+            f"{len(changed)} photos of the run {run.path} are not in {cache.root}, and have since been changed or "
+            f"moved: {some(changed, 3)}. Put them back, or learn again."
+        )
+    cover(entry.manifest, run.entries, configs, model.reads, cache)
+
+
+def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:
+    protocol, items, given = evaluator.protocol, evaluator.classifier.items, evaluator.model.contexts[0].config
+    if protocol.world != "closed" or protocol.transductive or protocol.shortlist:
+        raise PipelineError(
+            "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."
+        )
+    if manifest.has_trays and not evaluator.model.method.locates:
+        raise PipelineError(
+            f"Some photos of {manifest.name} show several dishes or none. Measure a run of `locate` on them."
+        )
+    # The folder of training maps serves only the training photos: a new 1.jpg must not get the old one's map.
+    for view, name in (("foreground", "masks"), ("depth", "depth")):
+        folder, new = getattr(given, name).folder, set(manifest.images) - set(evaluator.manifest.images)
+        if (
+            new
+            and folder
+            and folder == getattr(evaluator.run.config, name).folder
+            and view in {s.view for s in evaluator.model.reads}
+        ):
+            raise PipelineError(
+                f"The run was trained on imported maps. Give these photos' with --set {name}.folder=DIR."
+            )
+    known, found = on_menu(evaluator, manifest), answer(evaluator, manifest)
+    graded, skipped = found.graded, found.entry.skipped
+    if strangers := [manifest.spelling(label) for label in manifest.vocabulary.labels if label not in known]:
+        count = sum(any(label not in known for label in manifest.shown(row)) for row in range(len(manifest)))
+        log.warning("%d photos are of dishes that the menu lacks: %s", count, some(strangers, 20))
+    if skipped:
+        log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
+    evaluator.warn_if_learned(found.entry.digests)
+    warn_if_turned_away(graded, given.menu.keep)
+    unmatched = int((graded.truth < 0).sum()) if isinstance(graded, Graded) else 0
+    counts = {"photos": len(found.entry.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}
+    details = graded.details([item.name for item in items]) | {"intervals": graded.intervals()} if detailed else {}
+    return graded.metrics([item.label for item in items]) | counts | details | protocol.marks
+
+
+def warn_if_turned_away(graded: Graded | GradedTrays, keep: float) -> None:
+    """Far more means twice the expected share, and three standard deviations above it."""
+    if isinstance(graded, GradedTrays):
+        return
+    flags, share = graded.answers.off_menu[graded.truth >= 0], 1 - keep
+    if flags.sum() > max(2 * share * len(flags), share * len(flags) + 3 * (len(flags) * share * keep) ** 0.5, 2):
+        log.warning(
+            "%.0f%% of %d photos of the menu's own dishes are called off the menu, where the threshold was set for "
+            "%.0f%%. They look unlike the training photos. Learn from some of them, or raise menu.keep",
+            100 * flags.mean(),
+            len(flags),
+            100 * share,
+        )

@@ -1,0 +1,96 @@
+"""Is one run better than another? Both answer the same photos, and neither may have learned from them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+from pipeline.data.manifest import Label, Manifest
+from pipeline.scoring.paired import Share, difference, f1_share
+from pipeline.scoring.prediction import Answers
+from pipeline.workflows.collection import answer, on_menu
+from pipeline.workflows.evaluator import Evaluator, Report
+
+SHOWN = 5
+
+
+def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: list[str], split: str = "test") -> Report:
+    """Top-1 of `theirs`, and that of `ours` less it, on the photos of a manifest whose dishes are on both menus.
+
+    If every one of them was learned from, each run's held-out answers stand in. Without those, `photos` is 0.
+    For trays it is F1, which is top-1 where each photo shows one dish and gets one answer.
+    """
+    menus = [on_menu(each, manifest) for each in (ours, theirs)]
+    rows = [
+        row for row in range(len(manifest)) if all(label in menu for label in manifest.shown(row) for menu in menus)
+    ]
+    trays = manifest.has_trays or ours.model.method.locates or theirs.model.method.locates
+    rows = [row for row in rows if trays or manifest.shown(row)]
+    chose = {e.run.entries[0].digests[row] for e in (ours, theirs) for row in e.manifest.rows("val") if split != "val"}
+    used = ours.learned | theirs.learned | chose
+    fresh = [row for row in rows if digests[row] not in used]
+    answers = [_answers(each, manifest, digests, fresh or rows) for each in (ours, theirs)]
+    rows = list({digests[row]: row for row in fresh or rows if all(digests[row] in own for own in answers)}.values())
+    if not rows:
+        return {"photos": 0, "top1": None, "difference": None, "interval": None}
+    shares, by_dish = (list[Share](), list[Share]()), Counter[str]()
+    for side, (own, menu) in enumerate(zip(answers, menus)):
+        for row in rows:
+            answered, shown = own[digests[row]], manifest.shown(row)
+            shares[side].append(f1_share(answered, {menu[label] for label in shown}))
+            found = (ours.menu.last_name(menus[0][label]) for label in shown if menu[label] in answered)
+            (by_dish.subtract if side else by_dish.update)(found)
+    figures = difference(before=shares[1], after=shares[0])
+    return {
+        "photos": len(rows),
+        "top1": None,
+        "f1" if trays else "top1": figures.before,
+        "difference": figures.gain,
+        "interval": [figures.low, figures.high],
+        "held_out": not fresh,
+        "gained": dict((+by_dish).most_common(SHOWN)),
+        "lost": dict((-by_dish).most_common(SHOWN)),
+    }
+
+
+def compare_on(ours: Evaluator, theirs: Evaluator, owner: Evaluator, split: str) -> Report:
+    """On a split of one run's dataset, or on its training photos if it has no such split."""
+    rows, digests = owner.manifest.rows(split) or owner.manifest.rows("train"), owner.run.entries[0].digests
+    return compare(ours, theirs, owner.manifest.keep(rows), [digests[row] for row in rows], split)
+
+
+def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows: list[int]) -> dict[str, set[Label]]:
+    """By digest: a held-out answer for a photo that was learned from, if there is one, and otherwise `predict`'s."""
+    found, items, entry = dict[str, set[Label]](), evaluator.classifier.items, evaluator.run.entries[0]
+
+    def note(keys: Iterable[str], answers: Answers) -> None:
+        found.update({key: {items[dish].label for dish in answers.named(row)} for row, key in enumerate(keys)})
+
+    new, place = [r for r in rows if digests[r] not in evaluator.learned], {d: r for r, d in enumerate(entry.digests)}
+    if len(new) < len(rows) and evaluator.cross_validated("val") and (held := evaluator.graded("val")):
+        note((entry.digests[row] for row in held[0]), held[1].answers)
+    if own := [place[digests[row]] for row in new if digests[row] in place]:
+        note((entry.digests[row] for row in own), evaluator.classifier.grade(evaluator.examples(own)).answers)
+    if others := [row for row in new if digests[row] not in place and os.path.isfile(manifest.images[row])]:
+        answered = answer(evaluator, manifest.keep(others))
+        note(answered.entry.digests, answered.graded.answers)
+    return found
+
+
+def their_figure(against: Report) -> float:
+    return against["f1" if "f1" in against else "top1"]
+
+
+def in_words(against: Report, other: str) -> str:
+    if not against["photos"]:
+        return f"It cannot tell whether this is better than {other}: no photo can be put fairly to both."
+    photos = "with held-out answers" if against["held_out"] else "that neither learned from"
+    (low, high), gain, top1 = against["interval"], against["difference"], their_figure(against)
+    lines = [
+        f"Against {other}, on {against['photos']} photos {photos}: {'F1' if 'f1' in against else 'top-1'} "
+        f"{top1 + gain:.1f} against {top1:.1f}, "
+        f"a difference of {gain:+.1f} (95% interval {low:+.1f} to {high:+.1f})."
+    ]
+    for key, sign in (("gained", "+"), ("lost", "-")):
+        if against[key]:
+            lines.append(f"Photos {key}: {', '.join(f'{name} {sign}{count}' for name, count in against[key].items())}.")
+    return "\n".join(lines)

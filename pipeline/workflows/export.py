@@ -1,0 +1,149 @@
+"""`pipeline export`."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import EncodeError
+from onnx import helper
+
+from pipeline.data.images import Unreadable, load_image
+from pipeline.encoders.description import Backbone
+from pipeline.features.cache import Cache, size_text
+from pipeline.features.pixels import PhotoEncoder, expand
+from pipeline.features.shards import ShardSource
+from pipeline.model.answerer import Answerer
+from pipeline.model.classifier import answerer
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
+from pipeline.model.run import Run
+from pipeline.scoring.regions import LIKELY
+from pipeline.serving.exported import KEY, Description, Exported, Resize, sealed_graph
+from pipeline.utils.digests import digest_file, digest_value
+from pipeline.utils.errors import PipelineError
+from pipeline.workflows.export_folder import claim_folder, publish
+from pipeline.workflows.export_graph import build_graph, input_frame
+from pipeline.workflows.results import Export
+
+log = logging.getLogger(__name__)
+
+CHECKED, FEW_CHECKED, LARGEST = 16, 4, 2**31
+NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
+"""An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
+
+
+def export(
+    run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
+) -> Export:
+    claim_folder(out)
+    content, description, result = prepare(run, out, int8, photos, cache, settings, Menu(run))
+    publish(out, content, description)
+    return result
+
+
+def menu_digest(changes: Sequence[str]) -> str:
+    """From the ids of a menu's changes."""
+    return digest_value(list(changes))
+
+
+def prepare(
+    run: Run,
+    out: Path,
+    int8: bool,
+    photos: Iterable[Path | str] | None,
+    cache: Path,
+    settings: Mapping[str, Any],
+    menu: Menu,
+) -> tuple[bytes, Description, Export]:
+    """The graph, once it has been checked against the run."""
+    model = Model.load(run, {**settings, "compute.device": "cpu", "precision": "float32"})
+    if views := sorted({spec.view for spec in model.reads} - {"original"}):
+        raise PipelineError(
+            f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
+            f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
+        )
+    if (
+        size := sum(_graph_bytes(model.contexts[spec.backbone].text.backbone, int8) for spec in model.pooled)
+    ) > LARGEST:
+        raise PipelineError(
+            f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
+            f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
+        )
+    classifier = answerer(model, menu)
+    frame, dishes = input_frame(classifier), classifier.dishes
+    # The cache's int8 features came from the very graph that is exported. Then only the head is new, and it is exact.
+    same_encoder = int8 and len(model.pooled) == 1 and run.entries[model.pooled[0].backbone].precision == "int8"
+    pictures, rows = _check_photos(run, photos, FEW_CHECKED if same_encoder else CHECKED)
+    description = Description(
+        size=frame.size,
+        resize=Resize.of(frame),
+        labels=[dish.name for dish in dishes],
+        attributes=[dish.attribute for dish in dishes],
+        objects=[dish.object for dish in dishes],
+        photos=[dish.photos for dish in dishes],
+        unsure_below=model.calibration.threshold,
+        precision="int8" if int8 else "float32",
+        run=run.record.id,
+        menu=menu_digest([change.id for change in menu.history]),
+        trays=model.method.locates,
+    )
+    graph = build_graph(classifier, int8)
+    helper.set_model_props(graph, {KEY: description.model_dump_json()})
+    try:
+        content = sealed_graph(graph.SerializeToString())
+    except (ValueError, EncodeError) as error:
+        raise PipelineError(
+            "This export is past the 2 GB that one ONNX file holds. Use --int8 or fewer dishes."
+        ) from error
+    del graph
+    found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
+    agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache), description.trays)
+    return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
+
+
+def _graph_bytes(backbone: Backbone, int8: bool) -> int:
+    """A transformer's block has about 12 weights for each pair of its channels."""
+    return 12 * backbone.blocks * backbone.hidden_width**2 * (1 if int8 else 4)
+
+
+def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> tuple[list[str], list[int]]:
+    """Readable photos to check on. If they are the dataset's own, also their rows."""
+    images = run.entries[0].manifest.images if given is None else list(map(str, expand(given)))
+    rows: list[int] = []
+    for row in np.random.default_rng(0).permutation(len(images)).tolist():
+        with suppress(Unreadable):
+            load_image(images[row])
+            rows.append(row)
+        if given is None and len(rows) == count:
+            break
+    if not rows:
+        raise PipelineError("An export is checked on real photos, and none could be read. Give some with --photos DIR.")
+    return [images[row] for row in rows], rows if given is None else []
+
+
+def _expected(run: Run, classifier: Answerer, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
+    """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
+    contexts, keys = classifier.model.contexts, run.entries[0].digests
+    if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
+        with suppress(PipelineError), (cache := Cache(root)).reading():
+            source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
+            return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(source)]))
+    encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
+    return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(encoder.source(pictures))]))
+
+
+def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[float, float]:
+    if trays:
+        behind = (abs(found - expected) * ((found >= LIKELY) != (expected >= LIKELY))).max(1)
+    else:
+        behind = expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
+    agreement, shift = (behind == 0).mean(), (abs(found - expected).sum(1) / expected.sum(1).clip(1)).mean() / 2
+    if not ((behind <= NEAR_TIE).mean() >= LEAST_SHARE and shift <= MOST_SHIFT):
+        raise PipelineError(
+            f"The export agrees poorly with the run, so nothing was written: {agreement:.0%} of {len(found)} answers "
+            f"are the same, and {shift:.0%} of the probability moved. Leave out --int8, or train with one --backbone."
+        )
+    return 100 * float(agreement), 100 * float(shift)

@@ -1,0 +1,1 @@
+"""The nightly run, from photos to the model that is served."""

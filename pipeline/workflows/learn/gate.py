@@ -1,0 +1,158 @@
+"""Whether a new model may replace the live one. `judge` is a pure function, and what it cannot judge it refuses."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipeline.scoring.paired import Difference, difference, f1_share
+from pipeline.utils.errors import some
+
+MARGIN = 2.0
+"""The points of top-1 or F1 that a model may lose. More is refused if the whole interval is a loss."""
+DOUBT_MARGIN = 5.0
+"""The same for the share of our own photos that look unfamiliar to it."""
+FEW = 5
+"""Losing fewer photos or right answers of a dish than this is ordinary."""
+MANY_CORRECTIONS = 30
+
+
+class Answer(NamedTuple):
+    """What a model says of a photo that it has not learned from."""
+
+    shown: frozenset[str]
+    answered: frozenset[str]
+    unfamiliar: bool = False
+
+
+class Photos(NamedTuple):
+    """How many a dish was trained on."""
+
+    filed: int
+    corrections: int = 0
+
+
+@dataclass(frozen=True)
+class Standing:
+    """All that the gate knows of a model. A dish has the same name in both models that it compares."""
+
+    dishes: Mapping[str, Photos]
+    """Those on its menu."""
+    answers: Mapping[str, Answer]
+    """By the photo's digest. Empty if it has too few photos to hold any out."""
+    removed: frozenset[str] = frozenset()
+    """The dishes that somebody took off its menu."""
+    fit: str = ""
+    """Equal for two models that differ only in their menus' changes."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reasons: list[str]
+    """Why the live model must stay. If there are none, the new one may replace it."""
+    before: float | None = None
+    after: float | None = None
+    interval: tuple[float, float] | None = None
+    """Of `after` less `before`."""
+    photos: int = 0
+    """How many those figures are from."""
+
+
+def judge(live: Standing | None, new: Standing) -> Verdict:
+    """Both answer the earlier photos, which keep their earlier labels: the new labels may be wrong."""
+    reasons = [*_missing_dishes(live, new), *_missing_photos(live, new)] if live else []
+    pairs = _on_both_menus(live, new) if live else []
+    if live and (reason := _cannot_judge(live, new, len(pairs))):
+        reasons.append(reason)
+    if not pairs:
+        shares = [f1_share(answer.answered, answer.shown) for answer in new.answers.values()]
+        alone = difference(shares, shares).after if shares and not reasons else None
+        return Verdict(reasons, after=alone, photos=len(shares))
+    right = difference(*([f1_share(answer.answered, answer.shown) for answer in side] for side in zip(*pairs)))
+    reasons += [*_less_right(pairs, right), *_more_doubt(pairs)]
+    return Verdict(reasons, right.before, right.after, (right.low, right.high), len(pairs))
+
+
+def _missing_dishes(live: Standing, new: Standing) -> Iterator[str]:
+    """A dish that rests on a few corrections may go with them."""
+    gone = [
+        dish
+        for dish, had in live.dishes.items()
+        if dish not in new.removed
+        and (had.filed or had.corrections >= FEW)
+        and not sum(new.dishes.get(dish, Photos(0)))
+    ]
+    if gone:
+        yield (
+            f"The photos of {len(gone)} dishes are gone: {some(gone, 10)}. "
+            "Put them back, or take those dishes off with `pipeline menu remove`."
+        )
+
+
+def _missing_photos(live: Standing, new: Standing) -> Iterator[str]:
+    kept = {dish: (had, new.dishes[dish]) for dish, had in live.dishes.items() if sum(new.dishes.get(dish, ()))}
+    fewer = [
+        f"{dish} ({has.filed} of {had.filed} are left)"
+        for dish, (had, has) in kept.items()
+        if 2 * has.filed < had.filed and (had.filed - has.filed >= FEW or has.filed < 2) and sum(has) < sum(had)
+    ]
+    if fewer:
+        yield f"{len(fewer)} dishes have lost more than half of their photos: {some(fewer)}."
+    corrections = sum(had.corrections for had, _ in kept.values())
+    lost = min(
+        corrections - sum(has.corrections for _, has in kept.values()),
+        sum(sum(had) - sum(has) for had, has in kept.values()),  # Corrections may be moved in among the other photos.
+    )
+    if lost >= MANY_CORRECTIONS and 2 * lost > corrections:
+        yield f"{lost} of the {corrections} corrections that the live model learned from are gone."
+
+
+def _on_both_menus(live: Standing, new: Standing) -> list[tuple[Answer, Answer]]:
+    """Both answers for each photo that has two. A dish that has left the menu counts for neither model."""
+    pairs, left = [], live.dishes.keys() - new.dishes.keys()
+    for digest, old in live.answers.items():
+        shown = old.shown - left
+        if (answer := new.answers.get(digest)) and (shown or not old.shown):
+            answered = old.answered - left if len(old.shown) > 1 else old.answered
+            pairs.append((Answer(shown, answered, old.unfamiliar), answer._replace(shown=shown)))
+    return pairs
+
+
+def _cannot_judge(live: Standing, new: Standing, compared: int) -> str | None:
+    if new.fit and new.fit == live.fit:
+        return None
+    if not new.answers:
+        return "The new model cannot be checked, because most dishes have fewer than two photos."
+    earlier = sum(not (answer.shown and answer.shown <= new.removed) for answer in live.answers.values())
+    if 2 * compared < earlier:
+        return (
+            f"The new model cannot be compared with the live one: only {compared} of the {earlier} photos "
+            "that the live one was checked on are still there."
+        )
+    return None
+
+
+def _less_right(pairs: list[tuple[Answer, Answer]], right: Difference) -> Iterator[str]:
+    before, after = (Counter(dish for each in side for dish in each.answered & each.shown) for side in zip(*pairs))
+    lost = before - after
+    if right.gain < -MARGIN and right.high < 0:
+        dishes = f", above all on {some((dish for dish, _ in lost.most_common()), 3)}" if lost else ""
+        yield (
+            f"The new model is clearly worse on the earlier photos{dishes}: it scores {right.after:.1f} where the live "
+            f"one scores {right.before:.1f}. Check the latest photos and corrections. "
+            "`pipeline review` lists doubtful labels."
+        )
+    elif forgotten := [dish for dish, count in lost.most_common() if count >= FEW and 2 * count > before[dish]]:
+        yield (
+            f"The new model misses most of the photos of {some(forgotten)} that the live one gets right. "
+            "Check the latest photos and corrections, and whether a new dish is an old one under another name."
+        )
+
+
+def _more_doubt(pairs: list[tuple[Answer, Answer]]) -> Iterator[str]:
+    doubted = difference(*([(answer.unfamiliar, 1) for answer in side] for side in zip(*pairs)))
+    if doubted.gain > DOUBT_MARGIN and doubted.low > 0:
+        yield (
+            f"The new model would doubt or turn away {doubted.after:.0f}% of your own photos, where the live one does "
+            f'{doubted.before:.0f}%. Check what was marked "Not ours" lately.'
+        )

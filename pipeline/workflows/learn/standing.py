@@ -1,0 +1,70 @@
+"""What the gate is told of a run: its menu, its photos and its held-out answers."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pipeline.data.manifest import Label, Manifest
+from pipeline.features.cache import Cache
+from pipeline.model.menu import Menu
+from pipeline.model.run import Run
+from pipeline.model.takeover import renamed_between, same_dish
+from pipeline.scoring.graded import Graded
+from pipeline.workflows.evaluator import Evaluator
+from pipeline.workflows.learn.folder import Kept
+from pipeline.workflows.learn.gate import Photos, Standing
+from pipeline.workflows.learn.state import Line, Measured
+
+ENOUGH_HELD_OUT = 50
+FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
+"""Every model is measured at this threshold, so that a change of the user's own cannot trip the gate, or blind it."""
+
+
+def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> Measured:
+    evaluator = Evaluator(run, cache, settings={**compute, **FAMILIAR}, menu=menu)
+    manifest, digests = evaluator.manifest, run.entries[0].digests
+    corrections = set(manifest.corrections)
+    photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
+    dishes = [Line(each.label, each.name, Photos(photos[each.label, False], photos[each.label, True])) for each in menu]
+    answers = {}
+    with cache.reading():
+        for rows, graded in filter(None, map(evaluator.graded, _splits(manifest))):
+            unfamiliar = graded.answers.off_menu & isinstance(graded, Graded)
+            for row, (answered, shown), flag in zip(rows, graded.lists, unfamiliar.tolist()):
+                if -1 not in shown:
+                    answers[digests[row]] = sorted(shown), sorted(answered), flag
+    return Measured(dishes=dishes, answers=answers)
+
+
+def _splits(manifest: Manifest) -> list[str]:
+    """Cross-validation stands in for `val` if there is none."""
+    tested = len(manifest.rows("test"))
+    return ["test"] if tested >= ENOUGH_HELD_OUT else ["val", "test"] if tested else ["val"]
+
+
+def with_enough_held_out(manifest: Manifest) -> Manifest:
+    """A handful of validation photos can judge nothing. They are set aside, so that the run is cross-validated."""
+    new_classes = manifest.labels_in("train", "val") != manifest.labels_in("train")
+    if new_classes or not manifest.rows("val") or len(manifest.rows("val", "test")) >= ENOUGH_HELD_OUT:
+        return manifest
+    return replace(manifest, splits=["test" if split == "val" else split for split in manifest.splits])
+
+
+def standings(live: Kept, before: Measured, run: Run, menu: Menu, after: Measured) -> tuple[Standing, Standing]:
+    """Of the live model and of a new one, with every dish under the name that the new one's menu gives it."""
+    renamed, taken = renamed_between(live.run, run), {line.name for line in after.dishes}
+
+    def later(line: Line) -> Label:
+        return same_dish(line.label, live.menu, menu, renamed)
+
+    def name(line: Line) -> str:
+        if item := menu.items.get(later(line)):
+            return item.name
+        return f"{line.name} (the earlier one)" if line.name in taken else line.name
+
+    def was_removed(line: Line) -> bool:
+        return later(line) not in menu.items and (menu.knows(later(line)) or line.label not in live.menu.items)
+
+    removed = frozenset(map(name, filter(was_removed, before.dishes)))
+    return before.standing(name, live.served.identity), after.standing(lambda line: line.name, run.record.id, removed)

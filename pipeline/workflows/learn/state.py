@@ -1,0 +1,102 @@
+"""`learned.json`: which of a model folder's runs is live, which was before it, and what each was when it went live.
+
+This needs no torch, so a day on which nothing changed costs little.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from pipeline.data.manifest import Label
+from pipeline.model.last import LEARNED, STATE
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import json_bytes
+from pipeline.utils.outputs import claim
+from pipeline.utils.seal import seal
+from pipeline.workflows.learn.gate import Answer, Photos, Standing
+
+FORMAT_VERSION = 2
+PREVIOUS, FITTED = "previous.onnx", f"{LEARNED}/fitted"
+
+
+class Line(NamedTuple):
+    """One dish of a menu."""
+
+    label: Label
+    name: str
+    photos: Photos
+
+
+class Measured(BaseModel, frozen=True):
+    """A model's menu and its held-out answers. With these stored, the gate needs none of yesterday's photos."""
+
+    dishes: list[Line]
+    answers: dict[str, tuple[list[int], list[int], bool]]
+    """For each photo's digest: the places of the dishes shown and answered, and whether it was unfamiliar."""
+
+    def standing(self, name: Callable[[Line], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
+        names = list(map(name, self.dishes))
+        answers = {
+            digest: Answer(frozenset(names[i] for i in shown), frozenset(names[i] for i in answered), unfamiliar)
+            for digest, (shown, answered, unfamiliar) in self.answers.items()
+        }
+        return Standing({name: line.photos for name, line in zip(names, self.dishes)}, answers, removed, fit)
+
+
+class Served(BaseModel, frozen=True):
+    """A model as it was published. Its run's menu may have been changed since."""
+
+    run: str
+    """The name of its folder among the kept runs."""
+    stage: str
+    identity: str
+    changes: list[str]
+    """The ids of the menu's changes that it was published with."""
+    precision: str
+    thresholds: dict[str, float | None]
+    since: float = 0.0
+    dish_of: dict[str, Label] = {}
+    """The dish that each correction was taken to mean."""
+    measured: Measured | None = None
+    """None for a model that `learn` found in the folder, and has not yet replaced."""
+
+    def is_same_model(self, other: "Served") -> bool:
+        fields = {"identity", "changes", "precision", "thresholds"}
+        return self.model_dump(include=fields) == other.model_dump(include=fields)
+
+
+class State(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    live: Served | None = None
+    previous: Served | None = None
+    rolled_back: str = ""
+    """The identity of the run that the user went back from."""
+    sources: list[str] = []
+    """The folders and tables that have been read."""
+    stamp: str = ""
+    """A digest of all that `learn` last read and wrote."""
+    top1: float | None = None
+    run: str = ""
+    """From format 1, which kept the live run outside the folder: where that was."""
+
+    @classmethod
+    def load(cls, out: Path) -> "State":
+        claim(path := out / STATE, "learned")
+        saved = json.loads(path.read_bytes() or "{}") if path.is_file() else {}
+        if (version := saved.pop("format_version", 1)) > FORMAT_VERSION:
+            raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
+        return cls.model_validate(saved)
+
+    def as_bytes(self) -> bytes:
+        return seal("learned", json_bytes(self.model_dump(mode="json"), indent=None))
+
+    def having(self, **fields: object) -> "State":
+        return self.model_copy(update=fields)
+
+    @property
+    def undone(self) -> set[str]:
+        """The ids of the menu's changes that a rollback took back."""
+        return set(self.previous.changes) - set(self.live.changes) if self.live and self.previous else set()

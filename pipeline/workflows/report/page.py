@@ -1,0 +1,169 @@
+"""Gather the figures and fill in the page."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from pipeline.data.manifest import Manifest
+from pipeline.features.cache import Cache
+from pipeline.model.run import Run
+from pipeline.scoring.graded import Graded
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import write_bytes
+from pipeline.utils.seal import seal
+from pipeline.workflows.collection import restore_features
+from pipeline.workflows.comparison import compare_on, in_words
+from pipeline.workflows.evaluator import Evaluator, Report, curve_points
+from pipeline.workflows.report.gallery import Gallery
+from pipeline.workflows.report.plots import COLOURS, Line, chart
+
+log = logging.getLogger(__name__)
+
+GRID_ATTRIBUTES, GRID_OBJECTS = 30, 72
+FIGURES = {
+    "seen": ("seen", "Right among the pairs that training had, if only those may be answered."),
+    "unseen": ("unseen", "Right among the pairs that training never had, if only those may be answered."),
+    "hm": ("HM", "The best balance of the two, when both kinds may be answered: their harmonic mean."),
+    "auc": ("AUC", "The area under the curve that trades one for the other. It sums all three up."),
+    "top1": ("top-1", "Photos whose first answer is right."),
+    "top5": ("top-5", "Photos whose dish is among the first five answers."),
+    "f1": ("F1", "Dishes that are found, balanced against dishes that are wrongly named."),
+    "whole": ("wholly right", "Photos with no dish missed and none wrongly named."),
+    "map50": ("mAP50", "How well boxes are found, when a box must overlap the true one by half."),
+}
+
+
+@dataclass
+class Compared:
+    """One line of the table of runs."""
+
+    label: str
+    run: Run
+    colour: str
+    metrics: dict[str, Report]
+    """For each world. Empty if the run was measured on other photos than the last."""
+    against: str = ""
+
+
+def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
+    """Look closely at the last run, on photos that it was not trained on, and compare the others with it."""
+    runs = list(_with_features(runs, cache := Cache(root)))
+    with cache.reading():
+        focus = Evaluator(runs[-1], cache)
+        manifest, split, locates = focus.manifest, focus.fairest_split, focus.model.method.locates
+        words, worlds = manifest.vocabulary, ["closed", "real"] if manifest.rows("real") and not locates else ["closed"]
+        if not (found := focus.in_world(worlds[-1]).graded(split)):
+            raise PipelineError("This run has too few photos to be judged, so there is nothing to report yet.")
+        known = found[1].truth >= 0 if isinstance(found[1], Graded) else np.arange(len(found[0]))
+        photos, graded, dishes = found[0][known], found[1][known], focus.classifier.dishes
+        if not len(photos):
+            raise PipelineError("No dish on the menu has a photo to be judged on, so there is nothing to report yet.")
+        composed = not (words.is_plain or locates or focus.cross_validated(split)) and words.seen != words.labels
+        rows, curves = _compare(runs, focus, worlds, composed)
+        details, gallery = graded.details([dish.name for dish in dishes]), Gallery(focus, photos, graded)
+        keys = ["seen", "unseen", "hm", "auc", "top1"] if composed else ["top1", *["top5"] * (len(dishes) > 5)]
+        keys = [key for key in ("f1", "whole", "map50") if key in rows[-1].metrics["closed"]] or keys
+        measured = {dish["name"] for dish in details["dishes"]}
+        environment = Environment(
+            loader=PackageLoader("pipeline.workflows.report", "."), autoescape=True, undefined=StrictUndefined
+        )
+        page = environment.get_template("page.html").render(
+            manifest=manifest,
+            date=datetime.now().strftime("%Y-%m-%d %H:%M"),
+            composed=composed,
+            measured_on="cross-validated" if focus.cross_validated(split) else {"val": "validation"}.get(split, split),
+            figures={key: FIGURES[key] for key in keys},
+            worlds=worlds,
+            rows=rows,
+            photos=len(photos),
+            charts=_charts(rows, curves, details),
+            grid=_grid(manifest, photos, graded.right) if composed else None,
+            dishes=details["dishes"],
+            by="f1" if locates else "top1",
+            menu=dishes,
+            unmeasured=[dish.name for dish in dishes if dish.name not in measured],
+            gallery=gallery,
+        )
+    write_bytes(out, seal("report", page.encode(errors="replace")))
+
+
+def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
+    """An earlier model's photos may be gone. The report on the last one is then written without it."""
+    for run in runs:
+        try:
+            restore_features(run, cache, {})
+            yield run
+        except PipelineError as error:
+            if run is runs[-1]:
+                raise
+            log.warning("An earlier model is left out. %s", error)
+
+
+def _compare(
+    runs: Sequence[Run], focus: Evaluator, worlds: Sequence[str], composed: bool
+) -> tuple[list[Compared], dict[str, list[Line]]]:
+    """Figures from different photos never stand side by side. Such a run is put to the same photos instead."""
+    rows, curves, stages = [], defaultdict(list), Counter(run.record.stage for run in runs)
+    photos = _measured_on(focus)
+    for place, (run, colour) in enumerate(zip(runs, cycle(COLOURS)), 1):
+        label = run.record.stage + ("" if stages[run.record.stage] == 1 else f" {run.record.id[:6]}")
+        evaluator = focus if run is focus.run else Evaluator(run, focus.cache)
+        rows.append(row := Compared(label, run, colour, {}))
+        alike = _measured_on(evaluator) == photos
+        for world in worlds if alike else ():
+            row.metrics[world] = (own := evaluator.in_world(world)).metrics(split := focus.fairest_split)
+            if composed:
+                points = curve_points(own.top_candidates(split)[1])
+                curves[world].append(Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], colour))
+        if evaluator is not focus and (not alike or place == len(runs) - 1):
+            row.against = in_words(compare_on(focus, evaluator, focus, focus.fairest_split), label)
+    return rows, curves
+
+
+def _measured_on(evaluator: Evaluator) -> object:
+    manifest, digests, split = evaluator.manifest, evaluator.run.entries[0].digests, evaluator.fairest_split
+    rows, menu = manifest.rows(split, "real") or manifest.rows("train"), evaluator.menu.items.keys()
+    return sorted(
+        (digests[row], manifest.shown(row)) for row in rows if menu >= set(manifest.shown(row))
+    ), evaluator.model.method.locates
+
+
+def _charts(rows: Sequence[Compared], curves: Mapping[str, list[Line]], details: Report) -> dict[str, Markup]:
+    charts = {
+        f"{world} world": chart(lines, "unseen accuracy (%)", "seen accuracy (%)") for world, lines in curves.items()
+    }
+    if points := details.get("coverage"):
+        line = Line("", [p["answered"] for p in points], [p["top1"] for p in points], rows[-1].colour)
+        charts["answering only the surest photos"] = chart([line], "photos answered (%)", "top-1 (%)")
+    for title, key in (("training loss", "loss"), ("validation AUC", "auc")):
+        known = [(row, [e for e in row.run.record.history if e.get(key) is not None]) for row in rows if row.metrics]
+        lines = [Line(row.label, [e["epoch"] for e in es], [e[key] for e in es], row.colour) for row, es in known if es]
+        charts |= {title: chart(lines, "epoch", title)} if lines else {}
+    return {title: Markup(svg) for title, svg in charts.items()}
+
+
+def _grid(manifest: Manifest, rows: np.ndarray, hits: np.ndarray) -> dict[str, object]:
+    """Accuracy for each pair with test photos. Of a large vocabulary, the words with the most photos."""
+    pairs, seen = [manifest.labels[row][:2] for row in rows], {label[:2] for label in manifest.vocabulary.seen}
+    photos, right = Counter(pairs), Counter(pair for pair, hit in zip(pairs, hits) if hit)
+    cells = {
+        pair: {
+            "photos": photos[pair],
+            "accuracy": right[pair] / photos[pair] if photos[pair] else None,
+            "unseen": pair not in seen,
+        }
+        for pair in {*photos, *seen}
+    }
+    shown, every = [], [manifest.vocabulary.attributes, manifest.vocabulary.objects]
+    for side, limit in enumerate((GRID_ATTRIBUTES, GRID_OBJECTS)):
+        counts = Counter(pair[side] for pair in pairs)
+        shown.append(sorted(sorted(every[side], key=counts.__getitem__, reverse=True)[:limit]))
+    return {"attributes": shown[0], "objects": shown[1], "cells": cells, "whole": shown == every}

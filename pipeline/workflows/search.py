@@ -1,0 +1,61 @@
+"""Find the cached photos that match a text."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.manifest import Label, Vocabulary, check_query, spelling_key
+from pipeline.features.cache import Cache
+from pipeline.features.catalog import find_dataset
+from pipeline.features.shards import ShardSource
+from pipeline.methods.parts import cosine
+from pipeline.methods.scorer import Scorer
+from pipeline.model.model import Model, make_contexts
+from pipeline.model.run import Run
+from pipeline.workflows.results import Match
+
+log = logging.getLogger(__name__)
+
+
+def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], top: int) -> list[Match]:
+    """A text that is an attribute and an object of the run is ranked by the run; any other by the frozen backbone."""
+    check_query(text, top)
+    cache = Cache(root)
+    with cache.reading():
+        if run:
+            entries, model = run.entries, Model.load(run, settings, keep_texts=True)
+            contexts, label = model.contexts, _as_pair(text, run.record.vocabulary)
+        else:
+            entries, config = find_dataset(cache, settings)
+            contexts, label = make_contexts(config, entries, entries[0].manifest.vocabulary, None), None
+        manifest = entries[0].manifest
+        source = ShardSource(cache, entries, np.arange(len(manifest)), contexts[0].hardware)
+        if run and label:
+            log.info("Ranking by the %s run's log-odds for '%s'", run.record.stage, label)
+            scores = _log_odds(model, source, label)
+        else:
+            context = next((each for each in contexts if each.backbone.has_text), contexts[0])
+            log.info("Ranking by the cosine between %s's image and text features", context.backbone.name)
+            context.text.refuse_long(prompt := f"a photo of {text}")
+            query, spec = context.text.embed([prompt]), context.spec()
+            scores = np.concatenate([cosine(batch[spec], query)[:, 0].cpu() for batch in source.stream([spec], 4096)])
+    rows = np.argsort(-scores, kind="stable")[:top]
+    return [Match(manifest.images[row], float(scores[row]), *manifest.labels[row][:2]) for row in rows]
+
+
+def _as_pair(text: str, vocabulary: Vocabulary) -> Label | None:
+    attributes, objects = ({spelling_key(w): w for w in side} for side in (vocabulary.attributes, vocabulary.objects))
+    words = spelling_key(text.replace(",", " ")).split()
+    halves = [(" ".join(words[:cut]), " ".join(words[cut:])) for cut in range(1, len(words))]
+    return next((Label(attributes[a], objects[o]) for a, o in halves if a in attributes and o in objects), None)
+
+
+def _log_odds(model: Model, source: ShardSource, label: Label) -> np.ndarray:
+    labels, training = list(dict.fromkeys([label, *model.vocabulary.labels])), set(model.vocabulary.seen)
+    scorer, seen = Scorer(model.method, labels), np.array([each in training for each in labels])
+    batches = (scorer(features).cpu().numpy() for features in source.stream(model.method.reads))
+    logs = (model.calibration.log_probabilities(scores, seen) for scores in batches)
+    return np.concatenate([part[:, 0] - np.logaddexp.reduce(part[:, 1:], axis=1) for part in logs])

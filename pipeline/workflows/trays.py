@@ -1,0 +1,131 @@
+"""Held-out trays calibrate a run of `locate`, and judge it."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.splitting import deal_folds, units
+from pipeline.features.shards import ShardSource
+from pipeline.methods.base import Examples, Method
+from pipeline.methods.locate.settings import LocateSettings
+from pipeline.methods.scorer import Scorer
+from pipeline.model.item import MenuItem, Pin, trained_items, without
+from pipeline.model.locator import Locator
+from pipeline.model.model import Model
+from pipeline.model.record import Calibrated
+from pipeline.scoring.calibration import Calibration, calibrate_trays
+from pipeline.scoring.graded import NO_METRICS
+from pipeline.scoring.held_out import score_held_out
+from pipeline.scoring.metrics import Metrics
+from pipeline.scoring.trays import GradedTrays
+from pipeline.utils.errors import some
+
+log = logging.getLogger(__name__)
+
+COMBINATIONS_A_FOLD = 4
+
+
+class Fold:
+    """Some photos, and a method that has not seen them."""
+
+    def __init__(self, photos: Examples, method: Method) -> None:
+        self.photos, self.method, seen = photos, method, method.context.vocabulary.seen
+        self.scores = Scorer(method, seen).matrix(photos.source)
+        lists = ({each.label for each in own} for own in photos.portions)
+        self.shown = np.array([[label in own for label in seen] for own in lists])
+
+
+def finish_trays(
+    model: Model, training: Examples, val: Examples | None, fit: Callable[[Examples], Method]
+) -> tuple[Metrics, dict[str, Tensor]]:
+    """Calibrate a model. Returns its figures on held-out photos, and what else its run keeps."""
+    words, items = model.vocabulary, trained_items(training.source.entries[0])
+    if unseen := sorted(map(str, set(words.labels) - set(words.seen))):
+        log.warning("No training photo shows these dishes, so they are never found: %s", some(unseen))
+    # Validation trays often repeat training's combinations, and alone would set too strict a threshold for new ones.
+    several = any(len({each.label for each in own}) > 1 for own in training.portions)
+    count = model.contexts[0].config.section(LocateSettings).folds
+    saved = cross_validate(fit, training, count) if several or not val else {}
+    folds = [*saved_folds(model, training, saved), *([Fold(val, model.method)] if val else [])]
+    model.calibrated = Calibrated(plain=calibration(folds), cross_validated=not val)
+    if val:
+        return Locator(model, items).grade(val).metrics(), {}
+    if not folds:
+        log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
+        return dict(NO_METRICS), {}
+    return grade_trays(model, folds, items, {}).metrics(), {f"held_out.{name}": value for name, value in saved.items()}
+
+
+def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds: int) -> dict[str, Tensor]:
+    """For each fold, its photos' rows and the weights that were fitted without them. They are small enough to keep.
+
+    If there are enough combinations of dishes, each stays in one fold: tomorrow's trays will be new ones.
+    """
+    lists = [sorted({str(each.label) for each in own}) for own in training.portions]
+    corrections = np.isin(training.source.rows, training.source.entries[0].manifest.corrections)
+    dealt = deal_trays(lists, training.groups, corrections, folds)
+
+    def fold(rest: np.ndarray, asked: np.ndarray) -> dict[str, Tensor]:
+        return fit(training.subset(rest)).state_dict() | {"rows": torch.from_numpy(training.source.rows[asked])}
+
+    states = score_held_out(fold, _rarest(lists), training.groups, folds, dealt=dealt)
+    return {f"{number}.{key}": value for number, state in enumerate(states) for key, value in state.items()}
+
+
+def deal_trays(lists: Sequence[list[str]], groups: Sequence[str], corrections: np.ndarray, folds: int) -> np.ndarray:
+    """A fold for each tray. Corrections are dealt last, and in their order, so that a new one moves no other tray.
+
+    With few trays, a new deal alone moves F1 by ten points, which would hide what the night's corrections did.
+    """
+    combinations = ["|".join(own) if len(own) > 1 else "" for own in lists]
+    links = combinations if len(set(combinations)) > COMBINATIONS_A_FOLD * folds else [""] * len(lists)
+    filed = np.flatnonzero(~corrections).tolist()
+    first = deal_folds(
+        _rarest([lists[row] for row in filed]).tolist(),
+        units([groups[row] for row in filed], [links[row] for row in filed]),
+        folds,
+    )
+    together = units(groups, links)
+    fold_of = {together[row]: fold for row, fold in zip(filed, first)}
+    return np.array([fold_of.setdefault(unit, len(fold_of) % folds) for unit in together])
+
+
+def _rarest(lists: Sequence[list[str]]) -> np.ndarray:
+    """A number for each tray's rarest dish, which stands in for its class."""
+    counts = Counter(dish for own in lists for dish in own)
+    return np.unique([min(own, key=counts.__getitem__, default="") for own in lists], return_inverse=True)[1]
+
+
+def saved_folds(model: Model, training: Examples, saved: Mapping[str, Tensor]) -> Iterator[Fold]:
+    device = model.contexts[0].hardware.device
+    for number in sorted({key.partition(".")[0] for key in saved}):
+        state = {
+            key.partition(".")[2]: value.to(device) for key, value in saved.items() if key.startswith(f"{number}.")
+        }
+        source, method = training.source, model.method.build(model.contexts).to(device)
+        photos = Examples(ShardSource(source.cache, source.entries, state.pop("rows").tolist(), source.hardware))
+        method.load_state_dict(state)
+        yield Fold(photos, method)
+
+
+def calibration(folds: Sequence[Fold]) -> Calibration:
+    if not folds:
+        return Calibration(threshold=2)
+    return calibrate_trays(
+        np.concatenate([each.scores for each in folds]), np.concatenate([each.shown for each in folds])
+    )
+
+
+def grade_trays(model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], pins: Mapping[str, Pin]) -> GradedTrays:
+    """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
+    parts = []
+    for fold in folds:
+        own = Calibrated(plain=calibration([other for other in folds if other is not fold] or folds))
+        fitted = replace(model, method=fold.method, calibrated=own)
+        parts.append(Locator(fitted, *without(fold.photos.digests, items, pins)).grade(fold.photos))
+    return GradedTrays.join(parts)

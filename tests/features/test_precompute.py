@@ -1,0 +1,326 @@
+"""What is computed, and what is not computed again."""
+
+import json
+import os
+import re
+import shutil
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from pipeline.api import Recognizer
+from pipeline.data import fingerprints
+from pipeline.features import graph, text
+from pipeline.features.cache import Cache
+from pipeline.features.catalog import find_dataset
+from pipeline.features.rows import Rows
+from pipeline.utils import files
+from pipeline.utils.errors import PipelineError
+from tests import tiny
+from tests.conftest import REPOSITORY, Project
+
+ALL = {"masks", "depth", "tokens-original", "tokens-foreground", "tokens-depth", "hidden-2"}
+
+
+def arrays(project, stage="tokens-original", name="tokens"):
+    cache = Cache(project.cache)
+    entry = find_dataset(cache, {})[0][0]
+    return dict(zip(entry.manifest.images, entry.rows(cache, stage).read(name)))
+
+
+def work(result):
+    return {stage: count for stage, count in result.computed.items() if count}
+
+
+@pytest.fixture
+def warm(fresh, project):
+    """A project of the test's own, whose photos are in its cache already."""
+    shutil.copytree(project.cache, fresh.cache)
+    return fresh
+
+
+def test_a_second_run_computes_nothing_and_reads_no_photo_or_token(warm, monkeypatch):
+    assert work(warm.precompute()) == {}
+    for owner, name in ((fingerprints, "read_file"), (graph, "read_file"), (Rows, "read")):
+        monkeypatch.setattr(owner, name, lambda *_: pytest.fail("read a file"))
+    result = warm.precompute()
+    assert (result.images, result.computed) == (88, dict.fromkeys(ALL, 0))
+
+
+def test_one_new_or_changed_photo_is_one_photo_of_work(warm):
+    warm.precompute()
+    tiny.draw(warm.folder / "new.png", seed=50)
+    warm.table.write_text(warm.table.read_text() + "new.png,red,disc,train\n")
+    assert work(warm.precompute()) == dict.fromkeys(ALL, 1)
+    before = warm.photo().stat()
+    tiny.draw(warm.photo(), seed=51)
+    os.utime(warm.photo(), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert work(warm.precompute()) == dict.fromkeys(ALL, 1)
+
+
+def test_renaming_relabelling_and_resplitting_compute_nothing(warm):
+    (warm.folder / "images").rename(warm.folder / "moved")
+    text = warm.table.read_text().replace("images/", "moved/").replace(",red,", ",crimson,").replace(",val", ",train")
+    warm.table.write_text(text)
+    assert work(warm.precompute()) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "stages"),
+    [
+        ({"masks.threshold": 0.5}, {"masks", "tokens-foreground"}),
+        ({"masks.foreground": ["soup"]}, {"masks", "tokens-foreground"}),
+        ({"depth.resolution": 42}, {"depth", "tokens-depth"}),
+        ({"tokens.tail": [1, 2]}, {"hidden-1"}),
+        ({"compute.batch_size": 3, "fusion.alpha": 0.1, "seed": 4}, set()),
+    ],
+)
+def test_a_setting_recomputes_exactly_what_depends_on_it(warm, settings, stages):
+    assert work(warm.precompute(settings)) == dict.fromkeys(stages, 88)
+
+
+def test_weights_count_by_content_and_a_new_backbone_reuses_the_maps(warm, models):
+    copy = shutil.copytree(models / "clip", warm.folder / "copy")
+    assert work(warm.precompute({"backbone": copy})) == {}
+    tensors = load_file(copy / "open_clip_model.safetensors")
+    save_file(tensors | {"visual.proj": 2 * tensors["visual.proj"]}, copy / "open_clip_model.safetensors")
+    assert set(work(warm.precompute({"backbone": copy}))) == ALL - {"masks", "depth"}
+
+
+def test_small_tokens_come_from_cached_full_ones_and_equal_those_made_directly(plain, monkeypatch):
+    small = {"tokens.grid": 2, "tokens.dtype": "int8"}
+    plain.precompute(small)
+    direct = arrays(plain)
+    shutil.rmtree(plain.cache)
+    plain.precompute()
+    full = np.stack(list(arrays(plain).values())).astype(np.float32)
+    monkeypatch.setattr(graph.Photo, "open", lambda _: pytest.fail("opened a photo"))
+    plain.precompute(small)
+    np.testing.assert_equal(arrays(plain), direct)
+    restored = np.stack(list(direct.values())) * np.stack(list(arrays(plain, name="scale").values()))[..., None]
+    pooled = full[:, 1:].reshape(88, 2, 2, 2, 2, 32).mean((2, 4)).reshape(88, 4, 32)
+    np.testing.assert_allclose(restored, np.concatenate([full[:, :1], pooled], 1), atol=abs(full).max() / 250)
+
+
+def test_each_photo_is_decoded_once_for_all_stages(fresh, monkeypatch):
+    opened, original = [], graph.Photo.open
+    monkeypatch.setattr(graph.Photo, "open", lambda photo: opened.append(photo.source.path) or original(photo))
+    fresh.table.write_text("\n".join(fresh.table.read_text().splitlines()[:7]))
+    assert work(fresh.precompute()) == dict.fromkeys(ALL, 6)
+    assert len(opened) == len(set(opened)) == 6
+
+
+def test_the_words_that_choose_masks_are_encoded_once_a_machine_or_each_time_if_they_cannot_be_kept(
+    plain, monkeypatch, tmp_path
+):
+    loads, load = [], text.load_text_tower
+    monkeypatch.setattr(text, "load_text_tower", lambda *given: loads.append(1) or load(*given))
+
+    def masks(user_cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(user_cache))
+        shutil.rmtree(plain.cache, ignore_errors=True)
+        plain.precompute({"views": ["original", "foreground"]})
+        return arrays(plain, "masks", "mask")
+
+    first = masks(tmp_path / "user")
+    np.testing.assert_equal(masks(tmp_path / "user"), first)
+    assert len(loads) == 1
+    files._for_this_process.cache_clear()  # Another test may have left the words in this process's own folder.
+    np.testing.assert_equal(masks(plain.table), first)
+    assert len(loads) > 1
+
+
+def test_the_views_and_maps_of_real_loaders_are_not_blank(project):
+    depth = np.stack(list(arrays(project, "depth", "depth").values()))
+    assert (depth.min((1, 2)) == 0).all() and (depth.max((1, 2)) == 255).all()
+    tokens = [next(iter(arrays(project, f"tokens-{view}").values())) for view in ("original", "depth")]
+    assert tokens[0].shape == (17, 32)
+    assert abs(tokens[0] - tokens[1]).max() > 0.1
+
+
+def test_unreadable_photos_are_listed_and_shift_no_row(plain, project):
+    names = ["red/disc/1.png", "green/bar/0.png", "green/disc/2.png", "red/ring/3.png"]
+    cut, twin, empty, gone = map(plain.photo, names)
+    cut.write_bytes(cut.read_bytes()[:2000])
+    twin.write_bytes(cut.read_bytes())
+    empty.write_bytes(b"")
+    gone.unlink()
+    for _ in range(2):
+        result = plain.precompute()
+        reasons = {entry["image"]: entry["reason"] for entry in result.skipped}
+        assert (result.images, len(reasons)) == (84, 4)
+        assert "truncated" in reasons[str(cut)] and "truncated" in reasons[str(twin)]
+        assert (reasons[str(empty)], reasons[str(gone)]) == ("empty file", "no such file")
+    expected = arrays(project)
+    for image, tokens in arrays(plain).items():
+        np.testing.assert_allclose(tokens, expected[image.replace(str(plain.folder), str(project.folder))], atol=0.05)
+
+
+def save_maps(project, folder, draw):
+    for photo in (project.folder / "images").rglob("*.png"):
+        path = project.folder / folder / photo.relative_to(project.folder / "images")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(draw()).save(path)
+    return project.folder / folder
+
+
+def test_imported_maps_are_stored_and_keyed_by_their_content(plain):
+    left = np.repeat((np.arange(48) < 24)[None].astype(np.uint8), 40, axis=0)
+    ramp = np.repeat((1000 * np.arange(48, dtype=np.uint16))[None], 40, axis=0)
+    masks, depth = save_maps(plain, "masks", lambda: left), save_maps(plain, "depth", lambda: ramp)
+    settings = {"views": ["original", "foreground", "depth"], "masks.folder": masks, "depth.folder": depth}
+    settings |= {"masks.model": "/absent", "depth.model": "/absent", "depth.near": "low"}
+    assert plain.precompute(settings).kept_whole == 0
+    mask = np.unpackbits(arrays(plain, "masks", "mask")[str(plain.photo())], axis=-1)
+    assert mask[:, :112].all() and not mask[:, 112:].any()
+    assert arrays(plain, "depth", "depth")[str(plain.photo())][0, [0, 112, -1]] == pytest.approx([255, 127, 0], abs=1)
+
+    Image.fromarray(0 * left).save(masks / "red/disc/0.png")
+    Image.fromarray(0 * ramp).save(depth / "red/disc/1.png")
+    result = plain.precompute(settings)
+    assert (work(result), result.kept_whole) == ({"masks": 1, "tokens-foreground": 1}, 1)
+    assert "the same depth everywhere" in result.skipped[0]["reason"]
+    (masks / "red/disc/2.png").unlink()
+    with pytest.raises(PipelineError, match=r"no masks for 1 photos: .*red/disc/2.png"):
+        plain.precompute(settings)
+
+
+@pytest.mark.parametrize(
+    ("setting", "way_on"),
+    [
+        ("backbone", "--backbone siglip-b16"),
+        ("masks.model", "--masks DIR"),
+        ("masks.scorer", "--views original"),
+        ("depth.model", "--depth-maps"),
+    ],
+)
+def test_absent_weights_stop_the_run_before_any_work(fresh, setting, way_on):
+    with pytest.raises(PipelineError, match=f"(?s)/no/such/model.*{way_on}"):
+        fresh.precompute({setting: "/no/such/model"})
+    assert Cache(fresh.cache).shard_sets() == []
+
+
+def test_a_job_too_large_for_the_disk_is_refused_with_settings_that_fit(plain, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(30_000))
+    with pytest.raises(PipelineError, match="needs 103kB more") as refusal:
+        plain.precompute()
+    assert re.findall(r"tokens.grid=(\d) --set tokens.dtype=(\w+)", str(refusal.value)) == [
+        ("2", "int8"),
+        ("1", "int8"),
+    ]
+    assert plain.precompute({"tokens.grid": 2, "tokens.dtype": "int8"}).images == 88
+
+
+def test_many_small_additions_leave_few_shards(plain):
+    lines = plain.table.read_text().splitlines()
+    for count in range(2, 20):
+        plain.table.write_text("\n".join(lines[:count]))
+        plain.precompute()
+    (shelf,) = Cache(plain.cache).shard_sets()
+    assert (len(shelf.places), len(shelf.paths())) == (18, 4)
+
+
+def test_tokens_that_overflow_are_not_stored(plain, models):
+    copy = shutil.copytree(models / "clip", plain.folder / "copy")
+    tensors = load_file(copy / "open_clip_model.safetensors")
+    save_file(
+        tensors | {"visual.proj": torch.full_like(tensors["visual.proj"], torch.nan)},
+        copy / "open_clip_model.safetensors",
+    )
+    with pytest.raises(PipelineError, match="NaN or infinite"):
+        plain.precompute({"backbone": copy})
+    assert Cache(plain.cache).shard_sets()[0].paths() == []
+
+
+def test_the_readme_reads_a_shard_with_h5py_alone(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", (REPOSITORY / "cache/README.md").read_text(), re.DOTALL)[1], scope)
+    np.testing.assert_array_equal(scope["tokens"], arrays(project)[scope["photo"]])
+
+
+@pytest.mark.parametrize("backbone", ["siglip", "vit"])
+def test_every_family_of_backbone_fills_the_cache(plain, models, backbone):
+    project = Project(plain.folder, plain.settings | {"backbone": str(models / backbone)})
+    assert work(project.precompute()) == {"tokens-original": 88}
+    assert arrays(project)[str(project.photo())].shape == (17, 32)
+
+
+@pytest.mark.parametrize(
+    ("setting", "model"), [("depth.model", "depth"), ("masks.model", "sam.pth"), ("masks.scorer", "siglip")]
+)
+def test_a_map_made_from_nan_is_not_stored(fresh, models, setting, model):
+    if model == "sam.pth":
+        tensors = torch.load(models / model)
+        tensors["mask_decoder.iou_prediction_head.layers.2.bias"].fill_(torch.nan)
+        torch.save(tensors, model)
+    else:
+        tensors = load_file(shutil.copytree(models / model, fresh.folder / model) / "model.safetensors")
+        tensors["head.conv3.bias" if model == "depth" else "text_model.head.bias"].fill_(torch.inf)
+        save_file(tensors, f"{model}/model.safetensors", {"format": "pt"})
+    fresh.table.write_text("\n".join(fresh.table.read_text().splitlines()[:3]))
+    with pytest.raises(PipelineError, match=f"{setting.split('.')[0]} came out as NaN or infinite"):
+        fresh.precompute({setting: model})
+    assert not list(fresh.cache.rglob("*.h5"))
+
+
+def test_several_backbones_share_their_shards_with_each_ones_single_use(plain, models, cli):
+    clip, siglip = models / "clip", models / "siglip"
+    plain.precompute()
+    assert work(plain.precompute({"backbone": f"{clip}+{siglip}"})) == {"tokens-original": 88}
+    assert f"{clip}+{siglip}" in cli("train", "--stage", "zero-shot")
+    assert work(plain.precompute({"backbone": siglip})) == {}
+    assert len(Cache(plain.cache).shard_sets()) == 2
+
+
+def test_rows_of_two_precisions_never_share_a_shard_set(plain, monkeypatch):
+    def on_a_cpu_with(bfloat16):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+        return work(plain.precompute({"compute.device": "cpu"})).get("tokens-original")
+
+    assert (on_a_cpu_with(False), on_a_cpu_with(True)) == (88, None)
+    tiny.draw(plain.photo(), seed=50)
+    assert on_a_cpu_with(True) == 88
+    recipes = [json.loads(path.read_text()) for path in plain.cache.glob("shards/*/recipe.json")]
+    assert {recipe["needs"][0]["precision"] for recipe in recipes} == {"float32", "bfloat16"}
+
+
+def test_int8_rows_are_the_same_with_and_without_bfloat16_instructions(plain, monkeypatch, tmp_path):
+    def on_a_cpu_with(bfloat16):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"graphs-{bfloat16}"))
+        shutil.rmtree(plain.cache, ignore_errors=True)
+        plain.precompute({"precision": "int8", "compute.device": "cpu"})
+        return arrays(plain, name="pooled")
+
+    np.testing.assert_equal(on_a_cpu_with(True), on_a_cpu_with(False))
+
+
+def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm):
+    exact = {
+        name: arrays(warm, *name) for name in [("tokens-original", "pooled"), ("depth", "depth"), ("masks", "mask")]
+    }
+    assert work(warm.precompute({"precision": "int8"})) == dict.fromkeys(ALL, 88)
+    (pooled, found), *maps = (
+        [np.stack(list(rows.values())) for rows in (exact[name], arrays(warm, *name))] for name in exact
+    )
+    assert 0.98 < torch.cosine_similarity(torch.tensor(pooled).float(), torch.tensor(found).float()).min() < 1
+    assert abs(maps[0][0].astype(int) - maps[0][1]).mean() < 5
+    assert (np.unpackbits(maps[1][0]) == np.unpackbits(maps[1][1])).mean() > 0.9
+    np.testing.assert_array_equal(
+        Recognizer.load(warm.train("zero-shot")).embed(warm.photo())[0], arrays(warm, name="pooled")[str(warm.photo())]
+    )
+
+
+@pytest.mark.parametrize("key", ["image_mean", "image_std"])
+def test_another_mean_or_deviation_is_another_feature(plain, models, key):
+    own = {"backbone": shutil.copytree(models / "vit", Path("vit").absolute())}
+    plain.precompute(own)
+    path = Path("vit/preprocessor_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: [0.5, 0.5, 0.4]}))
+    assert plain.precompute(own).computed == {"tokens-original": 88}

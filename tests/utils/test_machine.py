@@ -1,0 +1,95 @@
+"""Machines as users have them: containers with a quota, and GPUs that do not work."""
+
+import logging
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from pipeline.utils import hardware, process
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
+from pipeline.utils.journal import Journal
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_containers_quota_counts(monkeypatch, tmp_path, files, expected):
+    Path("cpu").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    monkeypatch.setattr(process, "CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert process.cores() == expected
+
+
+def test_a_gpu_that_torch_was_not_built_for_is_not_chosen(monkeypatch, caplog):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", fail)
+    monkeypatch.setattr(hardware, "why_gpu_fails", hardware.why_gpu_fails.__wrapped__)
+    monkeypatch.setattr(hardware, "log", logging.getLogger("test"))
+    (found := Hardware.find()).announce("auto")
+    assert found.device.type == "cpu" and "no kernel image" in caplog.text
+    with pytest.raises(PipelineError, match="cannot run on it"):
+        Hardware.find("cuda")
+
+
+def test_int8_beside_a_gpu_says_where_it_runs(monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "log", logging.getLogger("test"))
+    Hardware(torch.device("cuda"), True).announce("auto", "int8")
+    assert "GPU stands idle" in caplog.text
+
+
+def test_training_out_of_gpu_memory_ends_with_advice(project, cli, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("pipeline.methods.step.Stepper._step", fail)
+    assert "batch_size" in cli("train", "--stage", "hdaoe", "--cache", project.cache, status=1)
+
+
+def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off():
+    script = "import os, sys, pipeline.workflows.export, pipeline.encoders.int8, pipeline.serving.app\n"
+    script += "assert 'onnxruntime' not in sys.modules; os.environ.pop('ORT_DISABLE_TELEMETRY', 0)\n"
+    script += "try: pipeline.encoders.runtime.start_session(b'', 1)\n"
+    script += "except Exception: print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
+
+
+def test_a_reader_waits_for_a_journals_first_line_to_be_rewritten(monkeypatch):
+    (journal := Journal(Path("journal"))).append([1])
+    seen, readers = [], []
+
+    def read_meanwhile(_):
+        readers.append(threading.Thread(target=lambda: seen.append(Journal(Path("journal")).read())))
+        readers[-1].start()
+        readers[-1].join(0.2)
+
+    monkeypatch.setattr("os.fsync", read_meanwhile)
+    journal.append([2])
+    for reader in readers:
+        reader.join()
+    assert seen == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_journal_that_is_cut_off_between_its_writes_is_as_it_was(monkeypatch, writes):
+    (journal := Journal(path := Path("journal"))).append([1])
+    on_disk = []
+    monkeypatch.setattr("os.fsync", lambda _: on_disk.append(path.read_bytes()))
+    journal.append([2])
+    path.write_bytes(on_disk[writes])
+    assert Journal(path).read() == [1, 2][: writes + 1]

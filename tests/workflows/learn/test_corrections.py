@@ -1,0 +1,105 @@
+"""What `learn` makes of corrections."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pipeline.api import Recognizer
+from pipeline.serving.corrections import Corrections
+from tests import tiny
+from tests.model.test_menu import answers, others
+from tests.workflows.learn.conftest import FOUR, served, tap
+
+SOUP = tiny.MENU["soup"]
+
+
+def shrunk(photo, side):
+    """As the page sends it."""
+    (picture := Image.open(photo)).thumbnail((side, side))
+    picture.save(path := Path(f"{side}.jpeg"), quality=92)
+    return path
+
+
+def large(path, look):
+    Image.open(tiny.draw(path, *look, seed=90)).resize((480, 400)).save(path)
+    return path
+
+
+def test_a_mistyped_name_is_held_back_until_it_is_meant(learn, cli):
+    learn("corrections")
+    first, second, third = others(3)
+    tap("suop", first), tap("Lemon tart", third)
+    said = learn("corrections", as_json=False)
+    assert "New dishes: Lemon tart." in said and "'suop' has one correction, and is spelled nearly like 'soup'" in said
+    assert served() == FOUR | {"Lemon tart": 1}
+    tap("suop", second)
+    assert "New dishes: suop." in learn("corrections", as_json=False) and served()["suop"] == 2
+
+
+def test_the_latest_word_wins_over_copies(learn):
+    photo = large(Path("photos/soup/large.png"), SOUP)
+    tap("Pho Bò", shrunk(photo, 200))
+    learn("corrections")
+    assert served() == FOUR | {"Pho Bò": 9} and answers(Recognizer.load("model"), photo) == ["Pho Bò"]
+    last = tap("红烧肉", shrunk(photo, 300))
+    learn("corrections")
+    assert served() == FOUR | {"红烧肉": 9} and answers(Recognizer.load("model"), photo) == ["红烧肉"]
+    Corrections(Path("corrections"), 10**9).take_back(last)
+    learn("corrections")
+    assert served() == FOUR | {"Pho Bò": 9}
+
+
+@pytest.mark.parametrize("last", ["menu", "correction"])
+def test_the_latest_word_wins_between_the_menu_and_a_correction(learn, cli, last):
+    learn("corrections")
+    photo = large(Path("large.png"), SOUP)
+    words = [lambda: cli("menu", "off-menu", photo), lambda: tap("soup", shrunk(photo, 200))]
+    for say in words if last == "correction" else reversed(words):
+        say()
+    learn("corrections", "--force")
+    assert [found.off_menu for found in Recognizer.load("model").predict([photo, "200.jpeg"])] == [last == "menu"] * 2
+    assert served()["soup"] == 8 + (last == "correction")
+
+
+def test_a_correction_follows_its_dish_and_not_its_name(learn, cli):
+    first, second, third = others(3, SOUP)
+    tap("soup", first)
+    learn("corrections")
+    cli("menu", "rename", "soup", "Borscht")
+    cli("menu", "add", "soup", *others(2, start=5))
+    tap("soup", second)  # The cashier still sees the earlier menu.
+    learn("corrections")
+    assert (served()["Borscht"], served()["soup"]) == (10, 2)
+    tap("soup", *others(1, start=8)), tap("Borscht", third)
+    learn("corrections")
+    assert (served()["Borscht"], served()["soup"]) == (11, 3)
+
+
+def test_a_correction_follows_a_folder_that_is_renamed(learn):
+    tap("soup", *others(1, SOUP))
+    learn("corrections")
+    shutil.move("photos/soup", "photos/Borscht")
+    for seed in range(4):
+        tiny.draw(Path(f"photos/soup/{seed}.png"), "green", "ring", seed)
+    for _ in range(2):
+        learn("corrections")
+        assert (served()["Borscht"], served()["soup"]) == (9, 4)
+        tiny.draw(Path("photos/Pho Bò/new.png"), seed=30)
+
+
+def test_wrong_taps_on_not_ours_are_refused(learn):
+    learn("corrections")
+    for photo in tiny.save_menu(Path("new"), photos=2, start=50).glob("*/*"):
+        tap("off-menu", photo)
+    assert 'Check what was marked "Not ours"' in learn("corrections", status=1, as_json=False)
+
+
+def test_a_few_validation_photos_do_not_blind_the_gate(learn):
+    shutil.move("photos", "sets/train")
+    tiny.draw(Path("sets/val/红烧肉/0.png"), *tiny.MENU["红烧肉"], 40)
+    learn(photos="sets")
+    for old, new in (("soup", "x"), ("Pho Bò", "soup"), ("x", "Pho Bò")):
+        Path("sets/train", old).rename(Path("sets/train", new))
+    assert "clearly worse" in learn(photos="sets", status=1, as_json=False)

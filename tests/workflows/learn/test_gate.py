@@ -1,0 +1,125 @@
+"""The gate, on tables of numbers near each of its thresholds."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pipeline.scoring.paired import difference, f1_share
+from pipeline.workflows.learn.corrections import nearly_alike
+from pipeline.workflows.learn.gate import Answer, Photos, Standing, judge
+
+
+def model(photos=1000, wrong=(), unfamiliar=(), dishes=10, **fields):
+    """Photo n shows dish n % `dishes`."""
+    answers = {
+        str(n): Answer(frozenset([f"d{n % dishes}"]), frozenset([f"d{(n + (n in wrong)) % dishes}"]), n in unfamiliar)
+        for n in range(photos)
+    }
+    return Standing({f"d{n}": Photos(photos // dishes) for n in range(dishes)}, answers, **fields)
+
+
+def having(standing, **dishes):
+    """None takes a dish away, with its photos."""
+    kept = {name: photos for name, photos in (standing.dishes | dishes).items() if photos}
+    return replace(standing, dishes=kept, answers={k: a for k, a in standing.answers.items() if a.shown <= kept.keys()})
+
+
+def reasons(live, new):
+    return " ".join(judge(live, new).reasons)
+
+
+@pytest.mark.parametrize(("lost", "refused"), [(0, False), (19, False), (21, True)])
+def test_the_margin_is_two_points(lost, refused):
+    verdict = judge(model(), model(wrong=range(lost)))
+    assert (verdict.before, verdict.after, verdict.photos) == (100, pytest.approx(100 - lost / 10), 1000)
+    assert bool(verdict.reasons) == refused and (verdict.interval[1] < 0) == bool(lost)
+
+
+@pytest.mark.parametrize(("gained", "refused"), [(30, True), (140, False)])
+def test_the_same_loss_passes_if_its_interval_reaches_a_gain(gained, refused):
+    live, new = model(wrong=range(gained)), model(wrong=range(500, 500 + gained + 25))
+    verdict = judge(live, new)
+    assert verdict.after - verdict.before == pytest.approx(-2.5)
+    assert ("clearly worse" in reasons(live, new)) == refused
+
+
+def test_the_interval_is_the_paired_one_at_95_percent():
+    before, after = np.random.default_rng(0).random((2, 2000)) < [[0.8], [0.75]]
+    after[:1200] = before[:1200]
+    found = difference(*([(right, 1) for right in side] for side in (before, after)))
+    expected = stats.ttest_rel(100 * after, 100 * before).confidence_interval(0.95)
+    assert (found.low, found.high) == pytest.approx(expected, abs=0.15)
+
+
+def test_f1_counts_dishes_and_not_trays():
+    shares = [f1_share({"a", "b"}, {"a"}), f1_share(set(), {"c"}), f1_share({"a"}, {"a"})]
+    precision, recall = 2 / 3, 2 / 3
+    assert difference(shares, shares).after == pytest.approx(200 * precision * recall / (precision + recall))
+
+
+def test_new_labels_of_the_earlier_photos_do_not_count():
+    swapped = {key: answer._replace(shown=answer.answered) for key, answer in model(wrong=range(100)).answers.items()}
+    assert judge(model(), replace(model(), answers=swapped)).after == 90
+
+
+@pytest.mark.parametrize(("lost", "refused"), [(5, False), (6, True)])
+def test_one_dish_that_is_forgotten_is_not_hidden_by_a_long_menu(lost, refused):
+    new = model(dishes=100, wrong=range(0, 100 * lost, 100))
+    assert ("misses most of the photos of d0" in reasons(model(dishes=100), new)) == refused
+
+
+@pytest.mark.parametrize(("more", "refused"), [(49, False), (51, True)])
+def test_five_points_more_of_our_photos_may_be_doubted(more, refused):
+    assert ("Not ours" in reasons(model(unfamiliar=range(100)), model(unfamiliar=range(100 + more)))) == refused
+
+
+def test_a_dish_may_vanish_only_if_it_was_removed_or_rested_on_a_few_corrections():
+    live, new = model(), having(model(), d0=None)
+    assert "photos of 1 dishes are gone: d0." in reasons(live, new)
+    assert "are gone" in reasons(live, having(model(), d0=Photos(0)))
+    assert not reasons(live, replace(new, removed=frozenset(["d0"])))
+    assert not reasons(having(live, d0=Photos(0, 4)), new) and reasons(having(live, d0=Photos(0, 5)), new)
+
+
+@pytest.mark.parametrize(
+    ("had", "has", "refused"),
+    [((20,), (10,), False), ((20,), (9,), True), ((6,), (2,), False), ((3,), (1,), True), ((20,), (0, 20), False)],
+)
+def test_a_dish_may_lose_half_of_its_photos(had, has, refused):
+    said = reasons(having(model(), d0=Photos(*had)), having(model(), d0=Photos(*has)))
+    assert ("lost more than half" in said) == refused
+
+
+@pytest.mark.parametrize(
+    ("had", "has", "refused"), [(29, (9, 0), False), (30, (9, 0), True), (80, (9, 40), False), (80, (89, 0), False)]
+)
+def test_corrections_may_be_moved_but_not_lost_in_bulk(had, has, refused):
+    assert bool(reasons(having(model(), d0=Photos(9, had)), having(model(), d0=Photos(*has)))) == refused
+
+
+def test_what_cannot_be_judged_is_refused():
+    def with_answers(count, **fields):
+        return replace(model(), answers=dict(list(model().answers.items())[:count]), **fields)
+
+    assert "cannot be checked" in reasons(model(), with_answers(0))
+    assert "only 499 of the 1000" in reasons(model(), with_answers(499)) and not reasons(model(), with_answers(500))
+    assert "cannot be checked" in reasons(with_answers(0, fit="a"), with_answers(0, fit="b"))
+    assert not reasons(with_answers(0, fit="a"), with_answers(0, fit="a"))
+    assert not reasons(with_answers(0), model()) and not reasons(None, with_answers(0))
+
+
+@pytest.mark.parametrize(
+    ("typed", "name", "alike"),
+    [
+        ("suop", "Soup", True),
+        ("红烧内", "红烧肉", True),
+        ("chiken cury", "chicken curry", True),
+        ("beef stew", "beef soup", False),
+        ("test", "toast", False),
+        ("A", "B", False),
+    ],
+)
+def test_names_that_are_nearly_alike(typed, name, alike):
+    assert nearly_alike(typed, name) == alike

@@ -1,0 +1,87 @@
+"""The real DVC pipelines, with small models."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipeline.config import merge
+from pipeline.settings_file import read_settings
+from tests.conftest import REPOSITORY
+from tests.features.test_survival import running, shards, wait_for
+
+Repo = pytest.importorskip("dvc.repo").Repo
+
+
+def run(*line):
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def stages_run(output):
+    return set(re.findall(r"Running stage '(.*?)'", output))
+
+
+def test_repro_survives_a_kill_and_alpha_reruns_only_training_from_fusion_on(fresh, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(fresh.folder / "data/dvc"))
+    for name in ("dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore", "configs/params.yaml"):
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(REPOSITORY / name, name)
+    params = Path("configs/params.yaml")
+    small = {"dataset": "labels.csv", "compute.shard_size": 2}
+    params.write_text(json.dumps(merge(read_settings([params]), fresh.settings, small)))
+    run("git", "init")
+    for key in ("user.name", "user.email"):
+        run("git", "config", key, "test@example.org")
+    run("git", "add", ".")
+    run("git", "commit", "-m", "Start")
+
+    with running(["dvc", "repro"]) as dvc:
+        wait_for(lambda: len(shards(fresh)) >= 4)
+        finished = {path: path.stat().st_mtime_ns for path in shards(fresh)}
+        dvc.kill()  # The stage outlives dvc, and the rerun meets it.
+        dvc.wait()
+        first = stages_run(run("dvc", "repro"))
+    assert first >= {"masks", "depth", "tokens-original", "tokens-foreground", "tokens-depth", "prompts", "report"}
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+    assert sum(path.stat().st_size for path in Path(".dvc/cache").rglob("*") if path.is_file()) < 10_000
+
+    again = stages_run(run("dvc", "exp", "run", "-S", "configs/params.yaml:fusion.alpha=0.3"))
+    assert again == {"dataset", "fusion", "debias", "evaluate@closed", "evaluate@real", "report"}
+    assert "alpha: 0.3" in Path("results/runs/debias/config.yaml").read_text()
+    trained = set(Path("runs").glob("*/*"))
+    said = run("dvc", "exp", "run", "--temp", "zero-shot", "-S", "configs/params.yaml:prompts.prefix=an image of")
+    assert "tokens-original: 0 computed" in said and len(set(Path("runs").glob("labels/*")) - trained) == 1
+    assert "auc" in run("dvc", "metrics", "show")
+    run("dvc", "plots", "show")
+    assert "seen against unseen" in Path("dvc_plots/index.html").read_text()
+
+
+@pytest.mark.parametrize("paper", ["salientfusion", "hdaoe", "benchmark"])
+def test_a_papers_pipeline_fills_every_row_of_every_table(paper, fresh, cli, monkeypatch):
+    """dvc expands the commands; they run in this process, which saves starting torch for each."""
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(fresh.folder / "data/dvc"))
+    for folder in ("configs", f"stages/{paper}"):
+        shutil.copytree(REPOSITORY / folder, folder)
+    for name, changes in {
+        "configs/params.yaml": merge(fresh.settings, {"dataset": "labels.csv"}),
+        "configs/benchmark.yaml": merge(fresh.settings, {"dataset": "labels.csv", "tokens.tail": []}),
+        "configs/experiments.yaml": {"tokens.grid": 2, "hdaoe.epochs": 1},
+        f"stages/{paper}/tables.yaml": {"seeds": [0]},
+    }.items():
+        Path(name).write_text(json.dumps(merge(read_settings([Path(name)]), changes)))
+    with Repo.init(no_scm=True) as repo:
+        for stage in repo.index.stages:
+            for command in [stage.cmd] if isinstance(stage.cmd, str) else stage.cmd:
+                cli(*shlex.split(command)[1:])
+            assert all(out.exists for out in stage.outs)
+    for table in read_settings([Path(f"stages/{paper}/tables.yaml")])["tables"]:
+        assert all(row["worlds"] for row in json.loads(Path(f"results/{paper}/{table}.json").read_text())["rows"])
