@@ -9,10 +9,10 @@ from pathlib import Path
 import support
 from redraws import Redraws
 
+from pipeline.config import read_settings
 from pipeline.features.cache import Cache
-from pipeline.methods.best.settings import BestSettings
+from pipeline.methods.settings import BestSettings
 from pipeline.scoring.metrics import measure, paired_difference
-from pipeline.settings_file import read_settings
 from pipeline.workflows.evaluator import Evaluator, Protocol
 from pipeline.workflows.train import Trainer, train
 

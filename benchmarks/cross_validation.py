@@ -9,10 +9,10 @@ import numpy as np
 import support
 from menu import KNOWN, Photos, menu_parser
 
+from pipeline.config import read_settings
 from pipeline.model.classifier import answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.settings_file import read_settings
 
 
 def main() -> None:

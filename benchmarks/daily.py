@@ -16,13 +16,13 @@ from menu import KNOWN, Photos, menu_parser
 from PIL import Image
 
 from pipeline import api
+from pipeline.config import read_settings
 from pipeline.data.images import load_image
 from pipeline.methods.prototypes import Constants
 from pipeline.model.classifier import answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.settings_file import read_settings
 
 CORRECTED, SHOWN, KEEP, NIGHTS = 8, 3, 0.95, 3
 TRIED = {"same_photo": (0.6, 0.7, 0.8, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}

@@ -10,12 +10,12 @@ import numpy as np
 import support
 from menu import KNOWN, Photos, menu_parser
 
+from pipeline.config import read_settings
 from pipeline.model.classifier import answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers
-from pipeline.settings_file import read_settings
 
 COLUMNS = "ours off the menu, ours doubted, strangers doubted, strangers off the menu, our sure answers that are right"
 TRIED = [{"menu.keep": keep, "menu.sure": sure} for keep, sure in product((0.98, 0.99), (0.85, 0.9, 0.95))]

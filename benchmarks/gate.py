@@ -17,7 +17,8 @@ from menu import KNOWN, OLD, Photos, menu_parser
 from PIL import Image
 
 from pipeline import api
-from pipeline.data.copies import Copies
+from pipeline.config import read_settings
+from pipeline.data.fingerprints import Copies
 from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
 from pipeline.model.classifier import answerer
@@ -26,7 +27,6 @@ from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers
 from pipeline.serving.corrections import Corrections
-from pipeline.settings_file import read_settings
 
 DAYS, PHOTOS_A_DAY, WRONG_TAPS, TRAYS, TRAYS_A_DAY = 15, 12, 8, 60, 3
 

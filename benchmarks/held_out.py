@@ -10,10 +10,10 @@ import numpy as np
 import support
 import torch
 
+from pipeline.config import read_settings
 from pipeline.features.cache import Cache
 from pipeline.methods.base import Fit, Method
 from pipeline.methods.salientfusion.prompts import PAIR
-from pipeline.settings_file import read_settings
 from pipeline.workflows.train import Trainer
 
 

@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from pipeline import api
+from pipeline.config import read_settings
 from pipeline.data.manifest import NO_DISH
 from pipeline.data.readers.sheet import as_csv
 from pipeline.features.cache import Cache
@@ -28,7 +29,6 @@ from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.settings_file import read_settings
 from pipeline.utils.hardware import Hardware
 
 OLD, NEW, KNOWN, LEAST_QUESTIONS = 24, 8, 20, 5

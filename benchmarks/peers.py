@@ -35,12 +35,10 @@ def clip(rows: list[dict[str, str]]) -> torch.Tensor:
 
 def views(rows: list[dict[str, str]], *assignments: str) -> torch.Tensor:
     """The same mask and depth models at the same sizes, one after another, and then open_clip on each view."""
-    from pipeline.config import build
+    from pipeline.config import build, read_settings
     from pipeline.encoders.backbones import find_backbone
-    from pipeline.features.graph import Batch, File, Photo, Reader, prepare, upstream
-    from pipeline.features.models import Models
+    from pipeline.features.graph import Batch, File, Models, Photo, Reader, prepare, upstream
     from pipeline.features.plan import make_plan
-    from pipeline.settings_file import read_settings
     from pipeline.utils.hardware import Hardware
 
     (model, preprocess), models, parts = open_clip_model(), Models(Hardware.find("cpu")), []

@@ -10,8 +10,7 @@ import torch
 from pipeline.config import build
 from pipeline.encoders.backbones import find_backbone
 from pipeline.features.cache import Cache
-from pipeline.features.graph import Batch, File, Photo, Reader, prepare, upstream
-from pipeline.features.models import Models, default_batch_size
+from pipeline.features.graph import Batch, File, Models, Photo, Reader, default_batch_size, prepare, upstream
 from pipeline.features.plan import make_plan
 from pipeline.features.precompute import precompute
 from pipeline.utils.hardware import Hardware

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 
 from pipeline.methods.best.blend import with_rivals
 from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.rounds import Component, HoldOut
-from pipeline.methods.best.stacking import stack
+from pipeline.methods.best.stacking import Component, HoldOut, stack
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import measure
 from pipeline.workflows.train import Trainer

@@ -11,11 +11,11 @@ from menu import Photos
 from PIL import Image, ImageEnhance
 
 from pipeline import api
+from pipeline.config import read_settings
 from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
 from pipeline.features.pixels import PhotoEncoder
 from pipeline.features.source import FeatureSpec
-from pipeline.settings_file import read_settings
 from pipeline.utils.hardware import Hardware
 from pipeline.workflows.review import near_duplicates
 

@@ -140,7 +140,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
     """A label table of JPEGs that all differ, at Food-101's size by default."""
     from PIL import Image
 
-    from pipeline.data.named.scenes import ATTRIBUTES, OBJECTS, draw
+    from pipeline.data.named.demo import ATTRIBUTES, OBJECTS, draw
 
     generator, drawn = np.random.default_rng(0), []
     pairs = [(attribute, object_) for attribute in ATTRIBUTES for object_ in OBJECTS]

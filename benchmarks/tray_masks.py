@@ -18,8 +18,8 @@ from pipeline.encoders.views import unpack_mask
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.model.run import Run
-from pipeline.scoring.regions import find_portions
-from pipeline.scoring.trays import map50
+from pipeline.scoring.graded import map50
+from pipeline.scoring.prediction import find_portions
 from pipeline.workflows.evaluator import Evaluator
 
 EACH, PASTED, SIDE = 5, 60, 224

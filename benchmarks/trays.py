@@ -18,12 +18,12 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
 from pipeline import api
+from pipeline.config import read_settings
 from pipeline.data.readers.sheet import as_csv
 from pipeline.features.cache import Cache
 from pipeline.features.source import FeatureSpec
-from pipeline.methods.locate.settings import LocateSettings
+from pipeline.methods.settings import LocateSettings
 from pipeline.model.run import Run
-from pipeline.settings_file import read_settings
 from pipeline.workflows.evaluator import Evaluator
 
 TRIED = {

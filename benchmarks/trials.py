@@ -7,9 +7,9 @@ from pathlib import Path
 
 import support
 
+from pipeline.config import read_settings
 from pipeline.features.cache import Cache
 from pipeline.scoring.metrics import measure
-from pipeline.settings_file import read_settings
 from pipeline.workflows.evaluator import Evaluator, Protocol
 from pipeline.workflows.train import train
 

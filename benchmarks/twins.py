@@ -13,7 +13,7 @@ from pipeline.features.cache import Cache
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import measure
 from pipeline.workflows.evaluator import Evaluator
-from pipeline.workflows.experiment_results import MeasuredTable
+from pipeline.workflows.experiment import MeasuredTable
 
 
 def both(run: str, cache: Path) -> list[float]:

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from redraws import Redraws
 
+from pipeline.config import read_settings
 from pipeline.encoders.views import unpack_mask
 from pipeline.features.cache import Cache
 from pipeline.features.source import FeatureSpec
-from pipeline.methods.best.rounds import Component
+from pipeline.methods.best.stacking import Component
 from pipeline.model.model import Model
-from pipeline.settings_file import read_settings
 from pipeline.workflows.train import Trainer
 
 

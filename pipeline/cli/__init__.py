@@ -5,23 +5,7 @@ from typing import Any
 
 import click
 
-from pipeline.cli import (
-    cache,
-    check,
-    evaluate,
-    experiment,
-    export,
-    learn,
-    menu,
-    precompute,
-    predict,
-    report,
-    review,
-    score,
-    search,
-    serve,
-    train,
-)
+from pipeline.cli import daily, datasets, predict, research
 from pipeline.cli.common import printable
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.process import take_over_process
@@ -59,21 +43,21 @@ def main() -> None:
 
 
 for command in (
-    learn.learn,
-    learn.rollback,
-    check.check,
-    precompute.precompute,
-    train.train,
-    evaluate.evaluate,
-    score.score,
+    daily.learn,
+    daily.rollback,
+    datasets.check,
+    datasets.precompute,
+    research.train,
+    research.evaluate,
+    research.score,
     predict.predict,
-    menu.menu,
-    review.review,
-    export.export,
-    serve.serve,
-    search.search,
-    report.report,
-    experiment.experiment,
-    cache.cache_commands,
+    predict.menu,
+    datasets.review,
+    daily.export,
+    daily.serve,
+    predict.search,
+    research.report,
+    research.experiment,
+    datasets.cache_commands,
 ):
     main.add_command(command)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from pipeline.methods.registry import STAGES, check_settings
-from pipeline.utils.project import in_project
+from pipeline.utils.process import in_project
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -99,8 +99,7 @@ FLAGS = {
 
 def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags: Any) -> dict[str, Any]:
     """Settings from files, then flags, then `--set`."""
-    from pipeline.config import merge
-    from pipeline.settings_file import read_settings
+    from pipeline.config import merge, read_settings
 
     if flags.get("views") is not None:
         flags["views"] = flags["views"].replace(",", " ").split()

@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 
 from pipeline.data.images import LITTER, list_images
 from pipeline.data.manifest import MAX_LABEL, Problem, as_spelt, spelling_key
-from pipeline.data.readers.listing import Listing, Row
+from pipeline.data.readers.labels import Listing, Row
 from pipeline.utils.errors import Damaged, PipelineError, Unwritable, some
 
 FORMAT_VERSION = 1

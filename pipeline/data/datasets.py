@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data.copies import Copies
-from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.fingerprints import Copies, Fingerprints
 from pipeline.data.images import list_images
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.named import benchmark
@@ -16,7 +15,7 @@ from pipeline.data.readers.layout import LABEL_FILES
 from pipeline.data.readers.own import latest_words, read_own
 from pipeline.data.splitting import with_split
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.project import in_project
+from pipeline.utils.process import in_project
 
 NAMED = {
     "demo": "demo",

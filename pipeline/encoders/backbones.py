@@ -7,8 +7,7 @@ from types import ModuleType
 from pipeline.encoders import clip, siglip, timm, vit
 from pipeline.encoders.base import ImageEncoder, TextTower, ways_on
 from pipeline.encoders.description import Backbone
-from pipeline.encoders.torchscript import is_torchscript
-from pipeline.encoders.weights import find_weights, loading, read_tensors
+from pipeline.encoders.weights import find_weights, is_torchscript, loading, read_tensors
 from pipeline.utils.errors import PipelineError, choose
 from pipeline.utils.files import read_json
 from pipeline.utils.hardware import Hardware

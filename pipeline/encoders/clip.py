@@ -1,7 +1,8 @@
-"""CLIP and its kin, through open_clip."""
+"""CLIP and its relatives, through open_clip. A copy that transformers saved is put in open_clip's terms."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,11 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from pipeline.encoders import clip_formats
 from pipeline.encoders.base import ImageEncoder, Packed, TextTower, Token, ways_on
-from pipeline.encoders.description import Backbone, Weights
+from pipeline.encoders.description import Backbone, Frame, Weights
 from pipeline.encoders.download import download
-from pipeline.encoders.frame import Frame
-from pipeline.encoders.torchscript import is_torchscript
-from pipeline.encoders.weights import assign, find_weights, loading, read_tensors, weights_at
+from pipeline.encoders.vit import image_processor
+from pipeline.encoders.weights import assign, find_weights, is_torchscript, loading, read_tensors, weights_at
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import read_json
 
@@ -25,12 +24,28 @@ ROW_TOKENS = 128
 PINNED = {"timm/vit_large_patch14_clip_224.openai/": "open_clip_model.safetensors"}
 """The file of our default. Without a name, open_clip takes whichever of several files the repository holds."""
 
+RENAMES = (
+    (r"^vision_model\.", "visual."),
+    (r"^text_model\.", ""),
+    (r"embeddings\.position_embedding\.weight", "positional_embedding"),
+    (r"embeddings\.patch_embedding", "conv1"),
+    (r"embeddings\.", ""),
+    (r"pre_layrnorm", "ln_pre"),
+    (r"post_layernorm", "ln_post"),
+    (r"final_layer_norm", "ln_final"),
+    (r"encoder\.layers", "transformer.resblocks"),
+    (r"layer_norm(\d)", r"ln_\1"),
+    (r"self_attn", "attn"),
+    (r"fc1", "c_fc"),
+    (r"fc2", "c_proj"),
+)
+
 
 def describe(name: str, weights: Weights) -> Backbone:
     """A folder as open_clip or transformers saves it."""
     folder = Path(weights.path)
     if not (folder / "open_clip_config.json").exists():
-        return _describe(name, weights, *clip_formats.open_clip_config(folder))
+        return _describe(name, weights, *open_clip_config(folder))
     config = read_json(folder / "open_clip_config.json")
     return _describe(name, weights, config["model_cfg"], config.get("preprocess_cfg", {}))
 
@@ -128,7 +143,7 @@ def load_tower(backbone: Backbone, side: str) -> Any:
             tower = build(backbone.width, config, backbone.architecture["quick_gelu"])
         tensors = read_tensors(Path(backbone.weights.path))
         if "visual_projection.weight" in tensors:
-            tensors = clip_formats.open_clip_tensors(tensors)
+            tensors = open_clip_tensors(tensors)
         if side == "vision":
             assign(tower, {key.removeprefix("visual."): t for key, t in tensors.items() if key.startswith("visual.")})
         else:
@@ -213,3 +228,42 @@ class Text(TextTower):
         features = self.model.ln_final(hidden.flatten(0, 1).index_select(0, packed.ends))
         projection = self.model.text_projection
         return projection(features) if isinstance(projection, nn.Linear) else features @ projection
+
+
+def open_clip_config(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's and the preprocessing's settings."""
+    from transformers import CLIPConfig
+
+    config, processor = CLIPConfig.from_pretrained(folder), image_processor(folder)
+    vision, text = config.vision_config, config.text_config
+    if {vision.hidden_act, text.hidden_act} not in ({"gelu"}, {"quick_gelu"}) or text.vocab_size != 49408:
+        raise ValueError("only CLIP's own activations and vocabulary are supported")
+
+    def tower(side: Any) -> dict[str, Any]:
+        # open_clip rounds the product down, so half a unit is added.
+        ratio, norm = (side.intermediate_size + 0.5) / side.hidden_size, {"eps": side.layer_norm_eps}
+        return {"width": side.hidden_size, "layers": side.num_hidden_layers, "mlp_ratio": ratio, "norm_kwargs": norm}
+
+    sizes = {"image_size": vision.image_size, "patch_size": vision.patch_size}
+    model = {
+        "embed_dim": config.projection_dim,
+        "quick_gelu": vision.hidden_act == "quick_gelu",
+        "vision_cfg": tower(vision) | sizes | {"head_width": vision.hidden_size // vision.num_attention_heads},
+        "text_cfg": tower(text) | {"context_length": text.max_position_embeddings, "heads": text.num_attention_heads},
+    }
+    preprocessing = {key: processor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in processor}
+    return model, preprocessing | {"interpolation": Resampling(processor.get("resample", 3)).name}
+
+
+def open_clip_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(tensors)
+    for pattern, replacement in RENAMES:
+        state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
+    for key in [key for key in state if "q_proj" in key]:
+        state[key.replace("q_proj.", "in_proj_")] = torch.cat(
+            [state[key.replace("q_proj", f"{p}_proj")] for p in "qkv"]
+        )
+    return state | {
+        "visual.proj": state["visual_projection.weight"].T,
+        "text_projection": state["text_projection.weight"].T,
+    }

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config import Depth
+from pipeline.encoders.base import Standardize
 from pipeline.encoders.description import Weights
-from pipeline.encoders.standardize import Standardize
 from pipeline.encoders.views import MAP_SIZE
 from pipeline.encoders.weights import find_weights, from_pretrained, loading
 from pipeline.utils.errors import PipelineError

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from pipeline.encoders import hub
 from pipeline.encoders.base import ImageEncoder, Packed, TextTower, Token
 from pipeline.encoders.description import Backbone, Weights
+from pipeline.encoders.vit import BASE, describe_transformer
 from pipeline.encoders.weights import assign, loading, quiet_transformers, read_tensors
 from pipeline.utils.files import read_json
 
 GELU = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
-DEFAULTS = hub.BASE | {
+DEFAULTS = BASE | {
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
     "max_position_embeddings": 64,
@@ -34,7 +34,9 @@ def _config(weights: Weights, side: str) -> Any:
 
 def describe(name: str, weights: Weights) -> Backbone:
     text_width = _config(weights, "text")["hidden_size"]
-    return hub.describe(name, weights, "siglip", _config(weights, "vision"), int(Resampling.BICUBIC), text_width)
+    return describe_transformer(
+        name, weights, "siglip", _config(weights, "vision"), int(Resampling.BICUBIC), text_width
+    )
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, width: int) -> Tensor:

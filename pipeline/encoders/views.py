@@ -1,8 +1,11 @@
-"""The foreground and depth images of SalientFusion's Eq. 5, cut like the original.
+"""The foreground and depth views of SalientFusion's Eq. 5, and smaller forms of a view's tokens.
 
 Masks and depth maps cover the whole photo, squeezed to a square, so every backbone can take its own crop of them.
 """
 
+import math
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,3 +46,30 @@ def _cut(maps: Tensor, boxes: Tensor, size: int) -> Tensor:
 
 def _bits(like: Tensor) -> Tensor:
     return (2 ** torch.arange(7, -1, -1, device=like.device)).to(torch.uint8)
+
+
+def pool_grid(tokens: Tensor, grid: int) -> Tensor:
+    """Tokens [B, 1 + G², D] with the patches averaged down to `grid` × `grid`."""
+    # As one matrix product it exports to ONNX, which adaptive pooling with uneven windows does not.
+    pooling = torch.from_numpy(_pooling(math.isqrt(int(tokens.shape[1]) - 1), grid)).to(tokens.device)
+    with torch.autocast(tokens.device.type, enabled=False):
+        return torch.cat([tokens[:, :1].float(), pooling @ tokens[:, 1:].float()], dim=1)
+
+
+def _pooling(side: int, grid: int) -> np.ndarray:
+    """[grid², side²], with the windows of torch's adaptive average pooling."""
+    rows = np.zeros((grid, side), np.float32)
+    for index, row in enumerate(rows):
+        start, end = index * side // grid, -(-(index + 1) * side // grid)
+        row[start:end] = 1 / (end - start)
+    return np.kron(rows, rows)
+
+
+def quantize(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric int8 [B, T, D], and the fp32 scale [B, T] that multiplies each token back."""
+    scale = tokens.float().abs().amax(-1).clamp(min=1e-12) / 127
+    return (tokens.float() / scale[..., None]).round().to(torch.int8), scale
+
+
+def dequantize(tokens: Tensor, scale: Tensor) -> Tensor:
+    return tokens * scale[..., None]

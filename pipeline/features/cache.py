@@ -1,16 +1,91 @@
 """The cache folder: its format version, its locks and its shard sets."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from pipeline.features.shard import FORMAT_VERSION
-from pipeline.features.shard_set import ShardSet
+from pipeline.features import shard
+from pipeline.features.shard import FORMAT_VERSION, Rows
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import UNFINISHED, locked, read_json, try_lock, write_json
-from pipeline.utils.outputs import is_ours, refuse_to_replace
+from pipeline.utils.seal import is_ours, refuse_to_replace
+
+MERGE_AT = 8
+
+
+class ShardSet:
+    """The shards in a folder, as they were when first looked at.
+
+    Rows that the folder lacks are looked for in an `older` set, which an earlier release made by an equal recipe.
+    """
+
+    def __init__(self, folder: Path, older: "ShardSet | None" = None) -> None:
+        self.folder, self.older = folder, older
+
+    def create(self, recipe: dict[str, Any]) -> None:
+        """Create the folder, with a note of how its rows are made."""
+        if not (self.folder / "recipe.json").exists():
+            write_json(self.folder / "recipe.json", recipe, "recipe")
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return read_json(self.folder / "recipe.json")
+
+    def paths(self) -> list[Path]:
+        return sorted(self.folder.glob(shard.SHARD_NAME))
+
+    @cached_property
+    def contents(self) -> dict[Path, list[str] | None]:
+        """Each shard's keys; None for a damaged one."""
+        return {path: shard.read_keys(path) for path in self.paths()}
+
+    @cached_property
+    def places(self) -> dict[str, tuple[Path, int]]:
+        own = {key: (path, row) for path, keys in self.contents.items() for row, key in enumerate(keys or ())}
+        return self.older.places | own if self.older else own
+
+    @property
+    def damaged(self) -> list[Path]:
+        return [path for path, keys in self.contents.items() if keys is None]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.places
+
+    def rows(self, keys: Sequence[str]) -> Rows:
+        if absent := sum(key not in self.places for key in keys):
+            cause = f"the shard {self.damaged[0].name} is damaged" if self.damaged else "a shard is missing"
+            raise PipelineError(
+                f"{absent} of {len(keys)} photos have no rows in {self.folder}: {cause}. "
+                "Run `pipeline precompute` again; it computes only what is lacking."
+            )
+        return Rows.at([self.places[key] for key in keys])
+
+    def merge_small(self, shard_size: int) -> None:
+        """Join shards under half of `shard_size` once there are several, so that small additions do not pile up."""
+        small = [path for path, keys in self.contents.items() if keys and len(keys) * 2 < shard_size]
+        if len(small) >= MERGE_AT:
+            self.rewrite(small, self.places, shard_size)
+
+    def rewrite(self, paths: Sequence[Path], keep: Collection[str], shard_size: int) -> None:
+        """Replace shards by new ones that hold their rows in `keep`.
+
+        An old shard goes only when its rows are safe in a new one, so an interruption leaves at worst a duplicate.
+        """
+        keys: list[str] = []
+        done: list[Path] = []
+        for index, path in enumerate(paths):
+            keys += [key for key in self.contents[path] or () if key in keep and self.places[key][0] == path]
+            done.append(path)
+            if len(keys) >= shard_size or index == len(paths) - 1:
+                new = shard.write_shard(self.folder, keys, self.rows(keys).read_all()) if keys else None
+                for old in done:
+                    if old != new:
+                        shard.remove(old)
+                keys, done = [], []
 
 
 def size_text(size: float) -> str:

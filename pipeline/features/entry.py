@@ -17,7 +17,7 @@ from pipeline.data.manifest import Label, Manifest, Portion, Problem
 from pipeline.data.splitting import units
 from pipeline.encoders.description import Backbone
 from pipeline.features.cache import Cache
-from pipeline.features.rows import Rows
+from pipeline.features.shard import Rows
 from pipeline.utils.errors import Damaged, PipelineError
 
 FORMAT_VERSION = 3

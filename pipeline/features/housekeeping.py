@@ -10,10 +10,9 @@ from typing import Any
 from tqdm import tqdm
 
 from pipeline.features import shard
-from pipeline.features.cache import Cache
+from pipeline.features.cache import Cache, ShardSet
 from pipeline.features.catalog import headers
 from pipeline.features.entry import Entry
-from pipeline.features.shard_set import ShardSet
 from pipeline.utils.errors import PipelineError
 
 

@@ -15,8 +15,19 @@ from pipeline.data.images import MAX_BYTES, Unreadable, list_images
 from pipeline.data.maps import match_maps
 from pipeline.encoders.backbones import find_again
 from pipeline.features.entry import Entry
-from pipeline.features.graph import Batch, Extractor, File, Photo, Prepared, Reader, check_finite, prepare, upstream
-from pipeline.features.models import Models, default_batch_size
+from pipeline.features.graph import (
+    Batch,
+    Extractor,
+    File,
+    Models,
+    Photo,
+    Prepared,
+    Reader,
+    check_finite,
+    default_batch_size,
+    prepare,
+    upstream,
+)
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
 from pipeline.features.tokens import Encoding, Pixels, Pooled

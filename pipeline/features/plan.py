@@ -2,9 +2,8 @@
 
 from pipeline.config import Config
 from pipeline.encoders.description import Backbone
-from pipeline.features.depth import Depth, ImportedDepth
 from pipeline.features.graph import Extractor, upstream
-from pipeline.features.masks import ImportedMasks, Masks
+from pipeline.features.maps import Depth, ImportedDepth, ImportedMasks, Masks
 from pipeline.features.tokens import DepthView, Encoding, ForegroundView, Hidden, Pixels, SmallTokens, Tokens
 from pipeline.utils.errors import PipelineError
 

@@ -16,13 +16,11 @@ from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
-from pipeline.features.disk import check_space
 from pipeline.features.entry import Entry, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
-from pipeline.features.scan import Scan, scan, scan_files
 from pipeline.features.source import FeatureSpec
-from pipeline.features.tasks import Task, make_tasks
+from pipeline.features.tasks import Scan, Task, check_space, make_tasks, scan, scan_files
 from pipeline.features.worker import Job, Report
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import PipelineError, choose

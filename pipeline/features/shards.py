@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipeline.features.cache import Cache
 from pipeline.features.entry import Entry
-from pipeline.features.rows import Rows
+from pipeline.features.shard import Rows
 from pipeline.features.source import Features, FeatureSource, FeatureSpec, decode
 from pipeline.utils.hardware import Hardware
 from pipeline.utils.process import cores

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipeline.encoders.compact import dequantize
+from pipeline.encoders.views import dequantize
 from pipeline.utils.hardware import Hardware
 
 

@@ -1,11 +1,67 @@
-"""Which photos still lack which rows."""
+"""Plan a `precompute` with no model: which photos can be read, which rows they lack, and whether the disk has room."""
 
+import logging
+import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from pipeline.features.cache import Cache
-from pipeline.features.graph import Extractor, Photo, upstream
-from pipeline.features.rows import Rows
+from pipeline.config import Config
+from pipeline.data.checks import find_problems, understood
+from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.manifest import Manifest
+from pipeline.data.maps import imported_maps
+from pipeline.encoders.description import Backbone
+from pipeline.features.cache import Cache, size_text
+from pipeline.features.graph import Extractor, File, Photo, upstream
+from pipeline.features.plan import make_plan
+from pipeline.features.shard import Rows
+from pipeline.utils.errors import PipelineError
+
+log = logging.getLogger(__name__)
+
+PROBLEMS_SHOWN, CLASSES_SHOWN = 5, 30
+
+MARGIN = 1.02
+SMALLER = ((None, "int8"), (8, "float16"), (4, "float16"), (4, "int8"), (2, "int8"), (1, "int8"))
+
+
+@dataclass(frozen=True)
+class Scan:
+    manifest: Manifest
+    photos: dict[str, Photo]
+    """The readable ones, by path."""
+    prints: Fingerprints
+
+
+def scan(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan:
+    """The quick part of `pipeline check`, with its findings logged."""
+    prints.refresh(manifest.images)
+    log.info("%s", "\n".join(understood(manifest, CLASSES_SHOWN)))
+    shown = Counter[str]()
+    for problem in find_problems(manifest, prints):
+        shown[problem.kind] += 1
+        if shown[problem.kind] <= PROBLEMS_SHOWN:
+            log.log(logging.INFO if problem.note else logging.WARNING, "%s: %s", problem.kind, problem.message)
+    if any(count > PROBLEMS_SHOWN for count in shown.values()):
+        log.warning("There are more such problems; `pipeline check` lists them all")
+    return scan_files(manifest, config, prints)
+
+
+def scan_files(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan:
+    prints.refresh(manifest.images)
+    if not (readable := [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]):
+        raise PipelineError(f"No photo of {manifest.name} can be read. Paths are relative to the table, or to --root.")
+    maps = imported_maps(config, readable)
+    prints.refresh(path for files in maps.values() for path in files.values())
+    prints.save()
+
+    def file(path: str) -> File:
+        return File(path, prints[path].digest)
+
+    photos = {image: Photo(file(image), {name: file(maps[name][image]) for name in maps}) for image in readable}
+    return Scan(manifest, photos, prints)
 
 
 @dataclass(frozen=True)
@@ -45,3 +101,28 @@ def make_tasks(
         for start in range(0, len(members), shard_size):
             part = slice(start, start + shard_size)
             yield Task(members[part], wanted, {extractor: stored[part] for extractor, stored in rows.items()})
+
+
+def check_space(folder: Path, tasks: Sequence[Task], config: Config, backbone: Backbone) -> None:
+    rows = Counter[str]()
+    for task in tasks:
+        rows.update(dict.fromkeys((extractor.name for extractor in task.extractors), len(task.photos)))
+    needed = MARGIN * sum(extractor.row_bytes * len(task.photos) for task in tasks for extractor in task.extractors)
+    free = shutil.disk_usage(folder).free
+    log.info("This adds about %s to the cache; %s is free", size_text(needed), size_text(free))
+    if needed <= free:
+        return
+    options = []
+    for grid, dtype in SMALLER:
+        if (grid or 0) <= backbone.grid:
+            plan = make_plan(config.having({"tokens": {"grid": grid, "dtype": dtype}}), backbone, config.precision)
+            size = MARGIN * sum(plan[name].row_bytes * count for name, count in rows.items())
+            if size <= free:
+                options.append(
+                    f"\n  --set tokens.grid={grid or 'null'} --set tokens.dtype={dtype}  ({size_text(size)})"
+                )
+    advice = "These settings would fit:" + "".join(options) if options else "No tokens.grid or tokens.dtype would fit."
+    raise PipelineError(
+        f"The cache needs {size_text(needed)} more, but {folder} has {size_text(free)} free. {advice}\n"
+        "Fewer --views, `pipeline cache prune`, or --cache on another disk also help."
+    )

@@ -13,7 +13,7 @@ from pipeline.encoders.backbones import find_again, load_text_tower, logit_scale
 from pipeline.encoders.base import TextTower
 from pipeline.encoders.description import Backbone
 from pipeline.features import shard
-from pipeline.features.shard_set import ShardSet
+from pipeline.features.cache import ShardSet
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.hardware import Hardware

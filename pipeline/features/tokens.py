@@ -8,12 +8,9 @@ from PIL import Image
 
 from pipeline.config import Tokens as TokenSettings
 from pipeline.encoders.backbones import load_image_encoder
-from pipeline.encoders.compact import pool_grid, quantize
-from pipeline.encoders.description import Backbone
-from pipeline.encoders.frame import Frame
-from pipeline.encoders.views import depth_view, foreground_view, unpack_mask
-from pipeline.features.graph import Arrays, Batch, Extractor, Photo, Reader, upstream
-from pipeline.features.models import Frozen
+from pipeline.encoders.description import Backbone, Frame
+from pipeline.encoders.views import depth_view, foreground_view, pool_grid, quantize, unpack_mask
+from pipeline.features.graph import Arrays, Batch, Extractor, Frozen, Photo, Reader, upstream
 
 
 class Pixels(Reader):

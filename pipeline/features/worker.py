@@ -11,8 +11,19 @@ import torch
 
 from pipeline.data.images import Unreadable
 from pipeline.features.cache import Cache
-from pipeline.features.graph import Arrays, Batch, Extractor, File, Prepared, Reader, check_finite, prepare, upstream
-from pipeline.features.models import Models, default_batch_size
+from pipeline.features.graph import (
+    Arrays,
+    Batch,
+    Extractor,
+    File,
+    Models,
+    Prepared,
+    Reader,
+    check_finite,
+    default_batch_size,
+    prepare,
+    upstream,
+)
 from pipeline.features.shard import write_shard
 from pipeline.features.tasks import Task
 from pipeline.features.tokens import Encoding

@@ -14,8 +14,8 @@ from pipeline.features.source import Features
 from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
 from pipeline.methods.class_means import ClassMeans, Ridges
 from pipeline.methods.parts import cosine, lookup
-from pipeline.methods.salientfusion.settings import PromptSettings
 from pipeline.methods.scorer import Scorer
+from pipeline.methods.settings import PromptSettings
 from pipeline.scoring.metrics import swept_auc
 
 TEXT_WEIGHTS = (0.5, 1.0, 0.25, 2.0, 0.125, 4.0)

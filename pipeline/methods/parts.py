@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from pipeline.data.manifest import Vocabulary
@@ -64,3 +65,7 @@ def lookup(table: Tensor, places: Tensor) -> Tensor:
     """Rows of a table, with zeros for places outside it."""
     inside = (places >= 0) & (places < len(table))
     return F.pad(table, (0, 0) * (table.ndim - 1) + (0, 1)).index_select(0, torch.where(inside, places, len(table)))
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    return save({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})

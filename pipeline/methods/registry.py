@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pipeline.utils.errors import PipelineError, choose
@@ -21,7 +20,7 @@ STAGES = {
     "coop": "salientfusion.stages:CoOp",
     "csp": "salientfusion.stages:Csp",
     "troika": "salientfusion.stages:Troika",
-    "tail": "salientfusion.tail:Tail",
+    "tail": "salientfusion.stages:Tail",
     "best": "best.blend:Best",
     "locate": "locate.model:Locate",
     "closed-form": "closed_form:ClosedForm",
@@ -34,15 +33,11 @@ def method_class(stage: str) -> "type[Method]":
 
 
 def sections() -> "Iterator[type[Section]]":
-    """Every method's settings, imported as late as can be.
-
-    They are in the method's own module. A package keeps them in `settings.py`, so that checking them is quick.
-    """
+    """Those of `settings.py` come first, so a method is imported only if it declares its own."""
     from pipeline.config import Section
 
-    for top in dict.fromkeys(f"{__package__}.{path.split(':')[0].split('.')[0]}" for path in STAGES.values()):
-        package = getattr(find_spec(top), "submodule_search_locations", None)
-        for value in vars(import_module(f"{top}.settings" if package else top)).values():
+    for module in ("settings", *(path.partition(":")[0] for path in STAGES.values())):
+        for value in vars(import_module(f"{__package__}.{module}")).values():
             if isinstance(value, type) and issubclass(value, Section) and "key" in vars(value):
                 yield value
 
@@ -60,4 +55,6 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             return
     if unchecked:
         key = min(unchecked - set(valid))
-        raise PipelineError(f"Bad setting {key[:80]}: there is no such key. Valid keys: {', '.join(valid)}.")
+        raise PipelineError(
+            f"Bad setting {key[:80]}: there is no such key. Valid keys: {', '.join(dict.fromkeys(valid))}."
+        )

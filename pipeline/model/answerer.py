@@ -14,10 +14,9 @@ from pipeline.methods.base import Examples
 from pipeline.methods.scorer import finite
 from pipeline.model.item import MenuItem
 from pipeline.model.model import Model
-from pipeline.scoring.graded import Graded
+from pipeline.scoring.graded import Graded, GradedTrays
 from pipeline.scoring.prediction import Answers, Dish
 from pipeline.scoring.transduction import adapt, check_size
-from pipeline.scoring.trays import GradedTrays
 from pipeline.utils.errors import PipelineError
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked, write_json
-from pipeline.utils.outputs import is_ours
+from pipeline.utils.seal import is_ours
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,8 @@ from pipeline.methods.locate.model import NEVER, Locate
 from pipeline.model.answerer import Answerer
 from pipeline.model.item import MenuItem, Pin, unpack
 from pipeline.model.model import Model
-from pipeline.scoring.prediction import Answers
-from pipeline.scoring.regions import LIKELY
-from pipeline.scoring.trays import GradedTrays, Shown
+from pipeline.scoring.graded import GradedTrays, Shown
+from pipeline.scoring.prediction import LIKELY, Answers
 
 
 class Locator(Answerer):

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from pipeline.data.manifest import MAX_LABEL, NO_DISH, OFF_MENU, Label, as_spelt, spelling_key, tidy
 from pipeline.model.item import MenuItem, Pin, pack, trained_items, trained_pins
-from pipeline.model.old_tensors import read_additions
 from pipeline.model.run import LOCK, MENU, PHOTOS, RECORD, Run
+from pipeline.model.upgrade import read_additions
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import Damaged, PipelineError, some
 from pipeline.utils.files import link_or_copy, locked, write_bytes

@@ -10,7 +10,7 @@ from pipeline.config import Config
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.encoders.description import Backbone
 from pipeline.methods.registry import STAGES
-from pipeline.model.old_records import upgraded_record
+from pipeline.model.upgrade import upgraded_record
 from pipeline.scoring.calibration import Calibration
 from pipeline.scoring.metrics import Metrics
 from pipeline.utils.errors import Damaged, PipelineError

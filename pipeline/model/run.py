@@ -11,17 +11,20 @@ import yaml
 from safetensors.torch import load
 from torch import Tensor
 
-from pipeline.config import Config, build
+from pipeline.config import Config, Settings, build
+from pipeline.features.cache import Cache
 from pipeline.features.entry import Entry, fixed_settings
+from pipeline.features.source import FeatureSpec
+from pipeline.methods.base import Method
+from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.registry import method_class
-from pipeline.methods.tensors import tensor_bytes
 from pipeline.model.last import run_in
-from pipeline.model.old_tensors import ADDITIONS, load_format_1, upgraded_tensors
-from pipeline.model.record import RETRAIN, Record
-from pipeline.utils.digests import digest_bytes
+from pipeline.model.record import FORMAT_VERSION, RETRAIN, Record
+from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors
+from pipeline.utils.digests import digest_bytes, digest_file, digest_value
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
-from pipeline.utils.outputs import is_ours
+from pipeline.utils.seal import is_ours
 
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
 PHOTOS = "menu-photos"
@@ -152,3 +155,27 @@ def earlier_copy(folder: Path) -> Run | None:
     if not is_ours(folder / RECORD, "run"):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
     return Run.open(folder)
+
+
+def resolved_sections(stage: str, config: Config) -> Settings:
+    """The method's settings with every default written out, so that a later default cannot change a saved run."""
+    return {section.key: config.section(section).model_dump() for section in method_class(stage).sections}
+
+
+def run_identity(
+    stage: str, method: Method, config: Config, cache: Cache, entries: Sequence[Entry], parent: Run | None
+) -> str:
+    def made_by(spec: FeatureSpec) -> object:
+        """A feature's recipe, and the photos and maps that went into it."""
+        entry = entries[spec.backbone]
+        recipe = cache.shard_set(entry.header.shelves[spec.extractor]).recipe
+        while spec.kind == "pooled" and recipe["stage"] == spec.extractor:  # The tokens' form does not touch it.
+            (recipe,) = recipe["needs"]
+        return recipe, entry.keys[spec.extractor]
+
+    kind = method_class(stage)
+    # The seed that is really used stands for the settings that choose it.
+    settings = {key: {**values, "seed": None} for key, values in resolved_sections(stage, config).items()}
+    fitting = [settings, kind.seed(config), config.menu.model_dump(), list(map(digest_file, kind.files(config)))]
+    data = [list(map(made_by, method.reads)), entries[0].manifest.labelling]
+    return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.record.weights, data])

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.data.manifest import Label
-from pipeline.methods.best.settings import BestSettings
 from pipeline.methods.closed_form import ClosedForm
+from pipeline.methods.settings import BestSettings
 from pipeline.model.record import ExampleWeights
 
 SHOTS = (1, 5)

@@ -1,17 +1,47 @@
-"""From scores to probabilities, fitted on validation photos."""
+"""Score photos with a fit that never saw them, and turn such scores into probabilities."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import scipy
 
+from pipeline.data.splitting import deal_folds
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.prediction import tray_confidence
-from pipeline.scoring.regions import LIKELY
+from pipeline.scoring.prediction import LIKELY, tray_confidence
+
+T = TypeVar("T")
 
 BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
 LOWEST_CUT = 0.6
 """Where mistakes are too few to ask for more. It is above a half, so that one of two dishes can be unsure."""
+
+
+def score_held_out(
+    fit_and_score: Callable[[np.ndarray, np.ndarray], T],
+    truth: np.ndarray,
+    groups: Sequence[str],
+    folds: int,
+    most: int = 2**62,
+    whole_classes: bool = False,
+    dealt: np.ndarray | None = None,
+) -> list[T]:
+    """What `fit_and_score(rows to fit on, rows to ask about)` gives for each fold that has something to ask.
+
+    Whatever is to be judged must be chosen inside `fit_and_score`. Each fold asks about at most `most` photos. A
+    photo whose class has no other group is not asked about, since no fit could know it. With `whole_classes` it is,
+    and each fold also holds out a share of the classes whole, to imitate unseen ones. `dealt` gives each
+    row its fold, if the caller has a way of its own.
+    """
+    dealt, results = np.array(deal_folds(truth.tolist(), groups, folds)) if dealt is None else dealt, []
+    by_class = np.random.default_rng(0).permutation(truth.max() + 1)[truth] % max(folds, 4)
+    for fold in range(folds):
+        held = (dealt == fold) | (whole_classes & (by_class == fold))
+        asked = np.flatnonzero(held & (whole_classes | np.isin(truth, truth[~held])))
+        if len(asked) and not held.all():
+            results.append(fit_and_score(np.flatnonzero(~held), asked[:: -(-len(asked) // most)]))
+    return results
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.scoring.columns import Columns
+from pipeline.scoring.prediction import Columns
 
 STEPS = 20
 SLACK = 1e-4

@@ -1,19 +1,83 @@
-"""What is answered for a photo."""
+"""From probabilities, and for trays maps of the dishes, to what is answered for a photo."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from pipeline.scoring.columns import Columns
-from pipeline.scoring.regions import LIKELY, find_portions
+LIKELY = 0.5
+"""A calibrated probability from which a portion is answered, and the share of a map's peak at which a region ends."""
+CORE = 8
+"""A region's strength is the evidence in this many of its patches."""
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Array = TypeVar("Array", np.ndarray, "Tensor")
 JUST_BELOW = 0.98
+
+
+@dataclass(frozen=True)
+class Columns:
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        return cls(*(each[0].join(each) if isinstance(each[0], Columns) else np.concatenate(each) for each in columns))
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+class FoundPortion(NamedTuple):
+    dish: int
+    probability: float
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, as shares of the photo's sides."""
+
+
+def find_portions(probabilities: np.ndarray, maps: np.ndarray) -> list[FoundPortion]:
+    """The likeliest first, from one photo's probabilities [P] and maps [P, 2, G, G]: outline and evidence.
+
+    A dish's strongest region has the dish's probability, and each other one has less in proportion. That drops
+    the faint echoes of a dish that a transformer leaves on a bare tray.
+    """
+    found = []
+    for dish in np.flatnonzero(probabilities >= LIKELY).tolist():
+        heights, evidence = maps[dish].astype(float) + 1e-30
+        heights /= heights.max()
+        regions = list(_connected(heights >= LIKELY))
+        strengths = np.array([np.sort(evidence[region])[-CORE:].sum() for region in regions])
+        for region, probability in zip(regions, (probabilities[dish] * strengths / strengths.max()).tolist()):
+            if probability >= LIKELY:
+                (left, right), (top, bottom) = (_extent((heights * _grown(region)).max(axis)) for axis in (0, 1))
+                found.append(FoundPortion(dish, probability, (left, top, right, bottom)))
+    return sorted(found, key=lambda each: -each.probability)
+
+
+def _grown(region: np.ndarray) -> np.ndarray:
+    padded = np.pad(region, 1)
+    return region | padded[2:, 1:-1] | padded[:-2, 1:-1] | padded[1:-1, 2:] | padded[1:-1, :-2]
+
+
+def _connected(cells: np.ndarray) -> Iterator[np.ndarray]:
+    while cells.any():
+        region = np.arange(cells.size).reshape(cells.shape) == cells.argmax()
+        while ((larger := _grown(region) & cells) != region).any():
+            region = larger
+        yield region
+        cells = cells & ~region
+
+
+def _extent(profile: np.ndarray) -> tuple[float, float]:
+    """Where the line through the patches' centres crosses `LIKELY`. That is finer than a patch."""
+
+    def start(values: np.ndarray) -> float:
+        if not (first := int((values >= LIKELY).argmax())):
+            return float(1 - values[0] / values.max()) / len(values)
+        return float(first + 0.5 - (values[first] - LIKELY) / (values[first] - values[first - 1])) / len(values)
+
+    return start(profile), 1 - start(profile[::-1])
 
 
 @dataclass(frozen=True)
@@ -72,7 +136,7 @@ class Answers(Columns):
     unsure: np.ndarray
     off_menu: np.ndarray
     portions: np.ndarray
-    """[N] each tray's list of `Found`. None from a run that chooses one dish."""
+    """[N] each tray's list of `FoundPortion`. None from a run that chooses one dish."""
 
     @classmethod
     def of(

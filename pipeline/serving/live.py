@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.data.images import as_rgb, decode, upright_size
 from pipeline.data.manifest import MAX_LABEL, OFF_MENU, as_spelt, spelling_key
-from pipeline.encoders.frame import Frame
+from pipeline.encoders.description import Frame
 from pipeline.scoring.prediction import Answers, Prediction, among
 from pipeline.serving.exported import GRAPH, Exported
 from pipeline.utils.errors import PipelineError, some

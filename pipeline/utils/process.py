@@ -1,4 +1,4 @@
-"""What this process may use, and how our own commands and workers set it up. A library leaves its caller's alone."""
+"""What this process may use, where its project lies, and how our own commands and workers set it up."""
 
 import atexit
 import ctypes
@@ -38,3 +38,17 @@ def take_over_process(keep_memory: bool = True) -> None:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, value in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def in_project(path: Path | str) -> Path:
+    """A path as the user means it.
+
+    `dvc exp run --temp` and `--queue` work in a copy of the project that lacks all that git ignores. There, a relative
+    path stands for the project's own, so that experiments share its photos, cache and runs.
+    """
+    path, root = Path(os.path.expanduser(path)), os.environ.get("DVC_ROOT")
+    copies = Path(root or ".").resolve() / ".dvc/tmp/exps"
+    if not (root and Path.cwd().is_relative_to(copies)):
+        return path
+    copy = next(folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".dvc").is_dir())
+    return root / Path.cwd().relative_to(copy) / path

@@ -19,8 +19,7 @@ from pipeline.methods.base import Examples
 from pipeline.model.last import is_kept
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.graded import Graded
-from pipeline.scoring.trays import GradedTrays
+from pipeline.scoring.graded import Graded, GradedTrays
 from pipeline.utils.errors import PipelineError, some
 from pipeline.workflows.evaluator import Evaluator, Report
 

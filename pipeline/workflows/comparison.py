@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pipeline.data.manifest import Label, Manifest
-from pipeline.scoring.paired import Share, difference, f1_share
+from pipeline.scoring.metrics import Share, difference, f1_share
 from pipeline.scoring.prediction import Answers
 from pipeline.workflows.collection import answer, on_menu
 from pipeline.workflows.evaluator import Evaluator, Report

@@ -19,16 +19,14 @@ from pipeline.model.answerer import Answerer
 from pipeline.model.classifier import answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.model.old_tensors import scores_from_answers
 from pipeline.model.run import Run
-from pipeline.scoring import feasibility
+from pipeline.model.upgrade import scores_from_answers
 from pipeline.scoring.calibration import calibration_error
-from pipeline.scoring.candidates import EvaluationSet, evaluation_set, split_rows
+from pipeline.scoring.candidates import EvaluationSet, evaluation_set, feasibility, split_rows, tiers
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.graded import NO_METRICS, Graded
+from pipeline.scoring.graded import NO_METRICS, Graded, GradedTrays
 from pipeline.scoring.metrics import auc_or_accuracy, intervals, measure
 from pipeline.scoring.transduction import adapt, check_size
-from pipeline.scoring.trays import GradedTrays
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows.held_out import HeldOut, can_judge, grade_folds
 from pipeline.workflows.trays import grade_trays, saved_folds
@@ -139,8 +137,8 @@ class Evaluator:
         if not self.protocol.feasibility:
             return []
         attributes, objects = (vectors.cpu().numpy() for vectors in self.model.method.word_vectors())
-        table = feasibility.feasibility(attributes, objects, photos.words[photos.seen])
-        return feasibility.tiers(table[photos.words[:, 0], photos.words[:, 1]], photos.seen)
+        table = feasibility(attributes, objects, photos.words[photos.seen])
+        return tiers(table[photos.words[:, 0], photos.words[:, 1]], photos.seen)
 
     def _shortlist(self, photos: EvaluationSet) -> int | None:
         large = self.protocol.world == "open" and len(photos.labels) > SHORTLIST_FROM and self.model.method.refines

@@ -1,29 +1,123 @@
-"""Train and measure the rows of a table."""
+"""`pipeline experiment`: train and measure the rows of a table that a YAML file describes, and write it out."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BaseModel, Field, JsonValue, model_validator
 
-from pipeline.config import merge
+from pipeline.config import Count, Section, Seed, merge, read_settings
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
+from pipeline.methods.registry import STAGES, check_settings
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import intervals, measure, paired_difference
 from pipeline.utils.errors import choose
 from pipeline.utils.files import json_bytes, write_files
-from pipeline.utils.outputs import claim
-from pipeline.utils.seal import seal
+from pipeline.utils.seal import claim, seal
 from pipeline.workflows.evaluator import Evaluator, Protocol
-from pipeline.workflows.experiment_description import Experiments, Table
-from pipeline.workflows.experiment_render import markdown, plot
-from pipeline.workflows.experiment_results import MeasuredRow, MeasuredTable, Summary
+from pipeline.workflows.report.plots import COLOURS, Line, chart
 from pipeline.workflows.train import train
 
+World = Literal["closed", "real", "open"]
+Column = Literal["seen", "unseen", "hm", "hm_fixed", "auc", "attr", "obj"]
+
 log = logging.getLogger(__name__)
+
+TITLES = {"seen": "S", "unseen": "U", "hm": "HM", "hm_fixed": "HM fixed", "auc": "AUC"}
+
+
+class Options(Section):
+    """Those of `evaluate`."""
+
+    names: bool = False
+    transductive: bool = False
+    feasibility: bool = False
+    shortlist: Count | Literal[0] | None = None
+
+
+class TableRow(Section):
+    label: str
+    stage: str
+    set: dict[str, JsonValue] = {}
+    worlds: list[World] | None = None
+    """Of the table's worlds, those that this row is measured in."""
+    protocol: Options = Options()
+    printed: dict[str, dict[World, dict[Column, float]]] = {}
+    """A paper's figures for this row, by dataset and world."""
+
+
+class Sweep(Section):
+    stage: str
+    setting: str
+    values: Annotated[list[int | float], Field(min_length=1)]
+    log: bool = False
+
+
+class Table(Section):
+    title: str
+    worlds: list[World] = ["closed", "real"]
+    columns: list[Column] = ["seen", "unseen", "hm", "hm_fixed", "auc"]
+    set: dict[str, JsonValue] = {}
+    rows: list[TableRow] = []
+    sweep: Sweep | None = None
+    against: str | None = None
+    """The label of the row that the others are compared with, on the same resampled photos."""
+
+    @property
+    def all_rows(self) -> list[TableRow]:
+        if not (sweep := self.sweep):
+            return self.rows
+        return [TableRow(label=f"{value:g}", stage=sweep.stage, set={sweep.setting: value}) for value in sweep.values]
+
+    @model_validator(mode="after")
+    def _runnable(self) -> "Table":
+        """Every row is checked before any is trained."""
+        if self.against and self.against not in [row.label for row in self.all_rows]:
+            raise ValueError(f"against names {self.against!r}, which is no row's label")
+        for row in self.all_rows:
+            choose("stage", row.stage, STAGES)
+            check_settings(merge(self.set, row.set))
+        return self
+
+
+class Experiments(Section):
+    seeds: Annotated[list[Seed], Field(min_length=1)]
+    tables: dict[str, Table]
+
+
+def read_experiments(path: Path) -> Experiments:
+    return Experiments.parse(read_settings([path]), f"{path}, at")
+
+
+class Summary(BaseModel):
+    """One metric over the seeds."""
+
+    mean: float
+    std: float | None
+    interval: list[float]
+    """The 95% bootstrap interval of the mean, over photos."""
+
+
+class MeasuredRow(BaseModel):
+    label: str
+    skipped: str = ""
+    runs: list[str] = []
+    worlds: dict[str, dict[str, Summary]] = {}
+    difference: dict[str, list[float]] = {}
+    """For each world, its AUC less that of the row that the table compares with, then the 95% interval of that."""
+    printed: dict[str, dict[str, float]] = {}
+
+
+class MeasuredTable(BaseModel):
+    title: str
+    dataset: str
+    backbone: str
+    rows: list[MeasuredRow]
 
 
 def run_table(
@@ -93,3 +187,41 @@ def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[fl
             mean=values.mean(), std=values.std(ddof=1) if len(runs) > 1 else None, interval=interval
         )
     return summary
+
+
+def markdown(table: MeasuredTable, worlds: Sequence[str], columns: Sequence[str], against: str | None) -> str:
+    header = ["", "world", *(TITLES.get(column, column) for column in columns), "AUC, 95% interval"]
+    header += [f"AUC less that of {_text(against)}, paired"] if against else []
+    rows = [header, ["---"] * len(header)]
+    for world, row in ((world, row) for world in worlds for row in table.rows):
+        if metrics := row.worlds.get(world):
+            interval = "{:.1f}–{:.1f}".format(*metrics["auc"].interval) if "auc" in metrics else "–"
+            rows.append([_text(row.label), world, *(_cell(metrics.get(column)) for column in columns), interval])
+            if against:
+                rows[-1].append("{:+.1f} ({:+.1f} to {:+.1f})".format(*d) if (d := row.difference.get(world)) else "")
+        if printed := row.printed.get(world):
+            cells = [f"{_text(row.label)}, as printed", world, *(str(printed.get(column, "–")) for column in columns)]
+            rows.append(cells + [""] * (len(header) - len(cells)))
+    lines = [f"### {_text(table.title)}: {_text(table.dataset)}", ""]
+    lines += [f"| {' | '.join(row)} |" for row in rows] if len(rows) > 2 else []
+    if skipped := [f"{_text(row.label)} ({row.skipped})" for row in table.rows if row.skipped]:
+        lines += ["", f"Not run: {'; '.join(skipped)}."]
+    return "\n".join(lines) + "\n"
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([|<>\[\]*`\\])", r"\\\1", text)
+
+
+def _cell(metric: Summary | None) -> str:
+    return "–" if not metric else f"{metric.mean:.1f}" + ("" if metric.std is None else f" ± {metric.std:.1f}")
+
+
+def plot(table: MeasuredTable, worlds: Sequence[str], sweep: Sweep) -> str:
+    lines: list[Line] = []
+    for world, name in ((world, name) for world in worlds for name in ("auc", "hm")):
+        if points := [(float(r.label), r.worlds[world][name]) for r in table.rows if name in r.worlds.get(world, {})]:
+            x, metrics = zip(*points)
+            y, spread = [metric.mean for metric in metrics], [metric.std or 0 for metric in metrics]
+            lines.append(Line(f"{TITLES[name]}, {world}", x, y, COLOURS[1 + len(lines)], spread))
+    return chart(lines, sweep.setting, "%", legend=bool(lines), log_x=sweep.log and bool(lines))

@@ -11,8 +11,7 @@ import onnx
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_our_graph, read_graph
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, locked, write_files
-from pipeline.utils.outputs import claim, refuse_to_replace
-from pipeline.utils.seal import seal
+from pipeline.utils.seal import claim, refuse_to_replace, seal
 
 SWAP = ".pipeline-swap"
 

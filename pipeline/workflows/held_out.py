@@ -17,9 +17,8 @@ from pipeline.model.item import MenuItem, Pin, without
 from pipeline.model.model import Model
 from pipeline.model.names import WEIGHTS, NameMatch
 from pipeline.model.record import Calibrated, MenuFit, NamesFit
-from pipeline.scoring.calibration import Calibration, calibrate
+from pipeline.scoring.calibration import Calibration, calibrate, score_held_out
 from pipeline.scoring.graded import Graded
-from pipeline.scoring.held_out import score_held_out
 from pipeline.scoring.metrics import swept_auc
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,7 @@ from pipeline.features.shards import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
 from pipeline.model.model import make_contexts
-from pipeline.scoring.calibration import calibrate
-from pipeline.scoring.held_out import score_held_out
+from pipeline.scoring.calibration import calibrate, score_held_out
 from pipeline.workflows.results import Doubt, Review
 
 SCORES_AT_ONCE = 2**24

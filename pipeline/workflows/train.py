@@ -24,17 +24,16 @@ from pipeline.methods.loop import descend
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
 from pipeline.model.classifier import Classifier
-from pipeline.model.identity import resolved_sections, run_identity
 from pipeline.model.item import Pin, pinned_rows, trained_items, trained_pins
 from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
 from pipeline.model.model import TEXTS, Model, make_contexts
 from pipeline.model.record import Calibrated, Record
-from pipeline.model.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu
+from pipeline.model.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
 from pipeline.model.takeover import take_over
+from pipeline.scoring.calibration import score_held_out
 from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import NO_METRICS
-from pipeline.scoring.held_out import score_held_out
 from pipeline.scoring.metrics import Metrics, measure
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked

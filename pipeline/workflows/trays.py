@@ -12,17 +12,15 @@ from torch import Tensor
 from pipeline.data.splitting import deal_folds, units
 from pipeline.features.shards import ShardSource
 from pipeline.methods.base import Examples, Method
-from pipeline.methods.locate.settings import LocateSettings
 from pipeline.methods.scorer import Scorer
+from pipeline.methods.settings import LocateSettings
 from pipeline.model.item import MenuItem, Pin, trained_items, without
 from pipeline.model.locator import Locator
 from pipeline.model.model import Model
 from pipeline.model.record import Calibrated
-from pipeline.scoring.calibration import Calibration, calibrate_trays
-from pipeline.scoring.graded import NO_METRICS
-from pipeline.scoring.held_out import score_held_out
+from pipeline.scoring.calibration import Calibration, calibrate_trays, score_held_out
+from pipeline.scoring.graded import NO_METRICS, GradedTrays
 from pipeline.scoring.metrics import Metrics
-from pipeline.scoring.trays import GradedTrays
 from pipeline.utils.errors import some
 
 log = logging.getLogger(__name__)

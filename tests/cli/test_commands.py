@@ -11,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.cli import common, main
-from pipeline.config import Config, Schedule, build
+from pipeline.config import Config, Schedule, build, read_settings
 from pipeline.methods.registry import STAGES, check_settings, sections
-from pipeline.methods.salientfusion.settings import FusionSettings
-from pipeline.settings_file import read_settings
+from pipeline.methods.settings import FusionSettings
 from pipeline.utils.errors import PipelineError
-from pipeline.workflows.experiment_description import read_experiments
+from pipeline.workflows.experiment import read_experiments
 from tests.conftest import REPOSITORY
 from tests.mutate import mutations
 
@@ -34,7 +33,7 @@ def test_training_on_a_cpu_does_not_import_the_compiler(canteen, tmp_path):
     where = ["--cache", canteen.cache, "--runs", tmp_path, "--set", "compute.device=cpu"]
     line = [sys.executable, "-X", "importtime", "-m", "pipeline", "train", "--stage", "debias", *where]
     result = subprocess.run(line, capture_output=True, text=True)
-    assert result.returncode == 0 and "pipeline.methods.step" in result.stderr
+    assert result.returncode == 0 and "pipeline.methods.loop" in result.stderr
     assert "torch._dynamo" not in result.stderr
 
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from pipeline.config import Depth
 from pipeline.encoders import text
 from pipeline.encoders.backbones import find_backbone, load_image_encoder, load_text_tower, logit_scale
-from pipeline.encoders.compact import pool_grid
 from pipeline.encoders.depth import DepthEstimator, find_depth_model
-from pipeline.encoders.frame import Frame
+from pipeline.encoders.description import Frame
+from pipeline.encoders.views import pool_grid
 from pipeline.encoders.weights import read_tensors
 from pipeline.utils.errors import PipelineError
 from tests import tiny

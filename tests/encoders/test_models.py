@@ -17,9 +17,8 @@ from pipeline.config import Depth
 from pipeline.encoders import clip, text
 from pipeline.encoders.backbones import find_backbone, load_image_encoder, load_text_tower
 from pipeline.encoders.depth import DepthEstimator, find_depth_model, normalize_depth
-from pipeline.encoders.foreground import relevance, select
-from pipeline.encoders.frame import Frame
-from pipeline.encoders.sam import Segmenter, load_sam
+from pipeline.encoders.description import Frame
+from pipeline.encoders.sam import Segmenter, load_sam, relevance, select
 from pipeline.encoders.views import depth_view, foreground_view, pack_mask, unpack_mask
 from pipeline.encoders.weights import find_weights
 from pipeline.utils.errors import PipelineError

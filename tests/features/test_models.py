@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.features.models import Frozen, Models
+from pipeline.features.graph import Frozen, Models
 from pipeline.utils import hardware
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.hardware import Hardware

@@ -18,7 +18,7 @@ from pipeline.data import fingerprints
 from pipeline.features import graph, text
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.rows import Rows
+from pipeline.features.shard import Rows
 from pipeline.utils import files
 from pipeline.utils.errors import PipelineError
 from tests import tiny

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.features import shard
-from pipeline.features.cache import Cache
-from pipeline.features.shard_set import ShardSet
+from pipeline.features.cache import Cache, ShardSet
 from pipeline.utils.errors import PipelineError
 
 

@@ -11,12 +11,17 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
 from pipeline.data.manifest import Label
-from pipeline.methods.best.ingredients.base import ClassTexts, TrainingPhotos, even_sample
-from pipeline.methods.best.ingredients.counts import Plausibility, Prior
-from pipeline.methods.best.ingredients.photos import Neighbours
-from pipeline.methods.best.ingredients.texts import Hubs, Words
-from pipeline.methods.best.rounds import HoldOut
-from pipeline.methods.best.stacking import ScoredPhotos, helps, stack
+from pipeline.methods.best.ingredients import (
+    ClassTexts,
+    Hubs,
+    Neighbours,
+    Plausibility,
+    Prior,
+    TrainingPhotos,
+    Words,
+    even_sample,
+)
+from pipeline.methods.best.stacking import HoldOut, ScoredPhotos, helps, stack
 from pipeline.methods.class_means import ClassMeans, Ridges
 from pipeline.methods.scorer import Scorer
 from pipeline.model.model import Model

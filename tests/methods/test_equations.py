@@ -16,7 +16,7 @@ from pipeline.encoders.backbones import find_backbone, load_image_encoder
 from pipeline.features.source import FeatureSpec
 from pipeline.features.text import TextEncoder
 from pipeline.methods.base import Context
-from pipeline.methods.hdaoe.adds import draw_partners
+from pipeline.methods.hdaoe.embeddings import draw_partners
 from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion import model as salientfusion

@@ -23,9 +23,8 @@ from pipeline.features.cache import Cache
 from pipeline.methods.locate.mixture import Clues, Mixture, affine
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import calibrate_trays
-from pipeline.scoring.prediction import Answers
-from pipeline.scoring.regions import Found, find_portions
-from pipeline.scoring.trays import GradedTrays, Shown, map50
+from pipeline.scoring.graded import GradedTrays, Shown, map50
+from pipeline.scoring.prediction import Answers, FoundPortion, find_portions
 from pipeline.serving.exported import Exported
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.trays import Fold, deal_trays
@@ -205,7 +204,10 @@ def test_f1_and_map_match_independent_computations():
         found["whole"] == pytest.approx(100 * (shown == (probabilities >= 0.5)).all(1).mean()) and "map50" not in found
     )
     left, right, wide = (0, 0, 0.4, 1), (0.6, 0, 1, 1), (0, 0, 0.81, 1)
-    answered = [[Found(0, 0.9, left), Found(0, 0.8, wide), Found(2, 0.9, left)], [Found(0, 0.7, right)]]
+    answered = [
+        [FoundPortion(0, 0.9, left), FoundPortion(0, 0.8, wide), FoundPortion(2, 0.9, left)],
+        [FoundPortion(0, 0.7, right)],
+    ]
     # Dish 0 has precision 1 up to half its recall and 2/3 from there. Dish 1 is never found.
     expected = 100 * (51 + 50 * 2 / 3) / 101 / 2
     assert map50(answered, [[Shown(0, left), Shown(1, left)], [Shown(0, right)]]) == pytest.approx(expected)

@@ -10,8 +10,8 @@ from scipy.special import log_softmax, softmax
 from pipeline.api import PipelineError, score
 from pipeline.scoring import metrics
 from pipeline.scoring.calibration import calibrate, calibration_error
+from pipeline.scoring.candidates import feasibility
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.feasibility import feasibility
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.prediction import Answers, among, made_unsure
 from pipeline.scoring.transduction import adapt

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.config import merge
-from pipeline.settings_file import read_settings
+from pipeline.config import merge, read_settings
 from tests.conftest import REPOSITORY
 from tests.features.test_survival import running, shards, wait_for
 

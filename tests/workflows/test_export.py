@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.api import PipelineError, Recognizer
-from pipeline.encoders.frame import Frame
+from pipeline.encoders.description import Frame
 from pipeline.serving.exported import Exported
 from pipeline.workflows import export as write
 from pipeline.workflows import export_folder as folder

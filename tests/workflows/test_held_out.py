@@ -14,7 +14,7 @@ from pipeline.api import PipelineError, Recognizer
 from pipeline.methods.best.blend import Best
 from pipeline.methods.closed_form import ClosedForm
 from pipeline.model.run import Run
-from pipeline.scoring.held_out import score_held_out
+from pipeline.scoring.calibration import score_held_out
 from pipeline.workflows import held_out
 from tests import tiny
 

@@ -14,10 +14,8 @@ from pipeline.methods import loop
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion.prompts import OutputPrompts
 from pipeline.methods.scorer import Scorer
-from pipeline.model.identity import run_identity
-from pipeline.model.run import Run
-from pipeline.scoring.candidates import evaluation_set
-from pipeline.scoring.feasibility import feasibility
+from pipeline.model.run import Run, run_identity
+from pipeline.scoring.candidates import evaluation_set, feasibility
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows import train as training
 from pipeline.workflows.evaluator import Evaluator, Protocol

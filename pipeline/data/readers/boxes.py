@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from lxml import etree
 from PIL import Image
 
+from pipeline.config import read_yaml
 from pipeline.data.images import SIDEWAYS, Unreadable, peek, read_file, turn_of, upright_size
 from pipeline.data.manifest import Box, Problem
-from pipeline.data.readers.listing import NOTHING, Listing, Row
+from pipeline.data.readers.labels import NOTHING, Listing, Row
 from pipeline.data.splitting import split_named
-from pipeline.settings_file import read_yaml
 from pipeline.utils.errors import PipelineError, first_line
 from pipeline.utils.files import read_json, read_text
 

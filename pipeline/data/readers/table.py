@@ -10,10 +10,9 @@ from pathlib import Path
 
 from pipeline.data.images import walk
 from pipeline.data.manifest import MAX_PAIRS, BadRows, Problem, check_size, spelling_key
-from pipeline.data.readers.listing import NOTHING, Listing, Row
+from pipeline.data.readers.labels import NOTHING, Listing, Row
 from pipeline.data.readers.paths import Finder, fitting_root
-from pipeline.data.readers.records import labels_in
-from pipeline.data.readers.sheet import NoHeader, as_text, heading, place_of, read_grid, read_rows
+from pipeline.data.readers.sheet import NoHeader, as_text, heading, labels_in, place_of, read_grid, read_rows
 from pipeline.data.splitting import split_named
 from pipeline.utils.errors import PipelineError, some
 

@@ -13,20 +13,63 @@ from pipeline.config import Config
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.ingredients.base import ClassTexts, Ingredient
-from pipeline.methods.best.ingredients.counts import Prior
-from pipeline.methods.best.rounds import Component, HoldOut
-from pipeline.methods.best.settings import BestSettings
-from pipeline.methods.best.stacking import ScoredPhotos, helps, spreads, stack
-from pipeline.methods.best.wording import Wording
+from pipeline.methods.best.ingredients import INGREDIENTS, ClassTexts, Ingredient, Prior
+from pipeline.methods.best.stacking import Component, HoldOut, ScoredPhotos, helps, spreads, stack
 from pipeline.methods.class_means import Ridges
-from pipeline.scoring.held_out import score_held_out
+from pipeline.methods.settings import BestSettings
+from pipeline.scoring.calibration import score_held_out
+
+SUBJECTS = (
+    "food, drink, footwear, clothing, accessory, furniture, product, tool, vehicle, animal, plant, scene, building, "
+    "material, artwork, object"
+).split(", ")
+PLAIN = "a photo of {}"
 
 MOST_SCORES = 2_000_000
 """Photos × classes in one round. Beyond it, the round takes a sample of its photos."""
 LARGEST_WORLD = 256
 """An open world up to this size supplies wrong answers to every round, so that the blend suits it too."""
+
+
+class Wording(nn.Module):
+    subject: Tensor
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context, self.settings = context, context.config.section(BestSettings)
+        self.register_buffer("subject", torch.tensor(-1))
+
+    def choose(self, pooled: Tensor) -> str | None:
+        """Take the subject that most photos are nearest to, unless the settings leave no use for one."""
+        if self.settings.quick or self.settings.templates or not self.context.backbone.has_text:
+            return None
+        self.subject = (pooled @ self._embed([PLAIN], SUBJECTS).T).argmax(1).bincount().argmax()
+        return SUBJECTS[self.subject]
+
+    def _embed(self, templates: Sequence[str], texts: Sequence[object]) -> Tensor:
+        """Unit features [texts, D], averaged over the templates; zeros for a backbone without a text tower."""
+        if not self.context.backbone.has_text:
+            return torch.zeros(len(texts), self.context.backbone.width, device=self.subject.device)
+        parts = (
+            self.context.text.embed([template.replace("{}", str(text)) for text in texts]) for template in templates
+        )
+        return F.normalize(sum(parts, torch.zeros(())), dim=-1)
+
+    @property
+    def _own(self) -> list[str]:
+        return [PLAIN] if self.subject < 0 else [PLAIN, f"{PLAIN}, a type of {SUBJECTS[self.subject]}"]
+
+    def classes(self, labels: Sequence[Label]) -> ClassTexts:
+        words, numbers = self.context.vocabulary.widened(labels), self.context.numbers
+        places = numbers(words.number(labels))
+        templates = self.settings.templates or self._own
+        texts, objects = (
+            self._embed(templates, labels),
+            self._embed(self.settings.object_templates or self._own, words.objects),
+        )
+        attributes = self._embed([PLAIN if self.subject < 0 else f"{PLAIN} {SUBJECTS[self.subject]}"], words.attributes)
+        leaning = F.normalize(texts + self.settings.object_weight * objects[places[:, 1]], dim=-1)
+        return ClassTexts(texts, leaning, attributes, objects, places, self.context.seen_rows(labels))
 
 
 def with_rivals(labels: list[Label]) -> list[Label]:

@@ -1,6 +1,6 @@
-"""Weigh several scores so that together they best predict held-out photos."""
+"""Fit the ingredients on some photos, score others with them, and weigh those scores so that they best predict."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.features.source import Features, FeatureSpec
+from pipeline.methods.best.ingredients import INGREDIENTS, ClassTexts, Ingredient, Prior, TrainingPhotos
+from pipeline.methods.class_means import Ridges
+from pipeline.utils.errors import PipelineError
+
 PENALTY, PRIOR_PHOTOS, SPLIT = 1e-3, 2.0, 10.0
 """Weights are drawn to their expected values by PENALTY + PRIOR_PHOTOS / photos, so few photos move them little.
 Those for unseen classes are drawn SPLIT times as hard to those for seen ones."""
-MOST_SCORES = 1_000_000
+MOST_STACKED = 1_000_000
 """Photos × classes that are stacked, over all rounds."""
+
+Rows = np.ndarray | slice
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class ScoredPhotos:
         return each * F.cross_entropy(self.blended(weights, bias), self.truth, reduction="none")
 
     def sample(self) -> "ScoredPhotos":
-        most = max(128, int(self.share * MOST_SCORES) // len(self.unseen))
+        most = max(128, int(self.share * MOST_STACKED) // len(self.unseen))
         rows = torch.randperm(len(self.truth), generator=torch.Generator().manual_seed(0))[:most]
         return ScoredPhotos(self.scores[:, rows], self.truth[rows], self.unseen, self.share)
 
@@ -84,3 +91,66 @@ def helps(with_it: Tensor, without: Tensor) -> bool:
     """Whether the loss fell by over 1%, and by more than twice the standard error of that fall."""
     gains = without - with_it
     return bool(gains.sum() > max(2 * gains.std(correction=0) * len(gains) ** 0.5, 0.01 * without.sum(), 1e-3))
+
+
+@dataclass(frozen=True)
+class Component:
+    """One ingredient on one feature."""
+
+    ingredient: str
+    spec: FeatureSpec
+
+    @property
+    def key(self) -> str:
+        return f"{self.ingredient}-{self.spec.view}-{self.spec.backbone}"
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    components: Sequence[Component]
+    ridges: Ridges
+    vectors: Features
+    """The unit vectors of all training photos."""
+    seen: Mapping[int, ClassTexts]
+    """For each backbone, the classes to fit."""
+    candidates: Mapping[int, ClassTexts]
+    """For each backbone, the classes to score."""
+    truth: Tensor
+    """Each training photo's place among the seen classes."""
+    column: Tensor
+    """And its place among the candidates."""
+
+    def fit(self, rows: Rows) -> dict[Component, Ingredient]:
+        photos = {
+            spec: TrainingPhotos(vectors[rows], self.truth[rows], self.seen[spec.backbone], self.ridges)
+            for spec, vectors in self.vectors.items()
+        }
+        fitted = {component: INGREDIENTS[component.ingredient]() for component in self.components}
+        if not fitted:
+            raise PipelineError("None of best.ingredients can be fitted with these backbones and settings. Add means.")
+        for component, each in fitted.items():
+            each.fit(photos[component.spec])
+        return fitted
+
+    def fold(self, kept: np.ndarray, held: np.ndarray) -> ScoredPhotos:
+        """The prior's scores are zeroed, so that a fold has no say in their weights."""
+        features = {spec: vectors[held] for spec, vectors in self.vectors.items()}
+        fold = self.round(fitted := self.fit(kept), kept, features, self.column[held], 1)
+        fold.scores[[isinstance(each, Prior) for each in fitted.values() for _ in each.scores]] = 0
+        return fold
+
+    def round(
+        self, fitted: Mapping[Component, Ingredient], rows: Rows, features: Features, truth: Tensor, share: float
+    ) -> ScoredPhotos:
+        """`rows` are those that the ingredients were fitted on."""
+        columns = torch.arange(len(next(iter(self.candidates.values())).rows), device=truth.device)
+
+        def scores(component: Component, each: Ingredient) -> Tensor:
+            classes, parts = each.encode_labels(self.candidates[component.spec.backbone]), []
+            for batch in features[component.spec].split(512):
+                own = each.score(each.encode_images(batch), classes, columns)
+                parts.append(torch.stack([score.expand(len(batch), -1) for score in own]))
+            return torch.cat(parts, dim=1)
+
+        table = torch.cat([scores(component, each) for component, each in fitted.items()])
+        return ScoredPhotos(table, truth, self.column[rows].bincount(minlength=len(columns)) == 0, share)

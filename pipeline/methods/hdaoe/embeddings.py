@@ -1,14 +1,16 @@
-"""Eqs. 1-3: the baseline's visual and word embeddings."""
+"""HDA-OE's parts: the embeddings (Eqs. 1-3), SDDE (Eqs. 8 and 9), and the synthesis of data, ADDS (Eqs. 6 and 7)."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.methods.hdaoe.settings import HdaOeSettings
+from pipeline.methods.parts import zeroed
+from pipeline.methods.settings import HdaOeSettings
 
 
 class Triple(NamedTuple):
@@ -50,3 +52,65 @@ class Embeddings(nn.Module):
     def label(self, first: Tensor, second: Tensor) -> Tensor:
         """g(Concat[·, ·]). Of w_o and w_a, that is Eq. 3."""
         return self.label_network(torch.cat([first, second], dim=-1))
+
+
+class SDDE(nn.Module):
+    """The paper leaves the virtual codes undefined. Here each is its embedding plus a small MLP."""
+
+    def __init__(self, settings: HdaOeSettings) -> None:
+        super().__init__()
+        width, self.tau = settings.width, settings.tau
+        self.attribute_code, self.object_code, self.pair_code = (
+            nn.Sequential(mlp(inputs * width, width), nn.ReLU(), zeroed(nn.Linear(width, width)))
+            for inputs in (1, 1, 2)
+        )
+
+    def codes(self, f: Triple) -> Triple:
+        """v_a, v_o and v_c."""
+        return Triple(
+            f.attribute + self.attribute_code(f.attribute),
+            f.object + self.object_code(f.object),
+            f.pair + self.pair_code(torch.cat([f.object, f.attribute], dim=-1)),
+        )
+
+    def forward(self, f: Triple, embeddings: Embeddings) -> Triple:
+        """f'_a, f'_o and f'_c."""
+        v = self.codes(f)
+        # Without τ, the softmax of a unit vector is nearly uniform and Eq. 8 changes nothing.
+        attention = (f.pair / self.tau).softmax(-1)
+        attribute, object_ = v.attribute + v.attribute * attention, v.object + v.object * attention
+        return Triple(attribute, object_, embeddings.label(embeddings.compose(object_, attribute), v.pair))
+
+
+def draw_partners(truth: np.ndarray, words: np.ndarray, shared: str, generator: np.random.Generator) -> np.ndarray:
+    """For each training row, a row of another pair that has the same `shared` word: "object" in the paper.
+
+    Eq. 6 draws that pair with a weight of 1 / its number of photos. A word with just one pair draws from that pair.
+    `truth` [N] are places in `words` [P, 2].
+    """
+    if shared == "both":
+        either = [draw_partners(truth, words, side, generator) for side in ("attribute", "object")]
+        return np.where(generator.random(len(truth)) < 0.5, *either)
+    word = words[:, int(shared == "object")]
+    counts = np.bincount(truth, minlength=len(words))
+    by_pair, starts = np.argsort(truth, kind="stable"), np.cumsum(counts) - counts
+    partners = np.empty(len(truth), dtype=int)
+    for pair in np.flatnonzero(counts):
+        others = np.flatnonzero((word == word[pair]) & (counts > 0) & (np.arange(len(words)) != pair))
+        others = others if len(others) else np.array([pair])
+        drawn = generator.choice(others, counts[pair], p=(1 / counts[others]) / (1 / counts[others]).sum())
+        partners[by_pair[starts[pair] : starts[pair] + counts[pair]]] = by_pair[
+            starts[drawn] + generator.integers(counts[drawn])
+        ]
+    return partners
+
+
+class Connector(nn.Module):
+    """E_d of Eq. 7: a new feature from two, starting as their mean. Its label is half of each one's."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(mlp(2 * width, width // 2), nn.ReLU(), zeroed(nn.Linear(width // 2, width)))
+
+    def forward(self, anchor: Tensor, partner: Tensor) -> Tensor:
+        return (anchor + partner) / 2 + self.layers(torch.cat([anchor, partner], dim=-1))

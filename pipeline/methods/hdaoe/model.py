@@ -14,12 +14,10 @@ from pipeline.config import Config
 from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.hdaoe.adds import Connector, draw_partners
-from pipeline.methods.hdaoe.embeddings import Embeddings, Triple
-from pipeline.methods.hdaoe.sdde import SDDE
-from pipeline.methods.hdaoe.settings import HdaOeSettings
+from pipeline.methods.hdaoe.embeddings import SDDE, Connector, Embeddings, Triple, draw_partners
 from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.parts import TrainingWords, cosine, zeroed
+from pipeline.methods.settings import HdaOeSettings
 from pipeline.utils.errors import PipelineError
 
 log = logging.getLogger(__name__)

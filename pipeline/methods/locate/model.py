@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.locate.mixture import Clues, Mixture, affine
-from pipeline.methods.locate.patches import Patches
-from pipeline.methods.locate.settings import LocateSettings
+from pipeline.methods.locate.mixture import Clues, Mixture, Patches, affine
 from pipeline.methods.parts import Estimated
+from pipeline.methods.settings import LocateSettings
 from pipeline.utils.errors import PipelineError
 
 MOST_DISHES, BATCH = 2000, 32

@@ -14,17 +14,9 @@ from pipeline.data.manifest import Label, Vocabulary
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.parts import TrainingWords, cosine
-from pipeline.methods.salientfusion.debias import DebiasAT, Memory
-from pipeline.methods.salientfusion.decomposer import Decomposer
+from pipeline.methods.salientfusion.fusion import DebiasAT, Decomposer, Memory, SalientFormer
 from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, OutputPrompts, TokenPrompts
-from pipeline.methods.salientfusion.salientformer import SalientFormer
-from pipeline.methods.salientfusion.settings import (
-    DebiasSettings,
-    FusionSettings,
-    LossWeights,
-    PromptSettings,
-    ScoreWeights,
-)
+from pipeline.methods.settings import DebiasSettings, FusionSettings, LossWeights, PromptSettings, ScoreWeights
 from pipeline.utils.hardware import one_at_a_time
 
 REFINED_AT_ONCE = {"cuda": 2**17, "cpu": 2**15, "mps": 2**15}

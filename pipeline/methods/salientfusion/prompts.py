@@ -14,7 +14,7 @@ from pipeline.encoders import text
 from pipeline.encoders.base import Packed
 from pipeline.methods.base import Context
 from pipeline.methods.parts import TrainingWords
-from pipeline.methods.salientfusion.settings import PromptSettings
+from pipeline.methods.settings import PromptSettings
 from pipeline.utils.errors import PipelineError
 
 ATTRIBUTE, OBJECT, PAIR = range(3)

@@ -1,8 +1,18 @@
 """SalientFusion's stages, and the baselines that are made of its parts."""
 
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
 from pipeline.config import Config
+from pipeline.encoders.backbones import load_image_encoder
+from pipeline.features.source import Features
+from pipeline.methods.base import Context
+from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.model import SalientFusion
-from pipeline.methods.salientfusion.settings import DebiasSettings, FusionSettings, JointSettings, PromptSettings
+from pipeline.methods.settings import DebiasSettings, FusionSettings, JointSettings, PromptSettings, TailSettings
+from pipeline.utils.errors import PipelineError
 
 
 class ZeroShot(SalientFusion):
@@ -50,3 +60,44 @@ class Troika(SalientFusion):
 class Joint(SalientFusion):
     sections, exact = (*DebiasStage.sections, JointSettings), True
     parts, trains, schedule = DebiasStage.parts, ("prompts", *DebiasStage.parts), JointSettings
+
+
+class Tail(SalientFusion):
+    """Every linear layer of those blocks gains a term B·A·x, with B starting at zero."""
+
+    parent, sections = "prompts", (*SalientFusion.sections, TailSettings)
+    parts, trains, schedule = ("decomposers",), ("decomposers",), TailSettings
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, settings = context.config, context.config.section(TailSettings)
+        blocks = settings.blocks or max(config.tokens.tail, default=0)
+        if blocks not in config.tokens.tail:
+            raise PipelineError(
+                f"`--stage tail` trains from cached hidden states. "
+                f"Run `pipeline precompute --set tokens.tail=[{blocks or 2}]`."
+            )
+        self.reads = (context.spec("hidden", blocks=blocks),)
+        encoder = load_image_encoder(context.text.backbone)
+        encoder.blocks = encoder.blocks[-blocks:]
+        # Held in a tuple, the frozen blocks are no part of the saved run.
+        self._frozen = (context.hardware.shrink(encoder.to(context.hardware.device)),)
+        self.adapters = nn.ModuleList()
+        for layer in encoder.blocks.modules():
+            if isinstance(layer, nn.Linear):
+                down = nn.Linear(layer.in_features, settings.rank, bias=False)
+                self.adapters.append(
+                    nn.Sequential(down, zeroed(nn.Linear(settings.rank, layer.out_features, bias=False)))
+                )
+                layer.register_forward_hook(partial(_adapt, self.adapters[-1]))
+
+    def visual(self, features: Features) -> tuple[Tensor, None]:
+        (encoder,), hidden = self._frozen, features[self.reads[0]].float()
+        with self.context.hardware.mixed():
+            for block in encoder.blocks:
+                hidden = block(hidden)
+            return encoder.pool(hidden).float(), None
+
+
+def _adapt(adapter: nn.Module, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output + adapter(inputs[0])

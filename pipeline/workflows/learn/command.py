@@ -21,8 +21,7 @@ from pipeline.utils.journal import Journal
 from pipeline.utils.version import VERSION
 from pipeline.workflows.check import check
 from pipeline.workflows.export_folder import claim_folder, claim_graph
-from pipeline.workflows.learn.history import HISTORY, Attempt, history_with, read_history
-from pipeline.workflows.learn.state import PREVIOUS, Served, State
+from pipeline.workflows.learn.state import HISTORY, PREVIOUS, Attempt, Served, State, history_with, read_history
 from pipeline.workflows.results import Learned
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from pipeline.config import Config
-from pipeline.data.copies import Copies
 from pipeline.data.corrections import recorded
-from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.fingerprints import Copies, Fingerprints
 from pipeline.data.manifest import NO_DISH, Label, Manifest, spelling_key
 from pipeline.data.renaming import renamed_labels, shown_by_photo
 from pipeline.model.run import PHOTOS

@@ -17,8 +17,7 @@ from pipeline.utils.files import locked, write_bytes
 from pipeline.utils.journal import Journal
 from pipeline.workflows.export import menu_digest
 from pipeline.workflows.export_folder import describe, live_graph, publish
-from pipeline.workflows.learn.history import HISTORY, Attempt, history_with
-from pipeline.workflows.learn.state import FITTED, PREVIOUS, Served, State
+from pipeline.workflows.learn.state import FITTED, HISTORY, PREVIOUS, Attempt, Served, State, history_with
 
 RUN_NAME = re.compile(r"[a-z-]+-[0-9a-f]{10}(-\d+)?")
 

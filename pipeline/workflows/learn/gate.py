@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.scoring.paired import Difference, difference, f1_share
+from pipeline.scoring.metrics import Difference, difference, f1_share
 from pipeline.utils.errors import some
 
 MARGIN = 2.0

@@ -8,8 +8,7 @@ from pipeline.utils.errors import PipelineError
 from pipeline.workflows.export_folder import describe, live_graph
 from pipeline.workflows.learn.command import alone_in, note_model
 from pipeline.workflows.learn.folder import ModelFolder
-from pipeline.workflows.learn.history import Attempt
-from pipeline.workflows.learn.state import PREVIOUS
+from pipeline.workflows.learn.state import PREVIOUS, Attempt
 
 log = logging.getLogger(__name__)
 

@@ -1,25 +1,29 @@
-"""`learned.json`: which of a model folder's runs is live, which was before it, and what each was when it went live.
+"""What a model folder records: `learned.json` says which run is live, and `history.jsonl` what each night did.
 
 This needs no torch, so a day on which nothing changed costs little.
 """
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.data.manifest import Label
 from pipeline.model.last import LEARNED, STATE
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes
-from pipeline.utils.outputs import claim
-from pipeline.utils.seal import seal
+from pipeline.utils.seal import claim, refuse_to_replace, seal
 from pipeline.workflows.learn.gate import Answer, Photos, Standing
 
 FORMAT_VERSION = 2
 PREVIOUS, FITTED = "previous.onnx", f"{LEARNED}/fitted"
+
+HISTORY_VERSION = 1
+HISTORY = "history.jsonl"
 
 
 class Line(NamedTuple):
@@ -100,3 +104,40 @@ class State(BaseModel, frozen=True):
     def undone(self) -> set[str]:
         """The ids of the menu's changes that a rollback took back."""
         return set(self.previous.changes) - set(self.live.changes) if self.live and self.previous else set()
+
+
+class Attempt(BaseModel, frozen=True):
+    format_version: int = HISTORY_VERSION
+    time: str = Field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
+    verdict: Literal["replaced", "forced", "refused", "stopped", "rolled back"]
+    """A refusal is the gate's. An attempt that was stopped did not get that far."""
+    reasons: list[str] = []
+    run: str = ""
+    """The new model's identity."""
+    photos: int = 0
+    corrections: int = 0
+    menu: list[str] = []
+    new_dishes: list[str] = []
+    held_back: list[str] = []
+    figure: Literal["top1", "f1"] = "top1"
+    before: float | None = None
+    after: float | None = None
+    interval: tuple[float, float] | None = None
+    compared: int = 0
+    """How many photos the figures are from."""
+
+
+def read_history(out: Path) -> list[Attempt]:
+    """Oldest first. A file of that name that holds anything else is the user's, and is refused."""
+    path = out / HISTORY
+    with suppress(FileNotFoundError, IsADirectoryError, ValidationError):
+        attempts = [Attempt.model_validate_json(line) for line in path.read_bytes().splitlines() if line.strip()]
+        if any(attempt.format_version > HISTORY_VERSION for attempt in attempts):
+            raise PipelineError(f"{path} is from a newer release. Upgrade pipeline.")
+        return attempts
+    refuse_to_replace(path)
+    return []
+
+
+def history_with(out: Path, attempt: Attempt) -> bytes:
+    return "".join(f"{each.model_dump_json()}\n" for each in (*read_history(out), attempt)).encode()

@@ -24,9 +24,8 @@ from pipeline.workflows.export_folder import publish
 from pipeline.workflows.learn.corrections import Corrections
 from pipeline.workflows.learn.folder import Kept, ModelFolder, delete_run
 from pipeline.workflows.learn.gate import Verdict, judge
-from pipeline.workflows.learn.history import HISTORY, Attempt, history_with
 from pipeline.workflows.learn.standing import measure, standings, with_enough_held_out
-from pipeline.workflows.learn.state import FITTED, Measured, Served
+from pipeline.workflows.learn.state import FITTED, HISTORY, Attempt, Measured, Served, history_with
 from pipeline.workflows.results import Learned
 from pipeline.workflows.train import Trainer
 

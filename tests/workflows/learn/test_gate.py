@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipeline.scoring.paired import difference, f1_share
+from pipeline.scoring.metrics import difference, f1_share
 from pipeline.workflows.learn.corrections import nearly_alike
 from pipeline.workflows.learn.gate import Answer, Photos, Standing, judge
 

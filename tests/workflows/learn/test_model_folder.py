@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.api import PipelineError, Recognizer
 from pipeline.workflows.learn import update
-from pipeline.workflows.learn.history import read_history
+from pipeline.workflows.learn.state import read_history
 from tests import tiny
 from tests.model.test_menu import others
 from tests.workflows.learn.conftest import FOUR, served, tap

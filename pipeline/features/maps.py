@@ -1,0 +1,151 @@
+"""The extractors of foreground masks and depth maps: from a model, or from the user's own files."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.config import Depth as DepthSettings
+from pipeline.config import Masks as MaskSettings
+from pipeline.data.images import Unreadable
+from pipeline.data.maps import decode_depth, decode_mask
+from pipeline.encoders.backbones import find_backbone
+from pipeline.encoders.depth import DepthEstimator, find_depth_model, normalize_depth
+from pipeline.encoders.description import Frame
+from pipeline.encoders.sam import Segmenter, relevance, select
+from pipeline.encoders.views import MAP_SIZE, pack_mask
+from pipeline.encoders.weights import find_weights
+from pipeline.features.graph import Arrays, Batch, Extractor, Frozen, Photo, Reader
+from pipeline.features.text import TextEncoder
+from pipeline.features.tokens import Encoding, Pixels, Tokens
+from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import user_cache
+from pipeline.utils.hardware import Hardware
+
+WAYS_ON = (
+    "Ways on: give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "
+    "masks with --masks DIR, or use fewer views: --views original."
+)
+
+
+class BadMap(Unreadable):
+    """The photo is sound, but its mask or depth map is not."""
+
+
+class Imported(Reader):
+    decode: Callable[[bytes], np.ndarray]
+
+    @cached_property
+    def imports(self) -> list[str]:
+        return [self.name]
+
+    @abstractmethod
+    def convert(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """A map [H, W] over the whole photo to the extractor's arrays."""
+
+    def prepare(self, photo: Photo, picture: Image.Image) -> dict[str, np.ndarray]:
+        file = photo.maps[self.name]
+        try:
+            values = self.decode(file.read())
+            height, width = values.shape
+            # A square is taken as the whole photo squeezed, which is how many models write their maps.
+            if height != width and abs(np.log(width * picture.height / (height * picture.width))) > 0.05:
+                raise Unreadable(
+                    f"{width} × {height}, which is not the shape of the {picture.width} × {picture.height} photo"
+                )
+            return self.convert(values)
+        except Unreadable as fault:
+            raise BadMap(f"{file.path}: {fault}") from fault
+
+
+class Masks(Extractor):
+    name = "masks"
+    row_bytes = MAP_SIZE**2 // 8
+
+    def __init__(self, settings: MaskSettings, precision: str) -> None:
+        self.settings = settings
+        self.weights = find_weights(settings.model, WAYS_ON)
+        try:
+            scorer = find_backbone(settings.scorer)
+        except PipelineError as error:
+            raise PipelineError(f"masks.scorer: {str(error).splitlines()[0]}\n{WAYS_ON}") from error
+        if not scorer.has_text:
+            raise PipelineError(f"masks.scorer needs a text tower, which {scorer.name} lacks. Use siglip-b16.")
+        self.scorer = scorer
+        # The scorer must see the whole photo. If it is also the backbone, one pass serves both.
+        whole = Pixels(replace(scorer.frame, crop=False))
+        self.needs = (Pixels(Frame(settings.resolution)), Tokens(Encoding(scorer, whole, precision)))
+
+    def describe(self) -> dict[str, Any]:
+        chosen = self.settings.model_dump(exclude={"folder", "scorer"})
+        return {"version": 1, **chosen, "model": self.weights.digest}
+
+    def compute(self, batch: Batch) -> Arrays:
+        settings, models = self.settings, batch.models
+        words = models.get([self.id, "words"], lambda: self._words(models.hardware))
+        segmenter = Frozen(self.id, lambda: Segmenter(self.weights, settings.resolution, settings.points))
+        original, scored = (batch[extractor] for extractor in self.needs)
+        count = len(settings.foreground)
+        relevant = relevance(scored["tokens"][:, 1:], words[:count], words[count:])
+        logits, quality = batch.run("masks", segmenter, original["pixels"])
+        batch.watch("masks", relevant)
+        return {"mask": pack_mask(select(logits, quality, relevant, settings.threshold))}
+
+    def _words(self, hardware: Hardware) -> Tensor:
+        texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]
+        return TextEncoder(self.scorer, hardware, user_cache() / "texts").embed(texts)
+
+
+class ImportedMasks(Imported):
+    name = "masks"
+    decode = staticmethod(decode_mask)
+    row_bytes = Masks.row_bytes
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": 1, "imported": True}
+
+    def convert(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        kept = Image.fromarray(values.astype(np.uint8) * 255)
+        return {"mask": np.packbits(np.asarray(kept.resize((MAP_SIZE, MAP_SIZE), Image.Resampling.BILINEAR)) > 127, -1)}
+
+
+class Depth(Extractor):
+    name = "depth"
+    row_bytes = MAP_SIZE**2
+
+    def __init__(self, settings: DepthSettings, precision: str, format_1: bool = False) -> None:
+        (self.model, resample), self.precision = find_depth_model(settings), precision
+        size = self.model.resolution
+        self.needs = (Pixels(Frame(size) if format_1 else Frame(size, resample=resample)),)
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": 1, **asdict(self.model), "weights": self.model.weights.digest, "precision": self.precision}
+
+    def compute(self, batch: Batch) -> Arrays:
+        estimator = Frozen(self.id, lambda: DepthEstimator(self.model))
+        (raw,) = batch.run("depth", estimator, batch[self.needs[0]]["pixels"])
+        depth = normalize_depth(raw, self.model.near)
+        return {"depth": depth, "flat": (depth.amax((1, 2)) == 0).to(torch.uint8)}
+
+
+class ImportedDepth(Imported):
+    name = "depth"
+    decode = staticmethod(decode_depth)
+    row_bytes = Depth.row_bytes
+
+    def __init__(self, settings: DepthSettings) -> None:
+        self.near = "low" if settings.near == "low" else "high"
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": 1, "imported": True, "near": self.near}
+
+    def convert(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        if values.min() == values.max():
+            raise Unreadable("the same depth everywhere")
+        return {"depth": normalize_depth(torch.from_numpy(values)[None], self.near)[0].numpy()}

@@ -1,0 +1,123 @@
+"""The settings of the methods. They stand apart from the methods, so that checking them needs no torch."""
+
+import os
+from typing import Annotated, ClassVar, Literal, get_args
+
+from pydantic import AfterValidator, Field
+
+from pipeline.config import Count, Schedule, Section, Seed, Share, Weight
+from pipeline.utils.process import in_project
+
+File = Annotated[str, AfterValidator(lambda path: os.path.abspath(in_project(path)))]
+
+Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
+Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility"]
+
+
+class LossWeights(Section):
+    """β of Eq. 4."""
+
+    key: ClassVar[str] = "loss"
+    attribute: Weight = 1.0
+    object: Weight = 1.0
+    pair: Weight = 1.0
+
+
+class ScoreWeights(Section):
+    key: ClassVar[str] = "score"
+    pair: Weight = 1.0
+    product: Weight = 1.0
+
+
+class PromptSettings(Schedule):
+    key: ClassVar[str] = "prompts"
+    form: Literal["outputs", "tokens"] = "outputs"
+    epochs: int = Field(12, ge=0, le=10**6)
+    batch_size: Count | None = None  # type: ignore[assignment]
+    lr: Weight = 1e-3
+    validate_every: Count = 3
+    prefix: str = Field("a photo of", max_length=1000)
+    seed: Seed | None = None
+
+    def schedule(self, through_tower: bool) -> Schedule:
+        """A step through the text tower is dear whatever its batch, so that form takes few, large ones."""
+        return self.model_copy(update={"batch_size": self.batch_size or (2048 if through_tower else 128)})
+
+
+class FusionSettings(Schedule):
+    key: ClassVar[str] = "fusion"
+    patience: Count | None = 3
+    alpha: Share = 0.7
+    residual: bool = True
+    heads: Count = 8
+
+
+class DebiasSettings(Schedule):
+    key: ClassVar[str] = "debias"
+    epochs: int = Field(2, ge=0, le=10**6)
+    patience: Count | None = 1
+    heads: Count = 8
+    expansion: int = Field(1, ge=1, le=16)
+    gate: float = Field(0.1, ge=0.001, le=0.999)
+    shortlist: Count | None = 6
+    normalize: bool = True
+
+
+class JointSettings(Schedule):
+    key: ClassVar[str] = "joint"
+
+
+class TailSettings(Schedule):
+    key: ClassVar[str] = "tail"
+    epochs: int = Field(1, ge=0, le=10**6)
+    batch_size: Count = 32
+    lr: Weight = 3e-4
+    blocks: Count | None = None
+    rank: int = Field(8, ge=1, le=1024)
+
+
+class HdaOeSettings(Schedule):
+    key: ClassVar[str] = "hdaoe"
+    epochs: int = Field(30, ge=0, le=10**6)
+    decay_every: Count | None = 10
+    patience: Count | None = 3
+    width: int = Field(300, ge=1, le=4096)
+    hidden: int = Field(300, ge=1, le=8192)
+    dropout: float = Field(0.1, ge=0, le=0.99)
+    tau: float = Field(0.05, ge=1e-4, le=1e9)
+    alpha: Weight = 2.0
+    beta: Weight = 1.0
+    losses: list[Literal["attribute", "object", "pair"]] = ["attribute", "object", "pair"]
+    pairing: Literal["object", "none", "attribute", "both"] = "object"
+    partner: bool = True
+    mixing: bool = False
+    shortcut: bool = True
+    vectors: list[File] = []
+    aliases: dict[str, str] = {}
+
+
+class BestSettings(Section):
+    key: ClassVar[str] = "best"
+    quick: bool = False
+    ingredients: list[Name] = Field(list(get_args(Name)), min_length=1)
+    folds: int = Field(4, ge=0, le=20)
+    templates: list[Template] = Field([], max_length=100)
+    object_templates: list[Template] = Field([], max_length=100)
+    object_weight: Weight = 0.3
+
+
+class LocateSettings(Section):
+    key: ClassVar[str] = "locate"
+    width: Count = 384
+    mixture_width: Count = 128
+    damping: float = Field(0.5, ge=1e-3, le=1e9)
+    smoothing: Share = 0.2
+    ridge: float = Field(0.5, ge=1e-6, le=1e9)
+    rounds: int = Field(8, ge=1, le=1000)
+    steps: int = Field(200, ge=0, le=10**6)
+    lr: Weight = 0.01
+    dropout: float = Field(0.3, ge=0, lt=1)
+    agreement: Weight = 0.5
+    shrink: Weight = 0.5
+    folds: int = Field(3, ge=2, le=20)
+    box_steps: int = Field(400, ge=0, le=10**6)
