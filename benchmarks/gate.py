@@ -21,7 +21,7 @@ from pipeline.config import read_settings
 from pipeline.data.fingerprints import Copies
 from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
-from pipeline.model.classifier import answerer
+from pipeline.model.dish_head import answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run

@@ -21,10 +21,9 @@ from pipeline.data.manifest import NO_DISH
 from pipeline.data.readers.sheet import as_csv
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.shards import ShardSource
-from pipeline.features.source import FeatureSpec
+from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.methods.prototypes import Constants
-from pipeline.model.classifier import answerer
+from pipeline.model.dish_head import answerer
 from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model

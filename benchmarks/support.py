@@ -166,7 +166,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
     from pipeline.encoders.backbones import find_backbone
     from pipeline.features.cache import Cache
     from pipeline.features.catalog import record
-    from pipeline.features.entry import Entry, Header
+    from pipeline.features.dataset import Entry, Header
     from pipeline.features.shard import write_shard
 
     generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZES[size]

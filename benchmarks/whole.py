@@ -11,8 +11,7 @@ import torch
 from pipeline.data.readers.sheet import as_csv
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.shards import ShardSource
-from pipeline.features.source import FeatureSpec
+from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.utils.hardware import Hardware
 
 PRECOMPUTE = ("precompute", "--set", "precision=int8", "--backbone")

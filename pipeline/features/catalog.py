@@ -11,7 +11,7 @@ from pipeline.data.datasets import anchor, backbone_names, label_files, read_dat
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.entry import SECTIONS, Entry, Header, fixed_settings
+from pipeline.features.dataset import SECTIONS, Entry, Header, fixed_settings
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError, some
 from pipeline.utils.files import write_bytes

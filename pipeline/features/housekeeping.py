@@ -12,7 +12,7 @@ from tqdm import tqdm
 from pipeline.features import shard
 from pipeline.features.cache import Cache, ShardSet
 from pipeline.features.catalog import headers
-from pipeline.features.entry import Entry
+from pipeline.features.dataset import Entry
 from pipeline.utils.errors import PipelineError
 
 

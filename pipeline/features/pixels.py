@@ -14,7 +14,7 @@ from pipeline.config import Config
 from pipeline.data.images import MAX_BYTES, Unreadable, list_images
 from pipeline.data.maps import match_maps
 from pipeline.encoders.backbones import find_again
-from pipeline.features.entry import Entry
+from pipeline.features.dataset import Entry
 from pipeline.features.graph import (
     Batch,
     Extractor,

@@ -16,7 +16,7 @@ from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
-from pipeline.features.entry import Entry, Header
+from pipeline.features.dataset import Entry, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import FeatureSpec

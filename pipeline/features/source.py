@@ -1,15 +1,24 @@
-"""Name a feature, and get it without knowing where it comes from."""
+"""Name a feature, and get it in batches without knowing where it comes from. `ShardSource` reads the cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from pipeline.encoders.views import dequantize
+from pipeline.features.cache import Cache
+from pipeline.features.dataset import Entry
+from pipeline.features.shard import Rows
 from pipeline.utils.hardware import Hardware
+from pipeline.utils.process import cores
 
 
 @dataclass(frozen=True, order=True)
@@ -48,3 +57,114 @@ def decode(spec: FeatureSpec, arrays: Mapping[str, Tensor], hardware: Hardware) 
     if values.dtype == torch.int8:
         values = dequantize(values, arrays["scale"])
     return values.to(hardware.mixed_dtype if hardware.gpu and spec.kind == "tokens" else torch.float32)
+
+
+Array = tuple[FeatureSpec, str]
+"""One of the arrays that a feature is stored as."""
+Stored = dict[Array, Tensor]
+
+HOST_BUDGET = 2e9
+LOAD_AT_ONCE = 64
+
+
+def memory_budget(hardware: Hardware, gigabytes: float | None) -> float:
+    """How many bytes of features may stay on the device."""
+    if gigabytes is not None:
+        return gigabytes * 1e9
+    if hardware.gpu:
+        free, total = torch.cuda.mem_get_info()
+        return max(0.0, min(free, total * torch.cuda.get_per_process_memory_fraction()) - 10e9) * 0.9
+    # On a CPU the page cache serves a large cache almost as fast, and gives way when memory runs short.
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = int(text) if limit.exists() and (text := limit.read_text().strip()).isdigit() else np.inf
+    return min(HOST_BUDGET, psutil.virtual_memory().available / 8, allowed / 8)
+
+
+class ShardSource(FeatureSource):
+    """Some rows of a cached dataset, which has one entry for each backbone."""
+
+    def __init__(self, cache: Cache, entries: Sequence[Entry], rows: Sequence[int] | np.ndarray, hardware: Hardware):
+        self.cache, self.entries, self.rows, self.hardware = cache, entries, np.asarray(rows, dtype=int), hardware
+        self._located: dict[FeatureSpec, Rows] = {}
+        self._resident: Stored = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, places: np.ndarray) -> "ShardSource":
+        return ShardSource(self.cache, self.entries, self.rows[places], self.hardware)
+
+    def hold(self, specs: Collection[FeatureSpec], budget: float) -> float:
+        """Keep on the device the arrays that fit in `budget` bytes, smallest first. Returns what is left of it."""
+        self._resident, chosen = {}, []
+        sizes = {array: self._located[array[0]].columns[array[1]].row_bytes for array in self._arrays(specs)}
+        for array in sorted(sizes, key=sizes.__getitem__):
+            if (size := sizes[array] * len(self)) <= budget:
+                budget -= size
+                chosen.append(array)
+        resident = {array: self._empty(array, len(self), self.hardware.device) for array in chosen}
+        pieces = self._in_order(LOAD_AT_ONCE)
+        for piece, stored in zip(pieces, self._load(pieces, chosen)):
+            for array, values in stored.items():
+                resident[array][piece[0] : piece[-1] + 1] = values
+        self._resident = resident
+        return budget
+
+    def stream(self, specs: Collection[FeatureSpec], size: int = 64) -> Iterator[Features]:
+        return self.batches(specs, self._in_order(size))
+
+    def batches(self, specs: Collection[FeatureSpec], batches: Sequence[np.ndarray]) -> Iterator[Features]:
+        """The features of each array of places, in turn."""
+        arrays = self._arrays(specs)
+        loaded = self._load(batches, [array for array in arrays if array not in self._resident])
+        on_device = self.hardware.put(torch.from_numpy(np.concatenate(batches))).split([len(rows) for rows in batches])
+        for rows, stored in zip(on_device, loaded):
+            parts: dict[FeatureSpec, dict[str, Tensor]] = {spec: {} for spec in specs}
+            for array in arrays:
+                parts[array[0]][array[1]] = (
+                    stored[array] if array in stored else self._resident[array].index_select(0, rows)
+                )
+            yield {spec: decode(spec, named, self.hardware) for spec, named in parts.items()}
+
+    def _in_order(self, size: int) -> list[np.ndarray]:
+        return np.split(np.arange(len(self)), range(size, len(self), size))
+
+    def _arrays(self, specs: Collection[FeatureSpec]) -> list[Array]:
+        for spec in set(specs) - self._located.keys():
+            self._located[spec] = self.entries[spec.backbone].rows(self.cache, spec.extractor)[self.rows]
+        scaled = [spec for spec in specs if spec.kind == "tokens" and "scale" in self._located[spec].columns]
+        return [*((spec, spec.kind) for spec in specs), *((spec, "scale") for spec in scaled)]
+
+    def _empty(self, array: Array, count: int, device: torch.device | None = None) -> Tensor:
+        column, pinned = self._located[array[0]].columns[array[1]], device is None and self.hardware.gpu
+        dtype = getattr(torch, column.dtype.name)
+        return torch.empty((count, *column.shape), dtype=dtype, device=device, pin_memory=pinned)
+
+    def _read(self, rows: np.ndarray, arrays: Sequence[Array]) -> Stored:
+        stored = {array: self._empty(array, len(rows)) for array in arrays}
+        for (spec, name), values in stored.items():
+            self._located[spec][rows].read(name, out=values.numpy())
+        return stored
+
+    def _load(self, batches: Sequence[np.ndarray], arrays: Sequence[Array]) -> Iterator[Stored]:
+        if not arrays:
+            yield from ({} for _ in batches)
+            return
+        threads = min(cores(), 8) if self.hardware.gpu else 1
+        copies = torch.cuda.Stream() if self.hardware.gpu else None
+        pending: deque[Future[Stored]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for index in range(len(batches)):
+                while len(pending) <= threads and index + len(pending) < len(batches):
+                    pending.append(pool.submit(self._read, batches[index + len(pending)], arrays))
+                stored = pending.popleft().result()
+                yield self._upload(stored, copies) if copies else {k: self.hardware.put(v) for k, v in stored.items()}
+
+    def _upload(self, stored: Stored, copies: torch.cuda.Stream) -> Stored:
+        """Copy on a stream of its own, so that the transfer overlaps the step before."""
+        with torch.cuda.stream(copies):
+            moved = {key: values.to(self.hardware.device, non_blocking=True) for key, values in stored.items()}
+        torch.cuda.current_stream().wait_stream(copies)
+        for values in moved.values():
+            values.record_stream(torch.cuda.current_stream())
+        return moved

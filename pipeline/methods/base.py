@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from pipeline.config import Config, Schedule, Section
 from pipeline.data.manifest import Label, Portion, Vocabulary
 from pipeline.encoders.description import Backbone
-from pipeline.features.shards import ShardSource
-from pipeline.features.source import Features, FeatureSpec
+from pipeline.features.source import Features, FeatureSpec, ShardSource
 from pipeline.features.text import TextEncoder
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.hardware import Hardware

@@ -16,8 +16,7 @@ from torch.optim.adam import adam
 from tqdm import tqdm
 
 from pipeline.config import Schedule
-from pipeline.features.shards import ShardSource
-from pipeline.features.source import Features
+from pipeline.features.source import Features, ShardSource
 from pipeline.methods.base import Fit, Loss, Method, Partners
 from pipeline.methods.parts import tensor_bytes
 from pipeline.scoring.metrics import Metrics, auc_or_accuracy

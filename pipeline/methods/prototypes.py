@@ -46,7 +46,7 @@ class Prototypes(ClassMeans):
     """How much photos vary within a class, as a multiple of how much the classes' means vary."""
 
     usual: Tensor
-    """The median of 1 less the cosine between what is `peculiar` to a photo and to its nearest."""
+    """The median of 1 less the cosine between what is `residual` to a photo and to its nearest."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class Prototypes(ClassMeans):
         beaten = (matches < matches.diagonal()[:, None]).sum() / max(1, len(texts) * (len(texts) - 1))
         noise = self.within / (means @ self.whitening).square().sum(1).mean().clamp(min=1e-12)
         self.keep(counts=counts, trust=(2 * beaten - 1).clamp(min=0) ** 4, noise=noise.clamp(0, MOST_NOISE))
-        photos = self.peculiar(self.whiten(pooled[:: 1 + len(pooled) // 2048]))
+        photos = self.residual(self.whiten(pooled[:: 1 + len(pooled) // 2048]))
         distances = 1 - photos[:: 1 + len(photos) // 128] @ photos.T
         self.keep(usual=distances.masked_fill(distances < 1e-5, 1).amin(1).median())
         return self
@@ -77,7 +77,7 @@ class Prototypes(ClassMeans):
         means = F.normalize(self.sums[:: 1 + len(self.sums) // 256] @ self.whitening, dim=-1)
         return torch.linalg.svd(means, full_matrices=False).Vh[: min(len(means) - 1, means.shape[1] // 8)]
 
-    def peculiar(self, whitened: Tensor) -> Tensor:
+    def residual(self, whitened: Tensor) -> Tensor:
         """Unit vectors without the directions that tell dishes apart. Only a copy shares much of the rest."""
         return F.normalize(whitened - whitened @ self._shared.T @ self._shared, dim=-1)
 

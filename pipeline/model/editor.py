@@ -13,7 +13,7 @@ from pipeline.features.pixels import PhotoEncoder, Picture, expand, picture_name
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.methods.locate.model import Locate
 from pipeline.methods.scorer import Scorer
-from pipeline.model.classifier import method_scores
+from pipeline.model.dish_head import method_scores
 from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model

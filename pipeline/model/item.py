@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
-from pipeline.features.entry import Entry
+from pipeline.features.dataset import Entry
 from pipeline.scoring.prediction import Dish
 
 

@@ -13,23 +13,54 @@ from torch import Tensor
 from pipeline.config import Config
 from pipeline.data.datasets import anchor, backbone_names
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.features.entry import Entry, fixed_settings
+from pipeline.features.dataset import Entry, fixed_settings
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.features.text import TextEncoder
-from pipeline.methods.base import Context, Examples, Method
+from pipeline.methods.base import Context, Ensemble, Examples, Fit, Method, TrainingData
 from pipeline.methods.class_means import ClassMeans
+from pipeline.methods.parts import cosine
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
-from pipeline.model.names import Named
+from pipeline.model.heads import Best1
 from pipeline.model.record import RETRAIN, Calibrated
 from pipeline.model.run import Run
-from pipeline.model.run_1 import Best1
 from pipeline.scoring.calibration import Calibration
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.hardware import Hardware
 
+SCALE = 100.0
+WEIGHTS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+
 TEXTS = ".texts"
 """In the folder of runs, the store of encoded texts."""
+
+
+class NameMatch(Method[Tensor, Tensor]):
+    """The frozen backbone's match between a photo and each name. A class without one goes by its composition."""
+
+    def __init__(self, contexts: Sequence[Context], names: Mapping[Label, str]) -> None:
+        super().__init__(next(context for context in contexts if context.backbone.has_text))
+        self.names = names
+
+    def fit(self, data: TrainingData) -> Fit:
+        return Fit()
+
+    def encode_labels(self, labels: Sequence[Label]) -> Tensor:
+        return self.context.text.embed([f"a photo of {self.names.get(label, label)}" for label in labels])
+
+    def encode_images(self, features: Features, classes: Tensor) -> Tensor:
+        return features[self.reads[0]]
+
+    def score(self, images: Tensor, classes: Tensor, columns: Tensor) -> Tensor:
+        return SCALE * cosine(images, classes[columns])
+
+
+class Named(Ensemble):
+    """A trained method's score, plus a weight times the `NameMatch` of the first backbone that it reads."""
+
+    def __init__(self, method: Method, contexts: Sequence[Context], names: Mapping[Label, str], weight: float) -> None:
+        super().__init__([method, NameMatch([contexts[spec.backbone] for spec in method.reads], names)], [1, weight])
+        self.refines = False
 
 
 def make_contexts(

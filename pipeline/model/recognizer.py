@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
-from pipeline.model.answerer import Answerer
-from pipeline.model.classifier import answerer
+from pipeline.model.dish_head import answerer
 from pipeline.model.editor import Editor
+from pipeline.model.head import Answerer
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers, Dish, Prediction

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline.config import Config, Settings, build
 from pipeline.features.cache import Cache
-from pipeline.features.entry import Entry, fixed_settings
+from pipeline.features.dataset import Entry, fixed_settings
 from pipeline.features.source import FeatureSpec
 from pipeline.methods.base import Method
 from pipeline.methods.parts import tensor_bytes

@@ -12,9 +12,9 @@ from pipeline.data.datasets import anchor, read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import OFF_MENU, Label, Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.entry import Entry
+from pipeline.features.dataset import Entry
 from pipeline.features.precompute import cover
-from pipeline.features.shards import ShardSource
+from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.model.last import is_kept
 from pipeline.model.model import Model

@@ -12,14 +12,16 @@ from pydantic import Field, model_validator
 from pipeline.config import Section
 from pipeline.data.manifest import Label
 from pipeline.features.cache import Cache
-from pipeline.features.shards import ShardSource
+from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.answerer import Answerer
-from pipeline.model.classifier import answerer
+from pipeline.model.dish_head import answerer
+from pipeline.model.head import Answerer
+from pipeline.model.held_out import HeldOut, can_judge, grade_folds
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
+from pipeline.model.tray_head import grade_trays, saved_folds
 from pipeline.model.upgrade import scores_from_answers
 from pipeline.scoring.calibration import calibration_error
 from pipeline.scoring.candidates import EvaluationSet, evaluation_set, feasibility, split_rows, tiers
@@ -28,8 +30,6 @@ from pipeline.scoring.graded import NO_METRICS, Graded, GradedTrays
 from pipeline.scoring.metrics import auc_or_accuracy, intervals, measure
 from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
-from pipeline.workflows.held_out import HeldOut, can_judge, grade_folds
-from pipeline.workflows.trays import grade_trays, saved_folds
 
 log = logging.getLogger(__name__)
 

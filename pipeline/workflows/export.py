@@ -19,10 +19,9 @@ from pipeline.encoders.onnx import encoder_graph, trace
 from pipeline.encoders.views import pool_grid
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
-from pipeline.features.shards import ShardSource
-from pipeline.features.source import FeatureSpec
-from pipeline.model.answerer import Answerer
-from pipeline.model.classifier import answerer
+from pipeline.features.source import FeatureSpec, ShardSource
+from pipeline.model.dish_head import answerer
+from pipeline.model.head import Answerer
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run

@@ -15,8 +15,8 @@ from tqdm import tqdm
 from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.entry import Entry
-from pipeline.features.shards import ShardSource
+from pipeline.features.dataset import Entry
+from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
 from pipeline.model.model import make_contexts

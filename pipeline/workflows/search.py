@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.data.manifest import Label, Vocabulary, check_query, spelling_key
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.shards import ShardSource
+from pipeline.features.source import ShardSource
 from pipeline.methods.parts import cosine
 from pipeline.methods.scorer import Scorer
 from pipeline.model.model import Model, make_contexts

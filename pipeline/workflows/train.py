@@ -17,19 +17,21 @@ from pipeline.config import Config, Schedule
 from pipeline.data.manifest import OFF_MENU
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.entry import Entry
-from pipeline.features.shards import ShardSource, memory_budget
+from pipeline.features.dataset import Entry
+from pipeline.features.source import ShardSource, memory_budget
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
 from pipeline.methods.loop import descend
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
-from pipeline.model.classifier import Classifier
+from pipeline.model.dish_head import Classifier
+from pipeline.model.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
+from pipeline.model.inheritance import take_over
 from pipeline.model.item import Pin, pinned_rows, trained_items, trained_pins
 from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
 from pipeline.model.model import TEXTS, Model, make_contexts
 from pipeline.model.record import Calibrated, Record
 from pipeline.model.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
-from pipeline.model.takeover import take_over
+from pipeline.model.tray_head import finish_trays
 from pipeline.scoring.calibration import score_held_out
 from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.curve import TopCandidates
@@ -37,8 +39,6 @@ from pipeline.scoring.graded import NO_METRICS
 from pipeline.scoring.metrics import Metrics, measure
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked
-from pipeline.workflows.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
-from pipeline.workflows.trays import finish_trays
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipeline import api
-from pipeline.features.entry import FORMAT_VERSION as DATASET_VERSION
+from pipeline.features.dataset import FORMAT_VERSION as DATASET_VERSION
 from pipeline.features.shard import FORMAT_VERSION as CACHE_VERSION
 from pipeline.model.record import FORMAT_VERSION as RUN_VERSION
 from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION

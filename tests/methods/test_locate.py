@@ -22,12 +22,12 @@ from pipeline.data.manifest import Label, Portion
 from pipeline.features.cache import Cache
 from pipeline.methods.locate.mixture import Clues, Mixture, affine
 from pipeline.model.run import Run
+from pipeline.model.tray_head import Fold, deal_trays
 from pipeline.scoring.calibration import calibrate_trays
 from pipeline.scoring.graded import GradedTrays, Shown, map50
 from pipeline.scoring.prediction import Answers, FoundPortion, find_portions
 from pipeline.serving.exported import Exported
 from pipeline.workflows.evaluator import Evaluator
-from pipeline.workflows.trays import Fold, deal_trays
 from tests import tiny
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS

@@ -13,9 +13,9 @@ from scipy.stats import binomtest
 from pipeline.api import PipelineError, Recognizer
 from pipeline.methods.best.blend import Best
 from pipeline.methods.closed_form import ClosedForm
+from pipeline.model import held_out
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import score_held_out
-from pipeline.workflows import held_out
 from tests import tiny
 
 

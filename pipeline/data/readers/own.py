@@ -13,7 +13,7 @@ from pipeline.data.fingerprints import Copies
 from pipeline.data.images import list_images
 from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
 from pipeline.data.readers.class_names import find_class_names, is_number, read_class_names
-from pipeline.data.readers.dishes import read_compositions
+from pipeline.data.readers.compositions import read_compositions
 from pipeline.data.readers.labels import NOTHING, Listing, Row, labelled
 from pipeline.data.readers.layout import LABEL_FILES, read_layout
 from pipeline.utils.errors import PipelineError, some

@@ -15,9 +15,8 @@ from pipeline.config import Config
 from pipeline.data.corrections import recorded
 from pipeline.data.fingerprints import Copies, Fingerprints
 from pipeline.data.manifest import NO_DISH, Label, Manifest, spelling_key
-from pipeline.data.renaming import renamed_labels, shown_by_photo
+from pipeline.model.inheritance import renamed_between, renamed_labels, same_dish, shown_by_photo
 from pipeline.model.run import PHOTOS
-from pipeline.model.takeover import renamed_between, same_dish
 from pipeline.workflows.learn.folder import Kept, ModelFolder
 
 SLIPS = 0.2

@@ -7,9 +7,9 @@ from typing import Any
 
 from pipeline.data.manifest import Label, Manifest
 from pipeline.features.cache import Cache
+from pipeline.model.inheritance import renamed_between, same_dish
 from pipeline.model.menu import Menu
 from pipeline.model.run import Run
-from pipeline.model.takeover import renamed_between, same_dish
 from pipeline.scoring.graded import Graded
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.learn.folder import Kept

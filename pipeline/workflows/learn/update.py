@@ -11,10 +11,10 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.features.cache import Cache
 from pipeline.features.precompute import encode
 from pipeline.methods.registry import method_class
+from pipeline.model.inheritance import take_over
 from pipeline.model.last import LEARNED
 from pipeline.model.menu import Menu
 from pipeline.model.run import LOCK, Run
-from pipeline.model.takeover import take_over
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import locked, write_bytes
 from pipeline.workflows.collection import answer, restore_features, warn_if_turned_away

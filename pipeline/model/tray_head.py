@@ -1,31 +1,80 @@
-"""Held-out trays calibrate a run of `locate`, and judge it."""
+"""The head that finds the dishes on a tray."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.data.manifest import NO_DISH, Label
 from pipeline.data.splitting import deal_folds, units
-from pipeline.features.shards import ShardSource
+from pipeline.features.source import Features, ShardSource
 from pipeline.methods.base import Examples, Method
+from pipeline.methods.locate.model import NEVER, Locate
 from pipeline.methods.scorer import Scorer
 from pipeline.methods.settings import LocateSettings
-from pipeline.model.item import MenuItem, Pin, trained_items, without
-from pipeline.model.locator import Locator
+from pipeline.model.head import Answerer
+from pipeline.model.item import MenuItem, Pin, trained_items, unpack, without
 from pipeline.model.model import Model
 from pipeline.model.record import Calibrated
 from pipeline.scoring.calibration import Calibration, calibrate_trays, score_held_out
-from pipeline.scoring.graded import NO_METRICS, GradedTrays
+from pipeline.scoring.graded import NO_METRICS, GradedTrays, Shown
 from pipeline.scoring.metrics import Metrics
+from pipeline.scoring.prediction import LIKELY, Answers
 from pipeline.utils.errors import some
 
 log = logging.getLogger(__name__)
 
 COMBINATIONS_A_FOLD = 4
+
+
+class Locator(Answerer):
+    """A dish that is not asked for still claims its patches, so that they are not given to another."""
+
+    outputs = (*Answerer.outputs, "regions")
+
+    def __init__(
+        self, model: Model, items: Sequence[MenuItem], pins: Iterable[Pin] = (), others: Sequence[MenuItem] = ()
+    ) -> None:
+        assert isinstance(model.method, Locate)
+        self.model, self.items, self.method, numbers = model, items, model.method, model.contexts[0].numbers
+        *rows, background = self.method.weights()
+        columns, absent = [], F.pad(torch.zeros_like(background[1:]), (0, 1), value=NEVER)
+        for item, place in zip(
+            every := [*items, *others], model.contexts[0].seen_rows([i.label for i in every]).tolist()
+        ):
+            row = self.method.weights_with(numbers(item.added), place) if len(item.added) else None
+            if place < 0:
+                rows.append(absent)
+            columns.append(place if place >= 0 else len(rows) - 1)
+            rows[columns[-1]] = rows[columns[-1]] if row is None else row
+        strangers = [numbers(unpack(pin.vector))[None] for pin in pins if pin.label == NO_DISH]
+        self._weights = torch.stack([*rows, *(self.method.weights_with(each, -1) for each in strangers), background])
+        self._columns = numbers(columns[: len(items)])
+
+    @torch.no_grad()
+    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Each dish's log-probability [B, dishes], whether there is none [B], and `Locate.regions`."""
+        every, calibration = self.method.logs(features, self._weights), self.model.calibration
+        own = every[..., self._columns]
+        logs = -F.softplus(-(self.method.presence(own) + calibration.bias) / calibration.temperature)
+        return logs, logs.amax(1).exp() < LIKELY, self.method.regions(own, every[..., -1:])
+
+    def grade(
+        self,
+        photos: Examples,
+        known: Mapping[Label, Label] | None = None,
+        transductive: bool = False,
+        scores: np.ndarray | None = None,
+    ) -> GradedTrays:
+        place = self.places(known)
+        truth = ([Shown(place[label], box) for label, box in own if label in place] for own in photos.portions)
+        answers = Answers.join([self.answers(*batch) for batch in self.stream(photos.source, transductive)])
+        return GradedTrays(answers, np.fromiter(truth, object))
 
 
 class Fold:

@@ -12,10 +12,9 @@ import torch
 from pipeline.data.manifest import Manifest
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.classifier import Classifier
+from pipeline.model.dish_head import Classifier
 from pipeline.model.item import MenuItem, Pin, without
-from pipeline.model.model import Model
-from pipeline.model.names import WEIGHTS, NameMatch
+from pipeline.model.model import WEIGHTS, Model, NameMatch
 from pipeline.model.record import Calibrated, MenuFit, NamesFit
 from pipeline.scoring.calibration import Calibration, calibrate, score_held_out
 from pipeline.scoring.graded import Graded

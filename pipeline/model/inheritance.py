@@ -1,12 +1,11 @@
-"""The menu belongs to the user, and outlives a run: a new run takes over the changes that were made to earlier ones."""
+"""A new run inherits the changes that were made to the menus of earlier runs, even if a dish has another label now."""
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.data.manifest import Label
-from pipeline.data.renaming import renamed_labels, shown_by_photo
+from pipeline.data.manifest import Label, Manifest
 from pipeline.model.editor import Editor
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model
@@ -22,6 +21,9 @@ KINDS = {
     "off-menu": "sets of photos that are not ours",
     "withdraw": "withdrawals of photos",
 }
+
+Shown = Mapping[str, Collection[Label]]
+"""The dishes of each photo, by its digest."""
 
 
 def take_over(run: Run, earlier_runs: Iterable[Run], settings: Mapping[str, Any], undone: Collection[str] = ()) -> None:
@@ -91,3 +93,27 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
     for other in menu if standing else ():
         if other.label != label and (both := standing.intersection(other.trained or ())):
             yield f"{len(both)} photos of {other.name!r} were given to {last_name or 'off-menu'!r}, and stay with it"
+
+
+def shown_by_photo(manifest: Manifest, digests: Sequence[str], corrections: bool = True) -> Shown:
+    corrected = manifest.corrected or [False] * len(manifest)
+    return {digest: manifest.shown(row) for row, digest in enumerate(digests) if corrections or not corrected[row]}
+
+
+def renamed_labels(before: Shown, now: Shown) -> dict[Label, Label]:
+    """The new label of each dish that has one.
+
+    The two labels must share most of their photos, among those of both days. The new one must be free: two folders
+    that swapped their names, or one that was emptied into another, are more likely a mistake.
+    """
+    common = before.keys() & now.keys()
+    old, new = (Counter(label for digest in common for label in side[digest]) for side in (before, now))
+    both = Counter((one, other) for digest in common for one in before[digest] for other in now[digest])
+    overlap = {(one, other): count / (old[one] + new[other] - count) for (one, other), count in both.items()}
+    best = {one: other for one, other in sorted(overlap, key=overlap.__getitem__) if overlap[one, other] > 0.5}
+    best |= {one: other for one, other in both if one == other and overlap[one, other] > 0.5}
+    taken, renamed = {label for labels in before.values() for label in labels}, dict[Label, Label]()
+    while free := next((one for one, other in best.items() if one not in renamed and other not in taken), None):
+        renamed[free] = best[free]
+        taken = taken - {free} | {best[free]}
+    return renamed

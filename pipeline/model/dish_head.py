@@ -1,4 +1,4 @@
-"""From features to the one dish of a menu that a photo shows."""
+"""The head that chooses the one dish of a menu that a photo shows."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -11,17 +11,19 @@ from pipeline.data.manifest import NO_DISH, Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.answerer import Answerer
+from pipeline.model.head import Answerer
+from pipeline.model.heads import apply_examples
 from pipeline.model.item import MenuItem, Pin, unpack
-from pipeline.model.locator import Locator
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.model.pins import Pins
-from pipeline.model.run_1 import apply_examples
+from pipeline.model.tray_head import Locator
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.prediction import made_unsure
 from pipeline.utils.errors import PipelineError
+
+RAMP, SUREST = 0.05, 0.999
+"""Certainty rises over this share of the usual distance, so that rounding cannot flip an answer."""
 
 
 def method_scores(model: Model, label: Label) -> bool:
@@ -132,3 +134,36 @@ def answerer(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Ans
         return Classifier(model, items, menu.pins.values())
     asked = {item.label for item in items}
     return Locator(model, items, menu.pins.values(), [item for item in menu if item.label not in asked])
+
+
+class Pins:
+    def __init__(self, model: Model, labels: Sequence[Label], pins: Sequence[Pin]) -> None:
+        """Each pin is of one of `labels`, or of no dish."""
+        self.model, numbers, place = model, model.contexts[0].numbers, {label: i for i, label in enumerate(labels)}
+        vectors, prototypes = numbers(np.stack([unpack(pin.vector) for pin in pins])), model.prototypes[0]
+        self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
+        self._residuals = prototypes.residual(self._photos)
+        self._owners, self._columns = (
+            numbers([place.get(pin.label, -1) for pin in pins]),
+            numbers(np.arange(len(labels))),
+        )
+        self._any_strangers = any(pin.label == NO_DISH for pin in pins)
+
+    def __call__(
+        self, whitened: Tensor, logs: Tensor, familiarity: Tensor, nearest_dish: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [B, dishes] and familiarity [B] anew. `nearest_dish` is the best match to a dish's mean."""
+        prototypes = self.model.prototypes[0]
+        cosines, constants = whitened @ self._photos.T, prototypes.constants
+        if self._any_strangers:
+            stranger = torch.where(self._owners < 0, cosines, -1).amax(1)
+            familiarity = familiarity - constants.stranger * (stranger - nearest_dish).clamp(min=0)
+        cosine, which = torch.minimum(cosines, prototypes.residual(whitened) @ self._residuals.T).max(1)
+        same = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
+        owner = self._owners[which]
+        share = (SUREST * same * (owner >= 0))[:, None]
+        given = (owner[:, None] == self._columns) * share
+        logs = torch.where(
+            given > 0, (given + (1 - share) * logs.exp()).clamp(min=1e-30).log(), logs + (1 - share).log()
+        )
+        return logs, torch.where(same > 0.5, torch.where(owner >= 0, 1e12, -1e12), familiarity)
