@@ -10,7 +10,7 @@ import support
 from menu import KNOWN, Photos, menu_parser
 
 from pipeline.config import read_settings
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 
@@ -25,9 +25,9 @@ def main() -> None:
             for count in (5, KNOWN):
                 run = photos.train(dishes := photos.draw(seed)[0], count, folder / "menu.csv", options.runs)
                 rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][KNOWN:]))
-                classifier = answerer(Model.load(run), Menu(run))
-                chosen = np.concatenate([logs.argmax(1) for logs, _ in classifier.stream(photos.source(rows))])
-                fresh = np.mean([classifier.items[each].name == dish for each, dish in zip(chosen, truth)])
+                head = make_head(Model.load(run), Menu(run))
+                chosen = np.concatenate([logs.argmax(1) for logs, _ in head.stream(photos.source(rows))])
+                fresh = np.mean([head.items[each].name == dish for each, dish in zip(chosen, truth)])
                 figures[f"{count} photos a dish: reported, on new photos"].append([run.record.val["top1"], 100 * fresh])
         dishes = list(photos.rows)[:3]
         for seed in range(options.random):

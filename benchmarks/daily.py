@@ -19,7 +19,7 @@ from pipeline import api
 from pipeline.config import read_settings
 from pipeline.data.images import load_image
 from pipeline.methods.prototypes import Constants
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
@@ -60,7 +60,7 @@ class Day:
         )
 
     def ask(self, menu: Menu, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logs, off_menu = answerer(self.model, menu)({self.model.pooled[0]: torch.from_numpy(vectors)})
+        logs, off_menu = make_head(self.model, menu)({self.model.pooled[0]: torch.from_numpy(vectors)})
         return np.array([item.name for item in menu])[logs.argmax(1).numpy()], off_menu.numpy()
 
     def measure(self) -> dict[str, list[float]]:

@@ -11,7 +11,7 @@ import support
 from menu import KNOWN, Photos, menu_parser
 
 from pipeline.config import read_settings
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
@@ -23,7 +23,7 @@ TRIED = [{"menu.keep": keep, "menu.sure": sure} for keep, sure in product((0.98,
 
 def shares(photos: Photos, run: Run, settings: dict, ours: np.ndarray, strangers: np.ndarray) -> list[float]:
     """The `COLUMNS`, in percent."""
-    head = answerer(Model.load(run, settings, keep_texts=True), Menu(run))
+    head = make_head(Model.load(run, settings, keep_texts=True), Menu(run))
     own, other = (
         Answers.join([head.answers(*batch) for batch in head.stream(photos.source(rows))]) for rows in (ours, strangers)
     )

@@ -21,7 +21,7 @@ from pipeline.config import read_settings
 from pipeline.data.fingerprints import Copies
 from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
@@ -68,7 +68,7 @@ class Canteen:
 
     def answers(self, run: Path | str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each photo is named right, and whether it is doubted."""
-        head = answerer(Model.load(opened := Run.open(run)), Menu(opened))
+        head = make_head(Model.load(opened := Run.open(run)), Menu(opened))
         found = Answers.join([head.answers(*batch) for batch in head.stream(self.photos.source(rows))])
         right = [[head.items[dish].name] == self.dishes(row) for dish, row in zip(found.choices[:, 0], rows)]
         return np.array(right), found.unsure | found.off_menu

@@ -23,7 +23,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.methods.prototypes import Constants
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model
@@ -82,9 +82,9 @@ def measure(photos: Photos, run: Run, model: Model, draw: tuple, count: int, ask
 
     def answers(menu: Menu, dishes: list[str], part: slice = asked) -> tuple[float, float]:
         """Top-1 and the share called off the menu."""
-        classifier = answerer(model, menu)
+        head = make_head(model, menu)
         rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
-        logs, off_menu = map(np.concatenate, zip(*(batch[:2] for batch in classifier.stream(photos.source(rows)))))
+        logs, off_menu = map(np.concatenate, zip(*(batch[:2] for batch in head.stream(photos.source(rows)))))
         return 100 * np.mean(np.array([item.name for item in menu])[logs.argmax(1)] == truth), 100 * off_menu.mean()
 
     result["top-1"], away = answers(Menu(run), old)
@@ -143,7 +143,7 @@ def main() -> None:
             if options.strangers:
                 other = Photos(options.cache, {"dataset": options.strangers, "backbone": photos.config.backbone})
                 rows = np.random.default_rng(0).permutation(len(other.manifest))[:1000]
-                batches = answerer(model, Menu(run)).stream(other.source(rows))
+                batches = make_head(model, Menu(run)).stream(other.source(rows))
                 found[f"{options.strangers} turned away"] = 100 * np.concatenate([off for _, off in batches]).mean()
             for name, value in found.items():
                 figures[name].append(value)

@@ -166,7 +166,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
     from pipeline.encoders.backbones import find_backbone
     from pipeline.features.cache import Cache
     from pipeline.features.catalog import record
-    from pipeline.features.dataset import Entry, Header
+    from pipeline.features.dataset import CachedFeatures, Header
     from pipeline.features.shard import write_shard
 
     generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZES[size]
@@ -201,4 +201,4 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
         manifest = Manifest("random", keys, pairs, splits, listed=listed)
         backbone = find_backbone(config.backbone)
         header = Header(written=0, settings=config, photos=len(keys), shelves=shelves, precision="float16")
-        record(cache, Entry(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), []))
+        record(cache, CachedFeatures(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), []))

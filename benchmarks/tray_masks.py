@@ -45,7 +45,7 @@ def sharpened(plates: Plates) -> dict[str, float]:
     run = plates.train(plates.options.folder / "voc", **{"locate.box_steps": 0})
     evaluator, result = Evaluator(Run.open(run), Cache(plates.options.cache)), {}
     rows, graded = evaluator.graded("val")
-    logs, _, regions = map(np.concatenate, zip(*evaluator.classifier.stream(evaluator.source(rows))))
+    logs, _, regions = map(np.concatenate, zip(*evaluator.head.stream(evaluator.source(rows))))
     finer = F.interpolate(torch.from_numpy(regions).flatten(1, 2), 56, mode="bilinear").unflatten(1, (-1, 2)).numpy()
     for name, maps in foregrounds(plates, [evaluator.manifest.images[row] for row in rows]).items():
         weights = 0.25 + 0.75 * maps[:, None, None, 2::4, 2::4]

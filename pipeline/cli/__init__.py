@@ -8,7 +8,7 @@ import click
 from pipeline.cli import daily, datasets, predict, research
 from pipeline.cli.common import printable
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.process import take_over_process
+from pipeline.utils.process import set_up_process
 from pipeline.utils.version import VERSION
 
 
@@ -39,7 +39,7 @@ class Commands(click.Group):
 @click.version_option(VERSION)
 def main() -> None:
     """Recognise attribute-object compositions never seen in training, and the dishes of a menu."""
-    take_over_process(keep_memory=click.get_current_context().invoked_subcommand != "serve")
+    set_up_process(keep_memory=click.get_current_context().invoked_subcommand != "serve")
 
 
 for command in (

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from pipeline.cli import common
-from pipeline.utils.seal import claim
+from pipeline.utils.seal import check_overwrite
 
 SHOWN_FOR_RECEIPT = 10
 
@@ -23,9 +23,9 @@ SHOWN_FOR_RECEIPT = 10
 @common.json_option
 def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
-    claim(receipt, "receipt")
+    check_overwrite(receipt, "receipt")
     settings = common.gather(**flags)
-    from pipeline.data.checks import understood
+    from pipeline.data.checks import summary_lines
     from pipeline.features.cache import Cache
     from pipeline.features.catalog import precompute_config
     from pipeline.utils.files import write_json
@@ -36,7 +36,7 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     pairs = ", ".join(f"{n} {split}" for split, n in report["pairs"].items())
     problems = report["problems"]
     lines = [
-        *understood(manifest, SHOWN_FOR_RECEIPT if receipt else len(report["labels"])),
+        *summary_lines(manifest, SHOWN_FOR_RECEIPT if receipt else len(report["labels"])),
         *(
             [f"{report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}."]
             if report["attributes"]
@@ -66,7 +66,7 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
 @common.json_option
 def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """Compute masks, depth maps and tokens into the cache."""
-    claim(receipt, "receipt")
+    check_overwrite(receipt, "receipt")
     settings = common.gather(**flags)
     from pipeline.features.precompute import precompute
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pipeline.cli import common
-from pipeline.utils.seal import claim
+from pipeline.utils.seal import check_overwrite
 
 WEAKEST = 10
 DETAILS = ("dishes", "coverage", "turned_away", "intervals")
@@ -75,8 +75,8 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Measure a run: S, U, HM and AUC, and how often `predict` is right."""
-    claim(out, "metrics")
-    claim(curve, "curve")
+    check_overwrite(out, "metrics")
+    check_overwrite(curve, "curve")
     if on and curve:
         raise click.UsageError("Give --on or --curve, not both.")
     folder, settings = common.find_run(stage, run, runs, model), common.gather(config, assignments)
@@ -158,7 +158,7 @@ def report(
     By default: the last run of every stage, on the dataset that was trained last, and the last run's forerunner.
     After `learn`, or with --model: the live model and the one before it.
     """
-    claim(out, "report")
+    check_overwrite(out, "report")
     from pipeline.model.last import KEPT, last_folders, last_run, last_runs, live_run, other_of_stage, run_in
     from pipeline.model.run import Run
     from pipeline.workflows.learn.state import State
@@ -176,7 +176,7 @@ def report(
         chosen = [
             each for each in map(Run.open, last_runs(runs).values()) if each.config.dataset == last.config.dataset
         ]
-        if (path := other_of_stage(last.path)) and last.is_kin(earlier := Run.open(path)):
+        if (path := other_of_stage(last.path)) and last.same_dataset(earlier := Run.open(path)):
             chosen.insert(-1, earlier)
     write_report(chosen, cache, out)
     common.emit({"report": str(out)}, as_json, f"The report is {out}.")

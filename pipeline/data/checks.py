@@ -29,7 +29,7 @@ def find_problems(manifest: Manifest, prints: Fingerprints) -> list[Problem]:
     ]
 
 
-def understood(manifest: Manifest, most: int) -> list[str]:
+def summary_lines(manifest: Manifest, most: int) -> list[str]:
     """What was made of a dataset, in a few lines that name up to `most` classes."""
     splits = ", ".join(f"{n:,} {split}" for split in (*SPLITS, OFF_MENU) if (n := manifest.splits.count(split)))
     classes = [f"{name} ({count})" for name, count in manifest.photos_by_name().items()]
@@ -47,7 +47,7 @@ def decode_all(manifest: Manifest, prints: Fingerprints) -> None:
         try:
             load_image(image)
         except Unreadable as fault:
-            prints.condemn(image, str(fault))
+            prints.mark_unreadable(image, str(fault))
 
     images = [image for image in dict.fromkeys(manifest.images) if not prints[image].fault]
     with ThreadPoolExecutor(8) as pool, tqdm(desc="decoding", total=len(images), delay=2, leave=False) as bar:

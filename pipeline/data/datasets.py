@@ -29,20 +29,20 @@ PATHS = (("data", "root"), ("data", "compositions"), ("data", "classes"), ("mask
 MODELS = (("masks", "model"), ("masks", "scorer"), ("depth", "model"))
 
 
-def anchor(settings: Mapping[str, Any]) -> Settings:
+def with_absolute_paths(settings: Mapping[str, Any]) -> Settings:
     """Settings with every path made absolute, so that they mean the same from another folder."""
-    anchored = merge(settings)
-    build(anchored)  # Refuse settings of the wrong shape before looking inside them.
-    if dataset := anchored.get("dataset"):
-        anchored["dataset"] = str(dataset).lower() if str(dataset).lower() in NAMED else _absolute(dataset)
-    if backbone := anchored.get("backbone"):
-        anchored["backbone"] = "+".join(map(_model, backbone_names(str(backbone))))
+    absolute = merge(settings)
+    build(absolute)  # Refuse settings of the wrong shape before looking inside them.
+    if dataset := absolute.get("dataset"):
+        absolute["dataset"] = str(dataset).lower() if str(dataset).lower() in NAMED else _absolute(dataset)
+    if backbone := absolute.get("backbone"):
+        absolute["backbone"] = "+".join(map(_model, backbone_names(str(backbone))))
     for section, key in PATHS + MODELS:
-        if value := anchored.get(section, {}).get(key):
-            anchored[section][key] = _absolute(value) if (section, key) in PATHS else _model(value)
-    if also := anchored.get("data", {}).get("also"):
-        anchored["data"]["also"] = list(map(_absolute, also))
-    return anchored
+        if value := absolute.get(section, {}).get(key):
+            absolute[section][key] = _absolute(value) if (section, key) in PATHS else _model(value)
+    if also := absolute.get("data", {}).get("also"):
+        absolute["data"]["also"] = list(map(_absolute, also))
+    return absolute
 
 
 def backbone_names(backbone: str) -> list[str]:

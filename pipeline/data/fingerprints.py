@@ -81,7 +81,7 @@ class Fingerprints(dict[str, Fingerprint]):
             self.update(zip(stale, tqdm(found, "reading", len(stale), unit=" files", delay=2, leave=False)))
         self._changed |= bool(stale)
 
-    def condemn(self, path: str, fault: str) -> None:
+    def mark_unreadable(self, path: str, fault: str) -> None:
         """Remember a fault that only decoding could show."""
         self[path], self._changed = self[path]._replace(fault=fault), True
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from pipeline.encoders import clip, siglip, timm, vit
-from pipeline.encoders.base import ImageEncoder, TextTower, ways_on
+from pipeline.encoders.base import ImageEncoder, TextTower, backbone_advice
 from pipeline.encoders.description import Backbone
 from pipeline.encoders.weights import find_weights, is_torchscript, loading, read_tensors
 from pipeline.utils.errors import PipelineError, choose
@@ -47,8 +47,8 @@ def find_backbone(name: str) -> Backbone:
                 f"Unknown backbone {name!r}. Choose from: {', '.join(NAMES)}; or give a folder, a hub model, "
                 "or an open_clip model as ARCHITECTURE:TAG or ARCHITECTURE:FILE."
             )
-    weights = find_weights(source, ways_on(name))
-    with loading(name, ways_on(name)):
+    weights = find_weights(source, backbone_advice(name))
+    with loading(name, backbone_advice(name)):
         folder = Path(weights.path)
         is_clip = (folder / "open_clip_config.json").exists()
         family = "open_clip" if is_clip else read_json(folder / "config.json")["model_type"]

@@ -25,10 +25,10 @@ class Standardize(nn.Module):
         return ((pixels.to(self.mean.dtype) - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
-def ways_on(failed: str) -> str:
+def backbone_advice(failed: str) -> str:
     other = "clip-l14" if "siglip" in failed.lower() else "siglip-b16"
     return (
-        f"Ways on: give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}. "
+        f"To go on, give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}. "
         "Fewer views (--views original) need no mask or depth model."
     )
 

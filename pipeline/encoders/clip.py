@@ -12,7 +12,7 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from pipeline.encoders.base import ImageEncoder, Packed, TextTower, Token, ways_on
+from pipeline.encoders.base import ImageEncoder, Packed, TextTower, Token, backbone_advice
 from pipeline.encoders.description import Backbone, Frame, Weights
 from pipeline.encoders.download import download
 from pipeline.encoders.vit import image_processor
@@ -63,14 +63,14 @@ def describe_named(name: str, architecture: str, source: str) -> Backbone:
         model["quick_gelu"] = pretrained.get("quick_gelu", False)
         _check_supported(name, model)
         label = f"{name} (open_clip {architecture}, {source} weights)"
-        with loading(label, ways_on(name)):
+        with loading(label, backbone_advice(name)):
             if (place := pretrained.get("hf_hub", "")) in PINNED or revision:
                 file = download(place.rstrip("/") + at + revision, PINNED.get(place, "open_clip_model.safetensors"))
             else:
                 file = Path(open_clip.download_pretrained(pretrained))
             weights = weights_at(label, file)
     elif Path(source).expanduser().is_file():
-        weights = find_weights(source, ways_on(name))
+        weights = find_weights(source, backbone_advice(name))
         if is_torchscript(Path(weights.path)):  # Only OpenAI's weights come in this form.
             model["quick_gelu"] = True
     else:

@@ -15,8 +15,8 @@ from pipeline.encoders.weights import find_weights, from_pretrained, loading
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import read_json
 
-WAYS_ON = (
-    "Ways on: give another model or a local folder, as in --set depth.model={}, import your own maps with "
+ADVICE = (
+    "To go on, give another model or a local folder, as in --set depth.model={}, import your own maps with "
     "--depth-maps DIR, or use fewer views: --views original,foreground."
 )
 OTHER_MODEL = "Intel/dpt-large"
@@ -40,9 +40,9 @@ def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
     """The model with its own processor's scaling, and the filter that the processor resizes with."""
     from transformers import AutoImageProcessor
 
-    ways_on = WAYS_ON.format("DIR" if settings.model.startswith(OTHER_MODEL) else OTHER_MODEL)
-    weights = find_weights(settings.model, ways_on)
-    with loading(settings.model, ways_on):
+    advice = ADVICE.format("DIR" if settings.model.startswith(OTHER_MODEL) else OTHER_MODEL)
+    weights = find_weights(settings.model, advice)
+    with loading(settings.model, advice):
         config = read_json(Path(weights.path) / "config.json")
         processor = AutoImageProcessor.from_pretrained(weights.path, trust_remote_code=False)
         kind, multiple = config["model_type"], getattr(processor, "size_divisor", None) or 1

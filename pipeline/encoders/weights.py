@@ -45,9 +45,9 @@ def _digest(path: Path, size: int, changed: int) -> str:
     return digest_file(path)
 
 
-def find_weights(name: str, ways_on: str) -> Weights:
+def find_weights(name: str, advice: str) -> Weights:
     """A local file or folder, or else a model on the Hugging Face hub. Once downloaded, it needs no network."""
-    with loading(name, ways_on):
+    with loading(name, advice):
         path = Path(name).expanduser()
         if not path.exists():
             if path.is_absolute() or name.startswith(".") or path.suffix in (".pth", ".pt", ".safetensors"):
@@ -59,14 +59,14 @@ def find_weights(name: str, ways_on: str) -> Weights:
 
 
 @contextmanager
-def loading(name: str, ways_on: str = "Download it again, or name another model.") -> Iterator[None]:
+def loading(name: str, advice: str = "Download it again, or name another model.") -> Iterator[None]:
     """Name the model in whatever goes wrong. Hubs, file formats and loaders share no base exception."""
     try:
         yield
     except PipelineError:
         raise
     except Exception as error:
-        raise PipelineError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}.\n{ways_on}") from error
+        raise PipelineError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}.\n{advice}") from error
 
 
 def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:

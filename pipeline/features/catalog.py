@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data.datasets import anchor, backbone_names, label_files, read_dataset, suggested
+from pipeline.data.datasets import backbone_names, label_files, read_dataset, suggested, with_absolute_paths
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import SECTIONS, Entry, Header, fixed_settings
+from pipeline.features.dataset import SECTIONS, CachedFeatures, Header, fixed_settings
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError, some
 from pipeline.utils.files import write_bytes
@@ -23,7 +23,7 @@ def table_digests(config: Config) -> dict[str, str]:
     return {path: digest_file(path) for path in label_files(config)}
 
 
-def record(cache: Cache, entry: Entry) -> None:
+def record(cache: Cache, entry: CachedFeatures) -> None:
     name = digest_value([fixed_settings(entry.header.settings), entry.precision])
     write_bytes(cache.root / "datasets" / f"{name}.json.gz", entry.as_bytes())
 
@@ -36,7 +36,7 @@ def headers(cache: Cache) -> dict[Path, Header]:
 
 def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
     """The config of a `precompute`. With no dataset named, it continues from the last one."""
-    asked = anchor(settings)
+    asked = with_absolute_paths(settings)
     if not asked.get("dataset") and (last := next(iter(headers(cache).values()), None)):
         earlier = fixed_settings(last.settings) | ({"backbone": "+".join(last.together)} if last.together else {})
         config = build(earlier, asked, {"dataset": last.settings.dataset})
@@ -45,13 +45,15 @@ def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
     return build(suggested(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
 
 
-def find_dataset(cache: Cache, settings: Mapping[str, Any], every_backbone: bool = False) -> tuple[list[Entry], Config]:
+def find_dataset(
+    cache: Cache, settings: Mapping[str, Any], every_backbone: bool = False
+) -> tuple[list[CachedFeatures], Config]:
     """The newest entries that agree with `settings`, one for each backbone, and the config of both together.
 
     The entries share one manifest. If no backbone is named, they are those of the last `precompute`, or with
     `every_backbone` all that cover the dataset. No photo is opened.
     """
-    known, asked = headers(cache), anchor(settings)
+    known, asked = headers(cache), with_absolute_paths(settings)
     if asked.get("dataset"):
         asked["dataset"] = _by_name(str(merge(settings)["dataset"]), asked["dataset"], known)
     names = backbone_names(asked.pop("backbone")) if asked.get("backbone") else []
@@ -85,7 +87,7 @@ def _by_name(given: str, dataset: str, known: Mapping[Path, Header]) -> str:
 
 def _find_entry(
     cache: Cache, known: Mapping[Path, Header], asked: Settings, manifest: Manifest | None = None
-) -> tuple[Entry, Config]:
+) -> tuple[CachedFeatures, Config]:
     """Labels are read again if the table has been edited, or if another table over the same photos is named."""
     own = {path: header for path, header in known.items() if header.settings.dataset == asked.get("dataset")}
     # Entries of the dataset itself come first, and of those the ones with the same root.
@@ -96,7 +98,7 @@ def _find_entry(
     dataset = asked.get("dataset") or known[fitting[0]].settings.dataset
     fewest: list[str] | None = None
     for path in fitting:
-        entry = Entry.load(path)
+        entry = CachedFeatures.load(path)
         before = entry.header.settings
         inherited = {k: v for k, v in fixed_settings(before).items() if k != "data" or dataset == before.dataset}
         config = build(suggested(dataset), inherited, asked, {"dataset": dataset})
@@ -124,13 +126,13 @@ def _other_root(recorded: Config, asked: Settings) -> bool:
     return asked.get("data", {}).get("root") not in (None, recorded.data.root)
 
 
-def _other_backbones(known: Mapping[Path, Header], entries: Sequence[Entry]) -> list[Entry]:
+def _other_backbones(known: Mapping[Path, Header], entries: Sequence[CachedFeatures]) -> list[CachedFeatures]:
     """The newest entry of each other backbone that holds the very same photos."""
     first, found = entries[0], list(entries)
     photos = set(zip(first.manifest.images, first.digests))
     for path, header in known.items():
         if header.photos >= len(photos) and all(header.settings.backbone != e.header.settings.backbone for e in found):
-            other = Entry.load(path)
+            other = CachedFeatures.load(path)
             covers = photos <= set(zip(other.manifest.images, other.digests))
             if covers and all(other.backbone.identity != entry.backbone.identity for entry in found):
                 found.append(other.relabelled(first.manifest))

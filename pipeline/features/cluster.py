@@ -22,7 +22,7 @@ from pipeline.features.tasks import Task
 from pipeline.features.worker import Job, Report, release_models, run_task
 from pipeline.utils.errors import PipelineError, first_line
 from pipeline.utils.hardware import Hardware
-from pipeline.utils.process import cores, take_over_process
+from pipeline.utils.process import cores, set_up_process
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def connect(compute: Compute) -> Iterator[Any]:
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
             if not cluster.scheduler_address.startswith("inproc"):
-                client.run(take_over_process)
+                client.run(set_up_process)
         yield client
 
 

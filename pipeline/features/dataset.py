@@ -52,7 +52,7 @@ class Header(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedFeatures:
     """A dataset as it was precomputed with one backbone."""
 
     header: Header
@@ -91,7 +91,7 @@ class Entry:
         """Equal for rows that must stay on one side of any split: the user's groups, and copies of one photo."""
         return units(self.digests or self.manifest.images, self.manifest.groups)
 
-    def relabelled(self, manifest: Manifest) -> "Entry":
+    def relabelled(self, manifest: Manifest) -> "CachedFeatures":
         """The same rows under another manifest, all of whose photos must be among them."""
         place = {image: row for row, image in enumerate(self.manifest.images)}
         keys = {name: [known[place[image]] for image in manifest.images] for name, known in self.keys.items()}
@@ -132,7 +132,7 @@ class Entry:
         return header, body
 
     @classmethod
-    def load(cls, path: Path, advice: str = "Delete it and run `pipeline precompute` again.") -> "Entry":
+    def load(cls, path: Path, advice: str = "Delete it and run `pipeline precompute` again.") -> "CachedFeatures":
         with _reading(path, advice):
             header, body = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
             header = Header.model_validate(_known_version(path, header))

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from pipeline.features import shard
 from pipeline.features.cache import Cache, ShardSet
 from pipeline.features.catalog import headers
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.utils.errors import PipelineError
 
 
@@ -48,7 +48,7 @@ def verify(cache: Cache) -> dict[str, Any]:
             with suppress(OSError):  # A read-only cache can still be told about.
                 shard.mark(path, damaged=not sound)
         absent: dict[str, set[str]] = {}
-        for entry in map(Entry.load, _current(cache)):
+        for entry in map(CachedFeatures.load, _current(cache)):
             for extractor, name in entry.header.shelves.items():
                 held = cache.shard_set(name, entry.header.older.get(extractor)).places
                 absent.setdefault(name, set()).update(entry.keys[extractor] - held.keys())
@@ -99,7 +99,7 @@ def _current(cache: Cache) -> set[Path]:
 
 def _wanted(entries: list[Path]) -> dict[str, set[str]]:
     wanted: dict[str, set[str]] = {}
-    for entry in map(Entry.load, entries):
+    for entry in map(CachedFeatures.load, entries):
         for extractor, name in (*entry.header.shelves.items(), *entry.header.older.items()):
             wanted.setdefault(name, set()).update(entry.keys[extractor])
     return wanted

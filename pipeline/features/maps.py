@@ -28,8 +28,8 @@ from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import user_cache
 from pipeline.utils.hardware import Hardware
 
-WAYS_ON = (
-    "Ways on: give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "
+ADVICE = (
+    "To go on, give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "
     "masks with --masks DIR, or use fewer views: --views original."
 )
 
@@ -70,11 +70,11 @@ class Masks(Extractor):
 
     def __init__(self, settings: MaskSettings, precision: str) -> None:
         self.settings = settings
-        self.weights = find_weights(settings.model, WAYS_ON)
+        self.weights = find_weights(settings.model, ADVICE)
         try:
             scorer = find_backbone(settings.scorer)
         except PipelineError as error:
-            raise PipelineError(f"masks.scorer: {str(error).splitlines()[0]}\n{WAYS_ON}") from error
+            raise PipelineError(f"masks.scorer: {str(error).splitlines()[0]}\n{ADVICE}") from error
         if not scorer.has_text:
             raise PipelineError(f"masks.scorer needs a text tower, which {scorer.name} lacks. Use siglip-b16.")
         self.scorer = scorer

@@ -14,7 +14,7 @@ from pipeline.config import Config
 from pipeline.data.images import MAX_BYTES, Unreadable, list_images
 from pipeline.data.maps import match_maps
 from pipeline.encoders.backbones import find_again
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.features.graph import (
     Batch,
     Extractor,
@@ -90,7 +90,7 @@ def _as_photo(picture: Picture) -> Photo:
 class PhotoEncoder:
     """Loads only the models that the wanted features depend on, and keeps them."""
 
-    def __init__(self, entries: Sequence[Entry], configs: Sequence[Config], hardware: Hardware) -> None:
+    def __init__(self, entries: Sequence[CachedFeatures], configs: Sequence[Config], hardware: Hardware) -> None:
         self.entries, self.configs, self.hardware = entries, configs, hardware
         self.models = [Models(hardware, int8=entry.precision == "int8") for entry in entries]
         self._extractors: dict[FeatureSpec, Extractor] = {}

@@ -16,7 +16,7 @@ from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
-from pipeline.features.dataset import Entry, Header
+from pipeline.features.dataset import CachedFeatures, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import FeatureSpec
@@ -87,7 +87,7 @@ def encode(
     prints: Fingerprints,
     only: Collection[str] = (),
     receipt: Path | None = None,
-) -> tuple[list[Entry], Precomputed]:
+) -> tuple[list[CachedFeatures], Precomputed]:
     """The same for a dataset that has been read. It also returns the entry of each backbone."""
     hardware = Hardware.find("cpu" if config.compute.scheduler else config.compute.device, config.precision)
     with cache.writing():
@@ -120,9 +120,13 @@ def encode(
     )
 
 
-def cover(
-    manifest: Manifest, entries: Sequence[Entry], configs: Sequence[Config], reads: Sequence[FeatureSpec], cache: Cache
-) -> list[Entry]:
+def encode_like(
+    manifest: Manifest,
+    entries: Sequence[CachedFeatures],
+    configs: Sequence[Config],
+    reads: Sequence[FeatureSpec],
+    cache: Cache,
+) -> list[CachedFeatures]:
     """Entries like a run's own, for other photos. What the cache lacks is computed, and no dataset is recorded."""
     hardware, used = Hardware.find(configs[0].compute.device, configs[0].precision), {}
     with cache.writing():
@@ -202,13 +206,13 @@ def _drop_faults(scanned: Scan, faults: Mapping[str, Unreadable]) -> None:
             load_image(image)
         except Unreadable:
             # The fault is the photo's own, not its map's or one worker's, so no later run need try it again.
-            scanned.prints.condemn(image, str(fault))
+            scanned.prints.mark_unreadable(image, str(fault))
     scanned.prints.save()
     if not scanned.photos:
         raise PipelineError(f"No photo could be used. The last was {image}: {fault}")
 
 
-def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> Entry:
+def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> CachedFeatures:
     images = scanned.manifest.images
     manifest = scanned.manifest.keep([row for row, image in enumerate(images) if image in scanned.photos])
     shelves, older, keys = {}, dict[str, str](), {}
@@ -231,7 +235,7 @@ def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> Entr
         together=together if len(together) > 1 else [],
     )
     skipped = [image for image in dict.fromkeys(images) if image not in scanned.photos]
-    return Entry(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
+    return CachedFeatures(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
 
 
 def _tidy(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline.encoders.views import dequantize
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.features.shard import Rows
 from pipeline.utils.hardware import Hardware
 from pipeline.utils.process import cores
@@ -83,7 +83,9 @@ def memory_budget(hardware: Hardware, gigabytes: float | None) -> float:
 class ShardSource(FeatureSource):
     """Some rows of a cached dataset, which has one entry for each backbone."""
 
-    def __init__(self, cache: Cache, entries: Sequence[Entry], rows: Sequence[int] | np.ndarray, hardware: Hardware):
+    def __init__(
+        self, cache: Cache, entries: Sequence[CachedFeatures], rows: Sequence[int] | np.ndarray, hardware: Hardware
+    ):
         self.cache, self.entries, self.rows, self.hardware = cache, entries, np.asarray(rows, dtype=int), hardware
         self._located: dict[FeatureSpec, Rows] = {}
         self._resident: Stored = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.config import Config
-from pipeline.data.checks import find_problems, understood
+from pipeline.data.checks import find_problems, summary_lines
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.data.maps import imported_maps
@@ -38,7 +38,7 @@ class Scan:
 def scan(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan:
     """The quick part of `pipeline check`, with its findings logged."""
     prints.refresh(manifest.images)
-    log.info("%s", "\n".join(understood(manifest, CLASSES_SHOWN)))
+    log.info("%s", "\n".join(summary_lines(manifest, CLASSES_SHOWN)))
     shown = Counter[str]()
     for problem in find_problems(manifest, prints):
         shown[problem.kind] += 1
@@ -80,13 +80,13 @@ def make_tasks(
     """The work that is left. Photos with the same content are computed once. `older` is from `format_1_ids`."""
     storable = [extractor for extractor in upstream(extractors).values() if extractor.row_bytes]
     held_in = {extractor.id: cache.shard_set(extractor.id, older.get(extractor.id)) for extractor in storable}
-    claimed: dict[str, set[str]] = {extractor.id: set() for extractor in extractors}
+    planned: dict[str, set[str]] = {extractor.id: set() for extractor in extractors}
     groups: dict[tuple[tuple[str, ...], tuple[str, ...]], list[Photo]] = {}
     for photo in photos:
         lacking = []
         for extractor in extractors:
-            if (key := extractor.key(photo)) not in held_in[extractor.id] and key not in claimed[extractor.id]:
-                claimed[extractor.id].add(key)
+            if (key := extractor.key(photo)) not in held_in[extractor.id] and key not in planned[extractor.id]:
+                planned[extractor.id].add(key)
                 lacking.append(extractor.id)
         if lacking:
             held = tuple(extractor.id for extractor in storable if extractor.key(photo) in held_in[extractor.id])

@@ -11,12 +11,12 @@ from pipeline.data.manifest import NO_DISH, Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.head import Answerer
+from pipeline.model.head import Head
 from pipeline.model.heads import apply_examples
-from pipeline.model.item import MenuItem, Pin, unpack
+from pipeline.model.item import CorrectedPhoto, MenuItem, unpack
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.model.tray_head import Locator
+from pipeline.model.tray_head import TrayHead
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.prediction import made_unsure
@@ -37,7 +37,7 @@ def method_scores(model: Model, label: Label) -> bool:
     )
 
 
-class Classifier(Answerer):
+class DishHead(Head):
     """The method divides the probability among the classes that it knows, and the prototypes see to any change.
 
     A known dish that was given more photos moves by as much as its prototype's score moved. A new dish gets the
@@ -45,7 +45,7 @@ class Classifier(Answerer):
     dishes, and a dish is treated alike whether it has no photo or hundreds.
     """
 
-    def __init__(self, model: Model, items: Sequence[MenuItem], pins: Iterable[Pin] = ()) -> None:
+    def __init__(self, model: Model, items: Sequence[MenuItem], corrections: Iterable[CorrectedPhoto] = ()) -> None:
         self.model, self.items, words, numbers = model, items, model.vocabulary, model.contexts[0].numbers
         added = [item.label for item in items if item.trained is None and method_scores(model, item.label)]
         self._known, labels = [*words.labels, *added], [item.label for item in items]
@@ -57,7 +57,11 @@ class Classifier(Answerer):
         self._changed = bool(examples) or not set(labels) <= set(place)
         self._width = model.contexts[model.pooled[0].backbone].backbone.width
         wanted = {*labels, NO_DISH} if model.prototypes else set()
-        self._pins = Pins(model, labels, own) if (own := [pin for pin in pins if pin.label in wanted]) else None
+        self._corrected = (
+            CorrectedPhotos(model, labels, own)
+            if (own := [photo for photo in corrections if photo.label in wanted])
+            else None
+        )
         if model.prototypes:
             self._before, self._now = model.directions(self._known), model.directions(labels, examples)
         else:
@@ -94,9 +98,9 @@ class Classifier(Answerer):
             baseline = torch.where(self._new, before.logsumexp(1, keepdim=True), before[:, self._columns] - logits)
             logits = now / menu.temperature - baseline
         logs, familiarity = logits.log_softmax(1), now.amax(1)
-        if self._pins:
+        if self._corrected:
             whitened = model.prototypes[0].whiten(features[model.pooled[0]])
-            logs, familiarity = self._pins(
+            logs, familiarity = self._corrected(
                 whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
             )
         shares = model.contexts[0].config.menu
@@ -123,7 +127,7 @@ class Classifier(Answerer):
         return Graded.join(parts)
 
 
-def answerer(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Answerer:
+def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:
     """For a run's menu as it stands, or for some of its dishes."""
     for context, texts in zip(model.contexts, menu.texts):
         new = texts.keys() - context.text.memory.keys()
@@ -131,23 +135,23 @@ def answerer(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Ans
     if not (items := list(menu) if only is None else menu.find(only)):
         raise PipelineError("There is no dish to choose among. Name at least one.")
     if not model.method.locates:
-        return Classifier(model, items, menu.pins.values())
+        return DishHead(model, items, menu.corrections.values())
     asked = {item.label for item in items}
-    return Locator(model, items, menu.pins.values(), [item for item in menu if item.label not in asked])
+    return TrayHead(model, items, menu.corrections.values(), [item for item in menu if item.label not in asked])
 
 
-class Pins:
-    def __init__(self, model: Model, labels: Sequence[Label], pins: Sequence[Pin]) -> None:
+class CorrectedPhotos:
+    def __init__(self, model: Model, labels: Sequence[Label], corrections: Sequence[CorrectedPhoto]) -> None:
         """Each pin is of one of `labels`, or of no dish."""
         self.model, numbers, place = model, model.contexts[0].numbers, {label: i for i, label in enumerate(labels)}
-        vectors, prototypes = numbers(np.stack([unpack(pin.vector) for pin in pins])), model.prototypes[0]
+        vectors, prototypes = numbers(np.stack([unpack(photo.vector) for photo in corrections])), model.prototypes[0]
         self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
         self._residuals = prototypes.residual(self._photos)
         self._owners, self._columns = (
-            numbers([place.get(pin.label, -1) for pin in pins]),
+            numbers([place.get(photo.label, -1) for photo in corrections]),
             numbers(np.arange(len(labels))),
         )
-        self._any_strangers = any(pin.label == NO_DISH for pin in pins)
+        self._any_strangers = any(photo.label == NO_DISH for photo in corrections)
 
     def __call__(
         self, whitened: Tensor, logs: Tensor, familiarity: Tensor, nearest_dish: Tensor

@@ -20,7 +20,7 @@ from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
 
 
-class Answerer(ABC):
+class Head(ABC):
     outputs: ClassVar[tuple[str, ...]] = ("probabilities", "off_menu")
     model: Model
     items: Sequence[MenuItem]

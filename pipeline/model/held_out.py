@@ -12,8 +12,8 @@ import torch
 from pipeline.data.manifest import Manifest
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import Classifier
-from pipeline.model.item import MenuItem, Pin, without
+from pipeline.model.dish_head import DishHead
+from pipeline.model.item import CorrectedPhoto, MenuItem, without
 from pipeline.model.model import WEIGHTS, Model, NameMatch
 from pipeline.model.record import Calibrated, MenuFit, NamesFit
 from pipeline.scoring.calibration import Calibration, calibrate, score_held_out
@@ -112,7 +112,7 @@ def grade_folds(
     folds: Sequence[HeldOut],
     manifest: Manifest,
     items: Sequence[MenuItem],
-    pins: Mapping[str, Pin],
+    corrections: Mapping[str, CorrectedPhoto],
     transductive: bool = False,
 ) -> Graded:
     """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
@@ -121,6 +121,6 @@ def grade_folds(
         calibrated, scores = fit_calibration([f for f in folds if f is not fold] or folds, manifest), fold.scores
         if fold.model.names and calibrated.names and (named := fold.named(manifest)) is not None:
             scores = scores + calibrated.names.weight * named
-        classifier = Classifier(replace(fold.model, calibrated=calibrated), *without(fold.photos.digests, items, pins))
-        parts.append(classifier.grade(fold.photos, None, transductive, scores))
+        head = DishHead(replace(fold.model, calibrated=calibrated), *without(fold.photos.digests, items, corrections))
+        parts.append(head.grade(fold.photos, None, transductive, scores))
     return Graded.join(parts)

@@ -26,7 +26,9 @@ Shown = Mapping[str, Collection[Label]]
 """The dishes of each photo, by its digest."""
 
 
-def take_over(run: Run, earlier_runs: Iterable[Run], settings: Mapping[str, Any], undone: Collection[str] = ()) -> None:
+def inherit_menu(
+    run: Run, earlier_runs: Iterable[Run], settings: Mapping[str, Any], undone: Collection[str] = ()
+) -> None:
     """Each change is taken once, however often this is called. Those whose ids are `undone` are never taken."""
     for earlier in (each for each in earlier_runs if has_menu(each.path) and each.path.resolve() != run.path.resolve()):
         old, had = Menu(earlier), {*undone, *(change.id for change in Menu(run).history)}
@@ -70,7 +72,7 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
     last_name = old.last_name(change.label) or change.name
     item = menu.items.get(label)
     photos = [earlier.path / PHOTOS / digest for digest in change.photos]
-    change, pins = change.model_copy(update={"label": label, "waiting": False, "texts": []}), change.photos
+    change, corrections = change.model_copy(update={"label": label, "waiting": False, "texts": []}), change.photos
     try:
         if change.examples and (was_waiting or earlier.encoding != editor.run.encoding):
             if photos and all(path.is_file() for path in photos):
@@ -83,13 +85,13 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
     except PipelineError as error:
         menu.make(change.model_copy(update={"waiting": True, "backbones": ""}))
         yield from [] if was_waiting else [f"{change.action} {change.name!r} was not taken over. {error}"]
-    for digest, path in zip(pins, photos):
+    for digest, path in zip(corrections, photos):
         if path.is_file():
             menu.keep_photo(digest, path)
     removed = item and change.action == "remove" and not old.lookup(last_name)
     if item and removed and (new := set(item.trained or ()) - set(earlier.entries[0].digests)):
         yield f"{item.name!r} stays removed, though it has {len(new)} new photos. `pipeline menu add` brings it back"
-    standing = {digest for digest in pins if digest in old.given and old.given[digest].id == change.id}
+    standing = {digest for digest in corrections if digest in old.given and old.given[digest].id == change.id}
     for other in menu if standing else ():
         if other.label != label and (both := standing.intersection(other.trained or ())):
             yield f"{len(both)} photos of {other.name!r} were given to {last_name or 'off-menu'!r}, and stay with it"

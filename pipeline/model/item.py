@@ -1,4 +1,4 @@
-"""One dish of a menu, as the classifier needs it."""
+"""One dish of a menu, as the head needs it."""
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.scoring.prediction import Dish
 
 
@@ -43,7 +43,7 @@ class MenuItem:
         return Dish(self.name, self.label.attribute, object_, len(self.trained or ()) + len(self.added))
 
 
-class Pin(NamedTuple):
+class CorrectedPhoto(NamedTuple):
     """A photo whose answer the user has given: a dish, or `NO_DISH` for "not ours"."""
 
     label: Label
@@ -51,15 +51,15 @@ class Pin(NamedTuple):
 
 
 def without(
-    digests: Iterable[str], items: Sequence[MenuItem], pins: Mapping[str, Pin]
-) -> tuple[list[MenuItem], list[Pin]]:
+    digests: Iterable[str], items: Sequence[MenuItem], corrections: Mapping[str, CorrectedPhoto]
+) -> tuple[list[MenuItem], list[CorrectedPhoto]]:
     """A menu as if some photos had never been added to it. A photo that is judged must not answer for itself."""
     gone = set(digests)
     kept = [replace(item, examples={d: v for d, v in item.examples.items() if d not in gone}) for item in items]
-    return kept, [pin for digest, pin in pins.items() if digest not in gone]
+    return kept, [photo for digest, photo in corrections.items() if digest not in gone]
 
 
-def pinned_rows(manifest: Manifest) -> list[int]:
+def corrected_rows(manifest: Manifest) -> list[int]:
     """A dataset's corrections, and its photos of what is not on the menu."""
     corrected = manifest.corrected or [False] * len(manifest)
     return [
@@ -67,13 +67,13 @@ def pinned_rows(manifest: Manifest) -> list[int]:
     ]
 
 
-def trained_pins(entry: Entry, vectors: Iterable[np.ndarray]) -> dict[str, Pin]:
+def trained_corrections(entry: CachedFeatures, vectors: Iterable[np.ndarray]) -> dict[str, CorrectedPhoto]:
     """By digest, from the pooled vectors of those rows."""
-    rows = zip(pinned_rows(entry.manifest), vectors)
-    return {entry.digests[row]: Pin(entry.manifest.labels[row], pack(vector)) for row, vector in rows}
+    rows = zip(corrected_rows(entry.manifest), vectors)
+    return {entry.digests[row]: CorrectedPhoto(entry.manifest.labels[row], pack(vector)) for row, vector in rows}
 
 
-def trained_items(entry: Entry) -> list[MenuItem]:
+def trained_items(entry: CachedFeatures) -> list[MenuItem]:
     """The menu that training on a dataset gives."""
     manifest = entry.manifest
     photos: dict[Label, list[str]] = {label: [] for label in manifest.vocabulary.labels}

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.data.manifest import MAX_LABEL, NO_DISH, OFF_MENU, Label, as_spelt, spelling_key, tidy
-from pipeline.model.item import MenuItem, Pin, pack, trained_items, trained_pins
+from pipeline.model.item import CorrectedPhoto, MenuItem, pack, trained_corrections, trained_items
 from pipeline.model.run import LOCK, MENU, PHOTOS, RECORD, Run
 from pipeline.model.upgrade import read_additions
 from pipeline.utils.digests import digest_value
@@ -70,8 +70,8 @@ class Menu:
         self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
         self._unsaved: list[Change] = []
         vectors = map(np.asarray, self._run.tensors("pins").get("vectors", ()))
-        self._trained_pins = trained_pins(self._run.entries[0], vectors)
-        self.pins = dict(self._trained_pins)
+        self._trained_corrections = trained_corrections(self._run.entries[0], vectors)
+        self.corrections = dict(self._trained_corrections)
         self.given: dict[str, Change] = {}
         """For each photo that was given to the menu, by its digest, the latest change that names it."""
         for change in self._saved:
@@ -234,7 +234,7 @@ class Menu:
         for digest in change.photos:
             self._forget_photo(digest)
         for digest, vector in zip(change.photos, change.examples):
-            self.pins[digest], self.given[digest] = Pin(change.label, vector), change
+            self.corrections[digest], self.given[digest] = CorrectedPhoto(change.label, vector), change
         if change.action in ("add", "remove", "rename"):
             self._apply_to_dish(change)
 
@@ -242,9 +242,9 @@ class Menu:
         """Undo what earlier changes said of a photo."""
         if not (change := self.given.pop(digest, None)):
             return
-        del self.pins[digest]
-        if digest in self._trained_pins:
-            self.pins[digest] = self._trained_pins[digest]
+        del self.corrections[digest]
+        if digest in self._trained_corrections:
+            self.corrections[digest] = self._trained_corrections[digest]
         for dishes in (self.items, self._removed):
             if item := dishes.get(change.label):
                 examples = {other: vector for other, vector in item.examples.items() if other != digest}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.data.datasets import anchor, backbone_names
+from pipeline.data.datasets import backbone_names, with_absolute_paths
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.features.dataset import Entry, fixed_settings
+from pipeline.features.dataset import CachedFeatures, fixed_settings
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.features.text import TextEncoder
 from pipeline.methods.base import Context, Ensemble, Examples, Fit, Method, TrainingData
@@ -64,7 +64,7 @@ class Named(Ensemble):
 
 
 def make_contexts(
-    config: Config, entries: Sequence[Entry], vocabulary: Vocabulary, texts: Path | None
+    config: Config, entries: Sequence[CachedFeatures], vocabulary: Vocabulary, texts: Path | None
 ) -> list[Context]:
     """One for each backbone. `config` describes the first; each other keeps what its own `precompute` fixed."""
     hardware, names = Hardware.find(config.compute.device, config.precision), backbone_names(config.backbone)
@@ -113,7 +113,7 @@ class Model:
             raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
         if record.method_version > method_class(record.stage).version:
             raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
-        config = run.config.having(anchor(settings or {}))
+        config = run.config.having(with_absolute_paths(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
         contexts = make_contexts(config, run.entries, record.vocabulary, texts)
         for context in contexts:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
-from pipeline.model.dish_head import answerer
+from pipeline.model.dish_head import make_head
 from pipeline.model.editor import Editor
-from pipeline.model.head import Answerer
+from pipeline.model.head import Head
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers, Dish, Prediction
@@ -35,7 +35,7 @@ class Recognizer:
     def __init__(self, run: Run, names: bool, settings: Mapping[str, Any]) -> None:
         self._editor, self._lock = Editor(run, Model.load(run, settings, names)), threading.RLock()
         self._model, self._menu = self._editor.model, self._editor.menu
-        self._ready: tuple[tuple[str, ...] | None, Answerer] | None = None
+        self._ready: tuple[tuple[str, ...] | None, Head] | None = None
 
     @classmethod
     def load(cls, run: Path | str, *, names: bool = False, settings: Mapping[str, Any] | None = None) -> "Recognizer":
@@ -154,21 +154,21 @@ class Recognizer:
         """As `predict`, but each prediction is given as soon as it is made, so memory stays flat."""
         if top < 1:
             raise PipelineError("top must be at least 1.")
-        classifier, pictures, start = self._classifier(only), expand(images), 0
+        head, pictures, start = self._classifier(only), expand(images), 0
         while part := list(islice(pictures, None if transductive else PHOTOS_AT_ONCE)):
-            yield from self._predict(classifier, part, start, top, transductive, {"masks": masks, "depth": depth_maps})
+            yield from self._predict(head, part, start, top, transductive, {"masks": masks, "depth": depth_maps})
             start += len(part)
 
-    def _classifier(self, only: Iterable[str] | None = None) -> Answerer:
+    def _classifier(self, only: Iterable[str] | None = None) -> Head:
         with self._lock:
             names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
             if not self._ready or self._ready[0] != names:
-                self._ready = names, answerer(self._model, self._menu, names)
+                self._ready = names, make_head(self._model, self._menu, names)
             return self._ready[1]
 
     def _predict(
         self,
-        classifier: Answerer,
+        head: Head,
         pictures: Sequence[Picture],
         start: int,
         top: int,
@@ -176,15 +176,15 @@ class Recognizer:
         maps: MapFolders,
     ) -> Iterator[Prediction]:
         if transductive:
-            check_size(len(pictures), len(classifier.items))
+            check_size(len(pictures), len(head.items))
         with self._lock:
             source = self._editor.encoder.source(pictures, maps)
-            parts = [classifier.answers(*batch, top=top) for batch in classifier.stream(source, transductive)]
+            parts = [head.answers(*batch, top=top) for batch in head.stream(source, transductive)]
         answers, rows = Answers.join(parts) if parts else None, count()
         for place, picture in enumerate(pictures):
             name = picture_name(picture, start + place)
             if answers and place not in source.faults:
                 size = source.photos[place].size() if self.locates else (0, 0)
-                yield answers.prediction(next(rows), name, classifier.dishes, size)
+                yield answers.prediction(next(rows), name, head.dishes, size)
             else:
                 yield Prediction(name, [], True, str(source.faults[place]))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline.config import Config, Settings, build
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import Entry, fixed_settings
+from pipeline.features.dataset import CachedFeatures, fixed_settings
 from pipeline.features.source import FeatureSpec
 from pipeline.methods.base import Method
 from pipeline.methods.parts import tensor_bytes
@@ -48,7 +48,9 @@ class Run:
         return cls(path, Record.load(path / RECORD))
 
     @classmethod
-    def write(cls, path: Path, record: Record, entries: Sequence[Entry], tensors: Mapping[str, Tensor]) -> "Run":
+    def write(
+        cls, path: Path, record: Record, entries: Sequence[CachedFeatures], tensors: Mapping[str, Tensor]
+    ) -> "Run":
         """The record comes last: a folder that has it is whole."""
         record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
         files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
@@ -56,7 +58,7 @@ class Run:
         write_files({path / name: content for name, content in files.items()})
         return cls(path, record)
 
-    def pointing_at(self, entries: Sequence[Entry]) -> "Run":
+    def pointing_at(self, entries: Sequence[CachedFeatures]) -> "Run":
         """Note where its photos, backbones and cached rows are now, if they have moved."""
         with suppress(Damaged):
             if [entry.as_json() for entry in self.entries] == [entry.as_json() for entry in entries]:
@@ -88,9 +90,12 @@ class Run:
         return build(self.record.settings.model_dump(exclude={"compute"}), inputs, own)
 
     @cached_property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CachedFeatures]:
         """The labels and cache keys that it was trained beside, for each backbone."""
-        return [Entry.load(self.path / _dataset_file(place), RETRAIN) for place in range(len(self.record.backbones))]
+        return [
+            CachedFeatures.load(self.path / _dataset_file(place), RETRAIN)
+            for place in range(len(self.record.backbones))
+        ]
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -118,7 +123,7 @@ class Run:
         used = [place for place in range(len(self.entries)) if self.tensors(f"prototypes.{place}")] or [0]
         return [(self.entries[place].backbone.identity, self.entries[place].precision) for place in used]
 
-    def is_kin(self, other: "Run") -> bool:
+    def same_dataset(self, other: "Run") -> bool:
         """Whether the two were trained on the same dataset, however it has changed or moved."""
         ours, theirs = (set(zip(run.entries[0].digests, run.entries[0].manifest.labels)) for run in (self, other))
         return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
@@ -163,7 +168,7 @@ def resolved_sections(stage: str, config: Config) -> Settings:
 
 
 def run_identity(
-    stage: str, method: Method, config: Config, cache: Cache, entries: Sequence[Entry], parent: Run | None
+    stage: str, method: Method, config: Config, cache: Cache, entries: Sequence[CachedFeatures], parent: Run | None
 ) -> str:
     def made_by(spec: FeatureSpec) -> object:
         """A feature's recipe, and the photos and maps that went into it."""

@@ -17,8 +17,8 @@ from pipeline.methods.base import Examples, Method
 from pipeline.methods.locate.model import NEVER, Locate
 from pipeline.methods.scorer import Scorer
 from pipeline.methods.settings import LocateSettings
-from pipeline.model.head import Answerer
-from pipeline.model.item import MenuItem, Pin, trained_items, unpack, without
+from pipeline.model.head import Head
+from pipeline.model.item import CorrectedPhoto, MenuItem, trained_items, unpack, without
 from pipeline.model.model import Model
 from pipeline.model.record import Calibrated
 from pipeline.scoring.calibration import Calibration, calibrate_trays, score_held_out
@@ -32,13 +32,17 @@ log = logging.getLogger(__name__)
 COMBINATIONS_A_FOLD = 4
 
 
-class Locator(Answerer):
+class TrayHead(Head):
     """A dish that is not asked for still claims its patches, so that they are not given to another."""
 
-    outputs = (*Answerer.outputs, "regions")
+    outputs = (*Head.outputs, "regions")
 
     def __init__(
-        self, model: Model, items: Sequence[MenuItem], pins: Iterable[Pin] = (), others: Sequence[MenuItem] = ()
+        self,
+        model: Model,
+        items: Sequence[MenuItem],
+        corrections: Iterable[CorrectedPhoto] = (),
+        others: Sequence[MenuItem] = (),
     ) -> None:
         assert isinstance(model.method, Locate)
         self.model, self.items, self.method, numbers = model, items, model.method, model.contexts[0].numbers
@@ -52,7 +56,7 @@ class Locator(Answerer):
                 rows.append(absent)
             columns.append(place if place >= 0 else len(rows) - 1)
             rows[columns[-1]] = rows[columns[-1]] if row is None else row
-        strangers = [numbers(unpack(pin.vector))[None] for pin in pins if pin.label == NO_DISH]
+        strangers = [numbers(unpack(photo.vector))[None] for photo in corrections if photo.label == NO_DISH]
         self._weights = torch.stack([*rows, *(self.method.weights_with(each, -1) for each in strangers), background])
         self._columns = numbers(columns[: len(items)])
 
@@ -101,7 +105,7 @@ def finish_trays(
     folds = [*saved_folds(model, training, saved), *([Fold(val, model.method)] if val else [])]
     model.calibrated = Calibrated(plain=calibration(folds), cross_validated=not val)
     if val:
-        return Locator(model, items).grade(val).metrics(), {}
+        return TrayHead(model, items).grade(val).metrics(), {}
     if not folds:
         log.warning("It cannot judge this run yet, so every answer is marked unsure. It needs 2 photos of a dish")
         return dict(NO_METRICS), {}
@@ -168,11 +172,13 @@ def calibration(folds: Sequence[Fold]) -> Calibration:
     )
 
 
-def grade_trays(model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], pins: Mapping[str, Pin]) -> GradedTrays:
+def grade_trays(
+    model: Model, folds: Sequence[Fold], items: Sequence[MenuItem], corrections: Mapping[str, CorrectedPhoto]
+) -> GradedTrays:
     """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
     parts = []
     for fold in folds:
         own = Calibrated(plain=calibration([other for other in folds if other is not fold] or folds))
         fitted = replace(model, method=fold.method, calibrated=own)
-        parts.append(Locator(fitted, *without(fold.photos.digests, items, pins)).grade(fold.photos))
+        parts.append(TrayHead(fitted, *without(fold.photos.digests, items, corrections)).grade(fold.photos))
     return GradedTrays.join(parts)

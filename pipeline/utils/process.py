@@ -27,7 +27,7 @@ def cores() -> int:
     return min(counts)
 
 
-def take_over_process(keep_memory: bool = True) -> None:
+def set_up_process(keep_memory: bool = True) -> None:
     atexit.register(gc.freeze)  # Taking torch's objects apart at exit costs most of a second.
     if cores() < (os.cpu_count() or 1):  # torch reads this when it is imported.
         os.environ.setdefault("OMP_NUM_THREADS", str(cores()))

@@ -88,7 +88,7 @@ def refuse_to_replace(path: Path) -> None:
         )
 
 
-def claim(path: Path | None, kind: str) -> None:
+def check_overwrite(path: Path | None, kind: str) -> None:
     """Refuse to go on if writing `path` would replace a user's file."""
     if path and not is_ours(path, kind):
         refuse_to_replace(path)

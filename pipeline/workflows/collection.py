@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import build
-from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.datasets import read_dataset, with_absolute_paths
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import OFF_MENU, Label, Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import Entry
-from pipeline.features.precompute import cover
+from pipeline.features.dataset import CachedFeatures
+from pipeline.features.precompute import encode_like
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.model.last import is_kept
@@ -28,14 +28,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Answered:
-    entry: Entry
+    entry: CachedFeatures
     """The photos that could be read."""
     graded: Graded | GradedTrays
 
 
 def read_collection(dataset: Path | str, split: str, settings: Mapping[str, Any], cache: Cache) -> Manifest:
     """A collection that has the `split` is measured on that."""
-    manifest = read_dataset(build(anchor(settings), anchor({"dataset": dataset, "data.split": "none"})), cache.root)
+    manifest = read_dataset(
+        build(with_absolute_paths(settings), with_absolute_paths({"dataset": dataset, "data.split": "none"})),
+        cache.root,
+    )
     for problem in manifest.problems[:5]:
         log.warning("%s", problem.message)
     return manifest.keep(manifest.rows(split, OFF_MENU)) if manifest.rows(split) else manifest
@@ -58,11 +61,11 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
     """Features come from the cache, and what it lacks is added to it."""
     model, known = evaluator.model, on_menu(evaluator, manifest)
     configs = [context.config for context in model.contexts]
-    entries = cover(manifest, evaluator.run.entries, configs, model.reads, evaluator.cache)
+    entries = encode_like(manifest, evaluator.run.entries, configs, model.reads, evaluator.cache)
     kept = entries[0].manifest
     with evaluator.cache.reading():
         source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
-        return Answered(entries[0], evaluator.classifier.grade(Examples(source), known))
+        return Answered(entries[0], evaluator.head.grade(Examples(source), known))
 
 
 def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> None:
@@ -83,11 +86,11 @@ def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> Non
             f"{len(changed)} photos of the run {run.path} are not in {cache.root}, and have since been changed or "
             f"moved: {some(changed, 3)}. Put them back, or learn again."
         )
-    cover(entry.manifest, run.entries, configs, model.reads, cache)
+    encode_like(entry.manifest, run.entries, configs, model.reads, cache)
 
 
 def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:
-    protocol, items, given = evaluator.protocol, evaluator.classifier.items, evaluator.model.contexts[0].config
+    protocol, items, given = evaluator.protocol, evaluator.head.items, evaluator.model.contexts[0].config
     if protocol.world != "closed" or protocol.transductive or protocol.shortlist:
         raise PipelineError(
             "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."

@@ -60,7 +60,7 @@ def compare_on(ours: Evaluator, theirs: Evaluator, owner: Evaluator, split: str)
 
 def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows: list[int]) -> dict[str, set[Label]]:
     """By digest: a held-out answer for a photo that was learned from, if there is one, and otherwise `predict`'s."""
-    found, items, entry = dict[str, set[Label]](), evaluator.classifier.items, evaluator.run.entries[0]
+    found, items, entry = dict[str, set[Label]](), evaluator.head.items, evaluator.run.entries[0]
 
     def note(keys: Iterable[str], answers: Answers) -> None:
         found.update({key: {items[dish].label for dish in answers.named(row)} for row, key in enumerate(keys)})
@@ -69,7 +69,7 @@ def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows:
     if len(new) < len(rows) and evaluator.cross_validated("val") and (held := evaluator.graded("val")):
         note((entry.digests[row] for row in held[0]), held[1].answers)
     if own := [place[digests[row]] for row in new if digests[row] in place]:
-        note((entry.digests[row] for row in own), evaluator.classifier.grade(evaluator.examples(own)).answers)
+        note((entry.digests[row] for row in own), evaluator.head.grade(evaluator.examples(own)).answers)
     if others := [row for row in new if digests[row] not in place and os.path.isfile(manifest.images[row])]:
         answered = answer(evaluator, manifest.keep(others))
         note(answered.entry.digests, answered.graded.answers)

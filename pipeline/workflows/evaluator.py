@@ -15,8 +15,8 @@ from pipeline.features.cache import Cache
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import answerer
-from pipeline.model.head import Answerer
+from pipeline.model.dish_head import make_head
+from pipeline.model.head import Head
 from pipeline.model.held_out import HeldOut, can_judge, grade_folds
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
@@ -162,28 +162,28 @@ class Evaluator:
     @cached_property
     def learned(self) -> set[str]:
         """The digests of the photos that the run, or its menu, has learned from."""
-        return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.pins.keys()
+        return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.corrections.keys()
 
     def warn_if_learned(self, digests: Iterable[str]) -> None:
         if learned := len(self.learned.intersection(digests)):
             log.warning("The run has learned from %d of these photos, so the figures flatter it", learned)
 
     @cached_property
-    def classifier(self) -> Answerer:
+    def head(self) -> Head:
         """For the run's menu as it stands."""
-        return answerer(self.model, self.menu)
+        return make_head(self.model, self.menu)
 
     def graded(self, split: str) -> tuple[np.ndarray, Graded | GradedTrays] | None:
         """The split's rows, and what `predict` answers for them. None if the run has too few photos to be judged."""
         if not self.cross_validated(split):
             photos = self.examples(split_rows(self.manifest, self.protocol.world, split))
-            return photos.source.rows, self.classifier.grade(photos, None, self.protocol.transductive)
+            return photos.source.rows, self.head.grade(photos, None, self.protocol.transductive)
         training, saved = self.examples(self.manifest.rows("train")), self.run.tensors("held_out")
         if self.model.method.locates:
             if not (kept := list(saved_folds(self.model, training, saved))):
                 return None
             rows = np.concatenate([fold.photos.source.rows for fold in kept])
-            return rows, grade_trays(self.model, kept, self.classifier.items, self.menu.pins)
+            return rows, grade_trays(self.model, kept, self.head.items, self.menu.corrections)
         if answers := self.run.tensors("answers"):
             log.warning(
                 "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"
@@ -194,7 +194,7 @@ class Evaluator:
         if not (can_judge(training) and saved):
             return None
         folds = HeldOut.folds(self.model, training, saved["rows"].numpy(), saved["scores"].numpy())
-        graded = grade_folds(folds, self.manifest, self.classifier.items, self.menu.pins, self.protocol.transductive)
+        graded = grade_folds(folds, self.manifest, self.head.items, self.menu.corrections, self.protocol.transductive)
         return np.concatenate([fold.photos.source.rows for fold in folds]), graded
 
     def metrics(self, split: str, detailed: bool = False, dishes: bool = False) -> Report:
@@ -204,7 +204,7 @@ class Evaluator:
         """
         if not (found := self.graded(split)):
             return NO_METRICS | {"cross_validated": True}
-        (rows, graded), items = found, self.classifier.items
+        (rows, graded), items = found, self.head.items
         if not self.cross_validated(split):
             self.warn_if_learned(self.run.entries[0].digests[row] for row in rows)
         if self.cross_validated(split) or isinstance(graded, GradedTrays):

@@ -18,7 +18,7 @@ from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import intervals, measure, paired_difference
 from pipeline.utils.errors import choose
 from pipeline.utils.files import json_bytes, write_files
-from pipeline.utils.seal import claim, seal
+from pipeline.utils.seal import check_overwrite, seal
 from pipeline.workflows.evaluator import Evaluator, Protocol
 from pipeline.workflows.report.plots import COLOURS, Line, chart
 from pipeline.workflows.train import train
@@ -128,7 +128,7 @@ def run_table(
     paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "svg")}
     for kind, path in paths.items():
         if not (kind != "json" and _from_unsealed_table(path, paths["json"], table)):
-            claim(path, "table")
+            check_overwrite(path, "table")
     measured: list[MeasuredRow] = []
     top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
     with cache.reading():

@@ -20,8 +20,8 @@ from pipeline.encoders.views import pool_grid
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.source import FeatureSpec, ShardSource
-from pipeline.model.dish_head import answerer
-from pipeline.model.head import Answerer
+from pipeline.model.dish_head import make_head
+from pipeline.model.head import Head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
@@ -29,7 +29,7 @@ from pipeline.scoring.prediction import LIKELY
 from pipeline.serving.exported import KEY, Description, Exported, Resize, sealed_graph
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError
-from pipeline.workflows.export_folder import claim_folder, publish
+from pipeline.workflows.export_folder import check_export_folder, publish
 from pipeline.workflows.results import Export
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ HALVED_FROM = 4096
 def export(
     run: Run, out: Path, int8: bool, photos: Iterable[Path | str] | None, cache: Path, settings: Mapping[str, Any]
 ) -> Export:
-    claim_folder(out)
+    check_export_folder(out)
     content, description, result = prepare(run, out, int8, photos, cache, settings, Menu(run))
     publish(out, content, description)
     return result
@@ -79,8 +79,8 @@ def prepare(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
             f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
         )
-    classifier = answerer(model, menu)
-    frame, dishes = input_frame(classifier), classifier.dishes
+    head = make_head(model, menu)
+    frame, dishes = input_frame(head), head.dishes
     # The cache's int8 features came from the very graph that is exported. Then only the head is new, and it is exact.
     same_encoder = int8 and len(model.pooled) == 1 and run.entries[model.pooled[0].backbone].precision == "int8"
     pictures, rows = _check_photos(run, photos, FEW_CHECKED if same_encoder else CHECKED)
@@ -97,7 +97,7 @@ def prepare(
         menu=menu_digest([change.id for change in menu.history]),
         trays=model.method.locates,
     )
-    graph = build_graph(classifier, int8)
+    graph = build_graph(head, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
     try:
         content = sealed_graph(graph.SerializeToString())
@@ -107,7 +107,7 @@ def prepare(
         ) from error
     del graph
     found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
-    agreement, shift = _compare(found, _expected(run, classifier, pictures, rows, cache), description.trays)
+    agreement, shift = _compare(found, _expected(run, head, pictures, rows, cache), description.trays)
     return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
 
 
@@ -131,15 +131,15 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> t
     return [images[row] for row in rows], rows if given is None else []
 
 
-def _expected(run: Run, classifier: Answerer, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
+def _expected(run: Run, head: Head, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
     """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
-    contexts, keys = classifier.model.contexts, run.entries[0].digests
+    contexts, keys = head.model.contexts, run.entries[0].digests
     if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
         with suppress(PipelineError), (cache := Cache(root)).reading():
             source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
-            return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(source)]))
+            return np.exp(np.concatenate([logs for logs, *_ in head.stream(source)]))
     encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
-    return np.exp(np.concatenate([logs for logs, *_ in classifier.stream(encoder.source(pictures))]))
+    return np.exp(np.concatenate([logs for logs, *_ in head.stream(encoder.source(pictures))]))
 
 
 def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[float, float]:
@@ -156,14 +156,14 @@ def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[floa
     return 100 * float(agreement), 100 * float(shift)
 
 
-def input_frame(classifier: Answerer) -> Frame:
+def input_frame(head: Head) -> Frame:
     """The graph has one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
-    frames = [classifier.model.contexts[spec.backbone].backbone.frame for spec in classifier.model.pooled]
+    frames = [head.model.contexts[spec.backbone].backbone.frame for spec in head.model.pooled]
     return max(frames, key=lambda frame: (not frame.crop, frame.size / (frame.short_side or frame.size), frame.size))
 
 
-def build_graph(classifier: Answerer, int8: bool) -> onnx.ModelProto:
-    model, frame = classifier.model, input_frame(classifier)
+def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
+    model, frame = head.model, input_frame(head)
     parts: list[onnx.ModelProto] = []
     outputs: dict[FeatureSpec, str] = {}
     examples: dict[str, Tensor] = {}
@@ -181,18 +181,18 @@ def build_graph(classifier: Answerer, int8: bool) -> onnx.ModelProto:
                 torch.randn(2, hidden, backbone.hidden_width) if spec.blocks else torch.randn(2, tokens, backbone.width)
             )
 
-    def head(*arrays: Tensor) -> tuple[Tensor, ...]:
+    def from_tokens(*arrays: Tensor) -> tuple[Tensor, ...]:
         given, features = dict(zip(examples, arrays)), {}
         for spec, name in outputs.items():
             values, grid = given[name], model.contexts[spec.backbone].config.tokens.grid
             features[spec] = values[:, 0] if spec.kind == "pooled" else values
             if spec.kind == "tokens" and grid:
                 features[spec] = pool_grid(values, grid)
-        logs, *rest = classifier(features)
+        logs, *rest = head(features)
         return logs.exp(), *rest
 
-    results = head(*examples.values())  # The classes are encoded on first use, which must not be traced.
-    parts.append(_traced(head, examples, list(classifier.outputs), "head/"))
+    results = from_tokens(*examples.values())  # The classes are encoded on first use, which must not be traced.
+    parts.append(_traced(from_tokens, examples, list(head.outputs), "head/"))
     graph = helper.make_graph(
         [node for part in parts for node in part.graph.node],
         "pipeline",
@@ -201,7 +201,7 @@ def build_graph(classifier: Answerer, int8: bool) -> onnx.ModelProto:
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(each.numpy().dtype), ["N", *each.shape[1:]]
             )
-            for name, each in zip(classifier.outputs, results)
+            for name, each in zip(head.outputs, results)
         ],
         [tensor for part in parts for tensor in part.graph.initializer],
     )

@@ -11,21 +11,21 @@ import onnx
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_our_graph, read_graph
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, locked, write_files
-from pipeline.utils.seal import claim, refuse_to_replace, seal
+from pipeline.utils.seal import check_overwrite, refuse_to_replace, seal
 
 SWAP = ".pipeline-swap"
 
 
-def claim_graph(path: Path) -> None:
+def check_graph_overwrite(path: Path) -> None:
     if not (path.is_file() and is_our_graph(path)):
         refuse_to_replace(path)
 
 
-def claim_folder(out: Path) -> None:
-    claim_graph(out / GRAPH)
+def check_export_folder(out: Path) -> None:
+    check_graph_overwrite(out / GRAPH)
     # Beside a graph of ours, which holds all of it, a description that was cut short is ours too.
     if not (_is_cut_short(out / DESCRIPTION) and (out / GRAPH).exists()):
-        claim(out / DESCRIPTION, "description")
+        check_overwrite(out / DESCRIPTION, "description")
 
 
 def _is_cut_short(path: Path) -> bool:

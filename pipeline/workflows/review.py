@@ -15,7 +15,7 @@ from tqdm import tqdm
 from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
@@ -40,7 +40,7 @@ def review(root: Path, settings: Mapping[str, Any]) -> Review:
         return review_cached(cache, entries, make_contexts(config, entries, entries[0].manifest.vocabulary, None)[0])
 
 
-def review_cached(cache: Cache, entries: Sequence[Entry], context: Context) -> Review:
+def review_cached(cache: Cache, entries: Sequence[CachedFeatures], context: Context) -> Review:
     manifest = entries[0].manifest.keep(rows := entries[0].manifest.rows(*SPLITS))
     context = replace(context, vocabulary=Vocabulary.of(manifest.labels))
     source = ShardSource(cache, entries, rows, context.hardware)

@@ -17,16 +17,16 @@ from pipeline.config import Config, Schedule
 from pipeline.data.manifest import OFF_MENU
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.dataset import Entry
+from pipeline.features.dataset import CachedFeatures
 from pipeline.features.source import ShardSource, memory_budget
 from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
 from pipeline.methods.loop import descend
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import Classifier
+from pipeline.model.dish_head import DishHead
 from pipeline.model.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
-from pipeline.model.inheritance import take_over
-from pipeline.model.item import Pin, pinned_rows, trained_items, trained_pins
+from pipeline.model.inheritance import inherit_menu
+from pipeline.model.item import CorrectedPhoto, corrected_rows, trained_corrections, trained_items
 from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
 from pipeline.model.model import TEXTS, Model, make_contexts
 from pipeline.model.record import Calibrated, Record
@@ -68,9 +68,9 @@ def train(
     if copy and copy.path.resolve() != run.path.resolve():
         if copy.path.resolve().name == folder_name(copy.record.stage, copy.record.id):
             raise PipelineError(f"{out} is another run's own folder. Give --out a place for a copy.")
-        if has_menu(copy.path) and not run.is_kin(copy):
+        if has_menu(copy.path) and not run.same_dataset(copy):
             raise PipelineError(f"{out} holds the menu of a run on other photos. Give --out a new or empty folder.")
-        take_over(run, [copy], trainer.compute)
+        inherit_menu(run, [copy], trainer.compute)
     if out:
         run.copy_to(out)
     return run
@@ -79,7 +79,7 @@ def train(
 class Trainer:
     """A cached dataset, ready for any stage."""
 
-    def __init__(self, cache: Cache, runs: Path, entries: Sequence[Entry], config: Config) -> None:
+    def __init__(self, cache: Cache, runs: Path, entries: Sequence[CachedFeatures], config: Config) -> None:
         self.cache, self.runs, self.entries, self.config = cache, runs, entries, config
         self.manifest = self.entries[0].manifest
         if not self.manifest.rows("train"):
@@ -103,7 +103,7 @@ class Trainer:
         self.prepare(stage)
         parent = self.run(name) if (name := method_class(stage).parent) else None
         run = self.fit(stage, parent, self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name), force)
-        take_over(run, self._predecessors(run), self.compute)
+        inherit_menu(run, self._predecessors(run), self.compute)
         note_last(self.runs, stage, run.path)
         return run
 
@@ -138,12 +138,12 @@ class Trainer:
     def _uncrop(self) -> None:
         """Photos of one dish are cropped as their backbone likes, but no edge of a tray may be cut off."""
         if any(entry.backbone.frame.crop for entry in self.entries):
-            from pipeline.features.precompute import cover
+            from pipeline.features.precompute import encode_like
 
             log.info("Trays are seen whole, so `locate` needs these photos encoded without their crop")
             whole = [replace(e, backbone=replace(e.backbone, frame=e.backbone.frame.whole)) for e in self.entries]
             configs, reads = [each.config for each in self.contexts], [each.spec("tokens") for each in self.contexts]
-            self.entries = cover(self.manifest, whole, configs, reads, self.cache)
+            self.entries = encode_like(self.manifest, whole, configs, reads, self.cache)
             self.manifest = self.entries[0].manifest
             self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, self.runs / TEXTS)
 
@@ -153,7 +153,7 @@ class Trainer:
         if (stage not in last or last[stage].parent != run.path.parent) and (newest := other_of_stage(run.path)):
             last = {"newest": newest, **last}
         for path in last.values():
-            if path != run.path and has_menu(path) and run.is_kin(earlier := Run.open(path)):
+            if path != run.path and has_menu(path) and run.same_dataset(earlier := Run.open(path)):
                 yield earlier
 
     def _reuse(self, folder: Path) -> Run | None:
@@ -213,13 +213,13 @@ class Trainer:
         for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
             context.text.memory.clear()
         model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
-        pinned = self.examples(rows).source.stream(model.pooled) if (rows := pinned_rows(manifest)) else ()
+        pinned = self.examples(rows).source.stream(model.pooled) if (rows := corrected_rows(manifest)) else ()
         vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
-        pins = trained_pins(self.entries[0], vectors.numpy())
+        corrections = trained_corrections(self.entries[0], vectors.numpy())
         if val:
             model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
         else:
-            model.calibrated, metrics = self._judge(model, training, held_out, pins)
+            model.calibrated, metrics = self._judge(model, training, held_out, corrections)
         if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
             log.warning(
                 "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
@@ -235,17 +235,17 @@ class Trainer:
         closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
         place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
         candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
-        graded = Classifier(model, trained_items(self.entries[0])).grade(val, scores=scores)
+        graded = DishHead(model, trained_items(self.entries[0])).grade(val, scores=scores)
         return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
 
     def _judge(
-        self, model: Model, training: Examples, held_out: dict[str, np.ndarray], pins: dict[str, Pin]
+        self, model: Model, training: Examples, held_out: dict[str, np.ndarray], corrections: dict[str, CorrectedPhoto]
     ) -> tuple[Calibrated, Metrics]:
         if not held_out:
             model.directions(model.vocabulary.labels)  # Its texts must be in the run all the same.
             return UNJUDGED, dict(NO_METRICS)
         folds = HeldOut.folds(model, training, **held_out)
-        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]), pins)
+        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]), corrections)
         return fit_calibration(folds, self.manifest), graded.metrics(model.vocabulary.labels)
 
     def _cross_validate(self, stage: str, training: Examples) -> dict[str, np.ndarray]:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from pipeline.config import build
-from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.datasets import read_dataset, with_absolute_paths
 
 
 def read(dataset="menu", **data):
-    return read_dataset(build(anchor({"dataset": dataset, "data": data})), Path("cache"))
+    return read_dataset(build(with_absolute_paths({"dataset": dataset, "data": data})), Path("cache"))
 
 
 def outcome(manifest):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config import build
-from pipeline.data.datasets import anchor, read_dataset
+from pipeline.data.datasets import read_dataset, with_absolute_paths
 from pipeline.serving.corrections import Corrections
 from tests import tiny
 
@@ -18,7 +18,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def read(first, *later):
-    manifest = read_dataset(build(anchor({"dataset": first, "data.also": list(later)})), Path("cache"))
+    manifest = read_dataset(build(with_absolute_paths({"dataset": first, "data.also": list(later)})), Path("cache"))
     corrected = [row for row, flag in enumerate(manifest.corrected or ()) if flag]
     return manifest, [manifest.spelling(manifest.labels[row]) for row in corrected]
 

@@ -77,7 +77,11 @@ def test_weights_in_several_files_are_all_fetched(hub):
 
 
 def test_a_revision_can_be_pinned(hub):
-    assert [find_backbone(f"siglip-b16{pin}").family for pin in ("", "@old", f"@{OLD}")] == ["siglip", "vit", "vit"]
+    assert [find_backbone(f"siglip-b16{revision}").family for revision in ("", "@old", f"@{OLD}")] == [
+        "siglip",
+        "vit",
+        "vit",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from pipeline import api
 from pipeline.data.images import load_image
 from pipeline.data.manifest import Label, Portion
 from pipeline.features.cache import Cache
-from pipeline.methods.locate.mixture import Clues, Mixture, affine
+from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine
 from pipeline.model.run import Run
 from pipeline.model.tray_head import Fold, deal_trays
 from pipeline.scoring.calibration import calibrate_trays
@@ -156,8 +156,8 @@ def test_with_every_patch_labelled_the_mixture_is_linear_discriminant_analysis()
     torch.manual_seed(0)
     truth = torch.arange(90) % 3
     patches = torch.randn(90, 4, 5) @ torch.randn(5, 5) + 2 * torch.randn(3, 5)[truth, None]
-    clues, mixture = Clues(truth[:, None], torch.ones(90, 4, 1), torch.zeros(90, 1)), Mixture()
-    mixture.fit(patches, clues, 3, 2, 0, 5)
+    labels, mixture = PatchLabels(truth[:, None], torch.ones(90, 4, 1), torch.zeros(90, 1)), Mixture()
+    mixture.fit(patches, labels, 3, 2, 0, 5)
     expected = LinearDiscriminantAnalysis("lsqr").fit(patches.flatten(0, 1), truth.repeat_interleave(4))
     found = affine(patches, mixture.weights(mixture.means, mixture.log_shares)).softmax(-1).flatten(0, 1)
     np.testing.assert_allclose(found, expected.predict_proba(patches.flatten(0, 1)), atol=2e-3)
@@ -166,7 +166,7 @@ def test_with_every_patch_labelled_the_mixture_is_linear_discriminant_analysis()
 @given(st.lists(st.integers(0, 40), min_size=2, max_size=2, unique=True), st.integers(0, 15))
 def test_a_box_covers_its_area_and_is_found_again(sides, top):
     box, dish = (min(sides) / 40, top / 40, max(sides) / 40, 0.9), Label("", "a")
-    covered = Clues.of([[Portion(dish, box)]], {dish: 0}, 10).allowed[0, :, 1].numpy()
+    covered = PatchLabels.of([[Portion(dish, box)]], {dish: 0}, 10).allowed[0, :, 1].numpy()
     assert covered.mean() == pytest.approx((box[2] - box[0]) * (box[3] - box[1]), abs=1e-5)
     (found,) = find_portions(np.ones(1), np.tile(covered.reshape(10, 10), (1, 2, 1, 1)))
     assert found.box == pytest.approx(box, abs=0.02 if box[2] - box[0] >= 0.3 else 0.08)

@@ -155,7 +155,7 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(canteen, monkeypatch
     for out in map(Path, seen):
         counts.append(len(labels := Exported.open(out).description.labels))
         assert json.loads((out / "model.json").read_text())["labels"] == labels
-        folder.claim_folder(out)
+        folder.check_export_folder(out)
         folder.publish(out, graphs[1], folder.describe(graphs[1]))
         assert {path.name: path.is_symlink() for path in out.iterdir()} == {"model.json": False, "model.onnx": False}
     assert counts == sorted(counts) and set(counts) == {2, 3}

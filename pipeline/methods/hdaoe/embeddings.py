@@ -112,5 +112,5 @@ class Connector(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(mlp(2 * width, width // 2), nn.ReLU(), zeroed(nn.Linear(width // 2, width)))
 
-    def forward(self, anchor: Tensor, partner: Tensor) -> Tensor:
-        return (anchor + partner) / 2 + self.layers(torch.cat([anchor, partner], dim=-1))
+    def forward(self, own: Tensor, partner: Tensor) -> Tensor:
+        return (own + partner) / 2 + self.layers(torch.cat([own, partner], dim=-1))

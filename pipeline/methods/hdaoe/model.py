@@ -124,12 +124,12 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         """D_C: features [N, D], and two labels for each [N, 2], which differ only for mixed ones."""
         if not self.pairs_up:
             return features, torch.stack([labels, labels], dim=1)
-        (anchor, partner), (own, other) = features.chunk(2), labels.chunk(2)
-        samples = [(anchor, own, own)]
+        (photo, partner), (own, other) = features.chunk(2), labels.chunk(2)
+        samples = [(photo, own, own)]
         if self.settings.partner:
             samples.append((partner, other, other))
         if self.settings.mixing:
-            samples.append((self.connector(anchor, partner), own, other))
+            samples.append((self.connector(photo, partner), own, other))
         features, first, second = (torch.cat(column) for column in zip(*samples))
         return features, torch.stack([first, second], dim=1)
 

@@ -59,7 +59,7 @@ class Patches(Estimated):
         return (tokens - self.centre) @ self.axes
 
 
-class Clues(NamedTuple):
+class PatchLabels(NamedTuple):
     """What the labels say. Each photo has K slots: the background, its dishes, and padding."""
 
     parts: Tensor
@@ -70,7 +70,7 @@ class Clues(NamedTuple):
     """[N, K]"""
 
     @classmethod
-    def of(cls, photos: Sequence[Sequence[Portion]], place: Mapping[Label, int], grid: int) -> "Clues":
+    def of(cls, photos: Sequence[Sequence[Portion]], place: Mapping[Label, int], grid: int) -> "PatchLabels":
         slots, edges = 1 + max(len({each.label for each in own}) for own in photos), np.arange(grid)
         parts, boxed = np.full((len(photos), slots), len(place)), np.zeros((len(photos), slots), bool)
         allowed = np.zeros((len(photos), grid, grid, slots), np.float32)
@@ -96,7 +96,7 @@ class Mixture(Estimated):
     precision: Tensor
     log_shares: Tensor
 
-    def fit(self, patches: Tensor, clues: Clues, count: int, rounds: int, ridge: float, width: int) -> Tensor:
+    def fit(self, patches: Tensor, labels: PatchLabels, count: int, rounds: int, ridge: float, width: int) -> Tensor:
         """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots.
 
         It reads only the last `width` dimensions. In more, it would learn each dish's usual surroundings.
@@ -107,25 +107,25 @@ class Mixture(Estimated):
         moment = (
             torch.stack([(flat := patches[rows].flatten(0, 1).float()).T @ flat for rows in batches]).sum(0) / total
         )
-        claims = clues.allowed.clone()
-        claims[..., 1:] /= claims[..., 1:].sum(-1, keepdim=True).clamp(min=1)
-        claims = F.normalize(claims, 1, -1)
+        shares = labels.allowed.clone()
+        shares[..., 1:] /= shares[..., 1:].sum(-1, keepdim=True).clamp(min=1)
+        shares = F.normalize(shares, 1, -1)
         for _ in range(rounds):
             sums, sizes = moment.new_zeros(count, width), moment.new_full((count,), 1e-6)
             for rows in batches:
-                parts = clues.parts[rows].flatten()
-                sums.index_add_(0, parts, (claims[rows].mT @ patches[rows].float()).flatten(0, 1))
-                sizes.index_add_(0, parts, claims[rows].sum(1).flatten())
+                parts = labels.parts[rows].flatten()
+                sums.index_add_(0, parts, (shares[rows].mT @ patches[rows].float()).flatten(0, 1))
+                sizes.index_add_(0, parts, shares[rows].sum(1).flatten())
             means, identity = sums / sizes[:, None], torch.eye(width, device=sums.device)
             within = moment - means.T @ sums / total
             precision = torch.linalg.inv(within + ridge * moment.diagonal().mean().clamp(min=1e-9) * identity)
             self.keep(means=means, precision=precision.contiguous(), log_shares=(sizes / total).log())
             weights = self.weights(self.means, self.log_shares)
             for rows in batches:
-                logits = affine(patches[rows].float(), weights[clues.parts[rows]])
-                claims[rows] = (logits + clues.allowed[rows].log()).softmax(-1)
+                logits = affine(patches[rows].float(), weights[labels.parts[rows]])
+                shares[rows] = (logits + labels.allowed[rows].log()).softmax(-1)
         self.keep(means=F.pad(self.means, (unread, 0)), precision=F.pad(self.precision, (unread, 0, unread, 0)))
-        return claims
+        return shares
 
     def weights(self, means: Tensor, log_shares: Tensor) -> Tensor:
         """[P, D + 1] for `affine`, which then gives each part's log-density, less a term that all share."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.locate.mixture import Clues, Mixture, Patches, affine
+from pipeline.methods.locate.mixture import Mixture, Patches, PatchLabels, affine
 from pipeline.methods.parts import Estimated
 from pipeline.methods.settings import LocateSettings
 from pipeline.utils.errors import PipelineError
@@ -57,22 +57,22 @@ class Locate(Method[Tensor, Tensor], Estimated):
         source, seen, settings = data.train.source, self.context.vocabulary.seen, self.settings
         self.patches.fit(source, len(source))
         patches = torch.cat([self.patches(self.patches.tokens(batch)).half() for batch in source.stream(self.reads)])
-        clues = Clues.of(data.train.portions, {label: place for place, label in enumerate(seen)}, self.grid)
-        clues = Clues(*(each.to(patches.device) for each in clues))
-        claims = self.mixture.fit(
-            patches, clues, len(seen) + 1, settings.rounds, settings.ridge, settings.mixture_width
+        labels = PatchLabels.of(data.train.portions, {label: place for place, label in enumerate(seen)}, self.grid)
+        labels = PatchLabels(*(each.to(patches.device) for each in labels))
+        shares = self.mixture.fit(
+            patches, labels, len(seen) + 1, settings.rounds, settings.ridge, settings.mixture_width
         )
-        shown = patches.new_zeros(len(patches), len(seen) + 1).float().scatter(1, clues.parts, 1)[:, :-1]
+        shown = patches.new_zeros(len(patches), len(seen) + 1).float().scatter(1, labels.parts, 1)[:, :-1]
         self.keep(offsets=patches.new_zeros(len(seen) + 1, patches.shape[-1] + 1).float(), photos=shown.sum(0))
-        self.keep(draws_boxes=clues.boxed.any() & bool(settings.box_steps))
+        self.keep(draws_boxes=labels.boxed.any() & bool(settings.box_steps))
         if several := shown.sum(1).max() > 1:
-            self._correct(patches, clues, claims, shown)
+            self._correct(patches, labels, shares, shown)
         if self.draws_boxes:
-            self._learn_boxes(patches, clues)
+            self._learn_boxes(patches, labels)
         note = "No training photo shows several dishes, so only a few labelled trays can tell how well it finds them"
         return Fit(notes=[] if several else [note])
 
-    def _correct(self, patches: Tensor, clues: Clues, claims: Tensor, shown: Tensor) -> None:
+    def _correct(self, patches: Tensor, labels: PatchLabels, shares: Tensor, shown: Tensor) -> None:
         """Gradient descent on each photo's list, while each patch stays near what the mixture made of it."""
         start, settings = self.weights(), self.settings
 
@@ -80,17 +80,17 @@ class Locate(Method[Tensor, Tensor], Estimated):
             kept = F.dropout(start.new_ones(len(rows), 1, patches.shape[-1]), settings.dropout)
             logs = affine(patches[rows] * kept, start + self.offsets).log_softmax(-1)
             lists = F.binary_cross_entropy_with_logits(self.presence(logs[..., :-1]), shown[rows], reduction="sum")
-            own = logs.gather(2, clues.parts[rows, None].expand(-1, logs.shape[1], -1))
-            return lists - settings.agreement * (claims[rows] * own).sum() / logs.shape[1]
+            own = logs.gather(2, labels.parts[rows, None].expand(-1, logs.shape[1], -1))
+            return lists - settings.agreement * (shares[rows] * own).sum() / logs.shape[1]
 
         _descend([self.offsets], loss, len(patches), settings.steps, settings.lr)
 
-    def _learn_boxes(self, patches: Tensor, clues: Clues) -> None:
+    def _learn_boxes(self, patches: Tensor, labels: PatchLabels) -> None:
         maps, weights = [], self.weights()
-        for part, parts, boxed in zip(patches.split(BATCH), clues.parts.split(BATCH), clues.boxed.split(BATCH)):
+        for part, parts, boxed in zip(patches.split(BATCH), labels.parts.split(BATCH), labels.boxed.split(BATCH)):
             logs = affine(part.float(), weights).log_softmax(-1)
             maps.append(self._maps(logs.gather(2, parts[:, None].expand(-1, logs.shape[1], -1)), logs[..., -1:])[boxed])
-        filled = clues.allowed.mT[clues.boxed].view(-1, 1, self.grid, self.grid)
+        filled = labels.allowed.mT[labels.boxed].view(-1, 1, self.grid, self.grid)
         both = torch.cat([torch.cat(maps), filled], dim=1)
 
         def loss(rows: Tensor) -> Tensor:
@@ -119,12 +119,12 @@ class Locate(Method[Tensor, Tensor], Estimated):
         tokens, mixture = self.patches.tokens(features), self.mixture
         patches, along = self.patches(tokens), torch.linspace(-2, 2, self.grid, device=tokens.device).square()
         background = affine(patches, mixture.weights(mixture.means[-1:], mixture.log_shares[-1:]))
-        claims = centre = (-along[:, None] - along).exp().view(1, -1, 1)
+        shares = centre = (-along[:, None] - along).exp().view(1, -1, 1)
         for _ in range(3):
-            mean = F.normalize(claims, 1, 1).mT @ patches
+            mean = F.normalize(shares, 1, 1).mT @ patches
             own = affine(patches, mixture.weights(mean, mixture.log_shares[-1:]))
-            claims = (own - background).sigmoid() * centre.sqrt() + 1e-9 * centre
-        return (F.normalize(claims, 1, 1).mT @ tokens)[:, 0]
+            shares = (own - background).sigmoid() * centre.sqrt() + 1e-9 * centre
+        return (F.normalize(shares, 1, 1).mT @ tokens)[:, 0]
 
     def weights_with(self, examples: Tensor, place: int) -> Tensor:
         """[D + 1] of the trained dish at `place`, or with -1 of a new one, after some results of `example`."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import build, merge
-from pipeline.data.checks import understood
+from pipeline.data.checks import summary_lines
 from pipeline.data.corrections import recorded
-from pipeline.data.datasets import anchor
+from pipeline.data.datasets import with_absolute_paths
 from pipeline.data.readers.layout import LABEL_FILES
 from pipeline.features.cache import Cache
 from pipeline.model.last import KEPT, LEARNED, note_last
@@ -20,7 +20,7 @@ from pipeline.utils.files import locked, write_bytes
 from pipeline.utils.journal import Journal
 from pipeline.utils.version import VERSION
 from pipeline.workflows.check import check
-from pipeline.workflows.export_folder import claim_folder, claim_graph
+from pipeline.workflows.export_folder import check_export_folder, check_graph_overwrite
 from pipeline.workflows.learn.state import HISTORY, PREVIOUS, Attempt, Served, State, history_with, read_history
 from pipeline.workflows.results import Learned
 
@@ -56,8 +56,8 @@ def learn(
 @contextmanager
 def alone_in(out: Path) -> Iterator[None]:
     """Refuse a folder in which we would replace a user's file. Then keep any other `learn` or `rollback` out of it."""
-    claim_folder(out)
-    claim_graph(out / PREVIOUS)
+    check_export_folder(out)
+    check_graph_overwrite(out / PREVIOUS)
     State.load(out)
     read_history(out)
     (out / LEARNED).mkdir(parents=True, exist_ok=True)
@@ -80,16 +80,16 @@ def _learn(
     force: bool,
     stage: str | None,
 ) -> Learned:
-    state, named = State.load(out), anchor({"data.also": list(photos)})["data"]["also"]
+    state, named = State.load(out), with_absolute_paths({"data.also": list(photos)})["data"]["also"]
     first, *also = present = _present(named, state)
     for source in (each for each in named if each not in present):
         log.info("%s is not there yet, so there is nothing to learn from it", source)
-    asked = anchor(merge(DEFAULTS, settings, {"dataset": first, "data.also": also}))
+    asked = with_absolute_paths(merge(DEFAULTS, settings, {"dataset": first, "data.also": also}))
     _, dataset, manifest = check(cache, config := build(asked), quick=True)
     corrections = [recorded(Path(source))[:1] for source in also]
     inputs = digest_value([VERSION, asked, stage, dataset, corrections, _stamps(config.backbone)])
     if state.live and state.stamp == _stamp(inputs, out, state.live) and not _menu_has_changed(out, state):
-        log.info("%s\nNothing has changed, so %s stays as it is", "\n".join(understood(manifest, 30)), out)
+        log.info("%s\nNothing has changed, so %s stays as it is", "\n".join(summary_lines(manifest, 30)), out)
         figure = "f1" if state.live.stage == "locate" else "top1"
         return Learned(str(out / KEPT / state.live.run), 0, False, state.top1, state.top1, figure=figure)
     from pipeline.workflows.learn.folder import ModelFolder

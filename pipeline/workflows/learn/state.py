@@ -16,7 +16,7 @@ from pipeline.data.manifest import Label
 from pipeline.model.last import LEARNED, STATE
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes
-from pipeline.utils.seal import claim, refuse_to_replace, seal
+from pipeline.utils.seal import check_overwrite, refuse_to_replace, seal
 from pipeline.workflows.learn.gate import Answer, Photos, Standing
 
 FORMAT_VERSION = 2
@@ -88,7 +88,7 @@ class State(BaseModel, frozen=True):
 
     @classmethod
     def load(cls, out: Path) -> "State":
-        claim(path := out / STATE, "learned")
+        check_overwrite(path := out / STATE, "learned")
         saved = json.loads(path.read_bytes() or "{}") if path.is_file() else {}
         if (version := saved.pop("format_version", 1)) > FORMAT_VERSION:
             raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")

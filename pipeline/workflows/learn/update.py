@@ -11,7 +11,7 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.features.cache import Cache
 from pipeline.features.precompute import encode
 from pipeline.methods.registry import method_class
-from pipeline.model.inheritance import take_over
+from pipeline.model.inheritance import inherit_menu
 from pipeline.model.last import LEARNED
 from pipeline.model.menu import Menu
 from pipeline.model.run import LOCK, Run
@@ -112,7 +112,7 @@ class Update:
             run = self.live.run.pointing_at(fitted.entries)
         else:
             run = self.folder.copy_in(fitted)
-        take_over(run, self.earlier_runs, self.compute, self.undone)
+        inherit_menu(run, self.earlier_runs, self.compute, self.undone)
         menu = Menu(run)
         if overruled := self.corrections.overruled & menu.given.keys():
             log.info("Later corrections overrule %d photos that the menu was given", len(overruled))
@@ -201,6 +201,6 @@ class Update:
         unused = list(self.folder.unused_runs())
         for earlier in (each for each in self.earlier_runs if each.path != run.path):
             with locked(earlier.path / LOCK):
-                take_over(run, [earlier], self.compute, self.undone)
+                inherit_menu(run, [earlier], self.compute, self.undone)
                 if earlier.path in unused:
                     delete_run(earlier.path)

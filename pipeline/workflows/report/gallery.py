@@ -88,7 +88,7 @@ def _address(picture: Image.Image) -> str:
 class Gallery:
     def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded | GradedTrays) -> None:
         self.evaluator, self.rows, self.answers, self.lists = evaluator, rows, graded.answers, graded.lists
-        self.items, self.picture, self._right = evaluator.classifier.items, Pictures(evaluator), graded.right
+        self.items, self.picture, self._right = evaluator.head.items, Pictures(evaluator), graded.right
         self.wrong = sorted(np.flatnonzero(~self._right).tolist(), key=self._sureness, reverse=True)
 
     def _sureness(self, place: int) -> float:

@@ -63,7 +63,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
         if not (found := focus.in_world(worlds[-1]).graded(split)):
             raise PipelineError("This run has too few photos to be judged, so there is nothing to report yet.")
         known = found[1].truth >= 0 if isinstance(found[1], Graded) else np.arange(len(found[0]))
-        photos, graded, dishes = found[0][known], found[1][known], focus.classifier.dishes
+        photos, graded, dishes = found[0][known], found[1][known], focus.head.dishes
         if not len(photos):
             raise PipelineError("No dish on the menu has a photo to be judged on, so there is nothing to report yet.")
         composed = not (words.is_plain or locates or focus.cross_validated(split)) and words.seen != words.labels
