@@ -139,7 +139,7 @@ def trays(photos: Photos, seeds: range, folder: Path) -> dict:
 
 def copies(photos: Photos, seeds: range, folder: Path) -> dict:
     """The page sends at most 1024 pixels, in a JPEG of quality 92. The other copy is far rougher."""
-    originals = dict(zip(photos.entries[0].digests, photos.manifest.images))
+    originals = dict(zip(photos.dataset.digests, photos.manifest.images))
     chosen, made = np.random.default_rng(0).permutation(list(originals))[:300], {}
     kinds = {"as the page": (1024, 92, Image.Resampling.BILINEAR), "rough": (200, 60, Image.Resampling.BOX)}
     for digest in chosen:

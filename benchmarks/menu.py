@@ -38,14 +38,14 @@ class Photos:
     """The rows of a cached dataset, by dish."""
 
     def __init__(self, cache: Path, settings: dict) -> None:
-        self.cache, (self.entries, self.config) = Cache(cache), find_dataset(Cache(cache), settings)
-        self.manifest, rows, generator = self.entries[0].manifest, defaultdict(list), np.random.default_rng(0)
+        self.cache, (self.dataset, self.config) = Cache(cache), find_dataset(Cache(cache), settings)
+        self.manifest, rows, generator = self.dataset.manifest, defaultdict(list), np.random.default_rng(0)
         for row, label in enumerate(self.manifest.labels):
             rows[self.manifest.spelling(label)].append(row)
         self.rows = {dish: generator.permutation(own) for dish, own in sorted(rows.items())}
 
     def source(self, rows: np.ndarray) -> ShardSource:
-        return ShardSource(self.cache, self.entries, rows, Hardware.find())
+        return ShardSource(self.cache, self.dataset, rows, Hardware.find())
 
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         return self.source(rows).read(FeatureSpec(0)).cpu().numpy()
@@ -53,7 +53,7 @@ class Photos:
     def add(self, menu: Menu, dish: str | None, rows: np.ndarray) -> None:
         """As `menu add` would, or with no dish `menu off-menu`, but from the cached vectors."""
         label, name = menu.identify(dish) if dish else (NO_DISH, "")
-        digests, vectors = [self.entries[0].digests[row] for row in rows], self.vectors(rows) if len(rows) else ()
+        digests, vectors = [self.dataset.digests[row] for row in rows], self.vectors(rows) if len(rows) else ()
         menu.make(
             Change(
                 action="add" if dish else "off-menu",

@@ -54,7 +54,7 @@ def planted(photos: Photos, folder: Path) -> dict[str, float]:
         "other photos listed": len(suggested) - len(caught),
         "groups of near-duplicates as it came": len(found.duplicates),
     }
-    encoder, spec = PhotoEncoder(photos.entries, [photos.config], Hardware.find()), FeatureSpec(0, kind="tokens")
+    encoder, spec = PhotoEncoder(photos.dataset, [photos.config], Hardware.find()), FeatureSpec(0, kind="tokens")
     tokens = torch.cat([batch[spec].half() for batch in photos.source(range(len(images))).stream([spec])])
     for name, edit in EDITS.items():
         originals = generator.permutation(len(images))[:COPIES]

@@ -30,7 +30,7 @@ def main() -> None:
     splits, result = Redraws(trainer), {}
     source, original = splits.pool.source, FeatureSpec(0, "original", "tokens")
     patches = torch.cat([batch[original][:, 1:].float() for batch in source.stream([original])])
-    masks = unpack_mask(torch.from_numpy(trainer.entries[0].rows(trainer.cache, "masks")[source.rows].read("mask")))
+    masks = unpack_mask(torch.from_numpy(trainer.dataset.main.rows(trainer.cache, "masks")[source.rows].read("mask")))
     covered = F.adaptive_avg_pool2d(masks.float(), math.isqrt(patches.shape[1])).flatten(1)
     for name, weights in {"all patches": torch.ones_like(covered), "patches under the mask": covered + 1e-3}.items():
         splits.vectors[FeatureSpec(0, name)] = F.normalize((weights[..., None] * patches).sum(1), dim=-1)

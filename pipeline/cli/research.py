@@ -92,7 +92,7 @@ def evaluate(
         Run.open(against) if against else None,
     )
     whole, evaluator = evaluate(opened, protocol, split, on, rival, cache, settings, detailed, dishes=True)
-    evaluator.model.contexts[0].hardware.announce(evaluator.model.contexts[0].config.compute.device)
+    evaluator.model.context.hardware.announce(evaluator.model.context.config.compute.device)
     plain = opened.record.vocabulary.is_plain
     where = f"{split} split" if plain else f"{protocol.world} world, {split} split"
     where = f"on {on}" if on else "cross-validated" if evaluator.cross_validated(split) else where

@@ -1,7 +1,7 @@
 """Find a precomputed dataset in the cache."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from pipeline.data.datasets import backbone_names, label_files, read_dataset, su
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import SECTIONS, CachedFeatures, Header, fixed_settings
+from pipeline.features.dataset import SECTIONS, CachedDataset, CachedFeatures, Header, fixed_settings
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError, some
 from pipeline.utils.files import write_bytes
@@ -23,13 +23,13 @@ def table_digests(config: Config) -> dict[str, str]:
     return {path: digest_file(path) for path in label_files(config)}
 
 
-def record(cache: Cache, entry: CachedFeatures) -> None:
-    name = digest_value([fixed_settings(entry.header.settings), entry.precision])
-    write_bytes(cache.root / "datasets" / f"{name}.json.gz", entry.as_bytes())
+def record(cache: Cache, features: CachedFeatures) -> None:
+    name = digest_value([fixed_settings(features.header.settings), features.precision])
+    write_bytes(cache.root / "datasets" / f"{name}.json.gz", features.as_bytes())
 
 
 def headers(cache: Cache) -> dict[Path, Header]:
-    """The header of every entry, newest first."""
+    """The header of each dataset's features, newest first."""
     found = {path: Header.load(path) for path in cache.root.glob(f"datasets/{'[0-9a-f]' * 32}.json.gz")}
     return dict(sorted(found.items(), key=lambda item: -item[1].written))
 
@@ -47,31 +47,31 @@ def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
 
 def find_dataset(
     cache: Cache, settings: Mapping[str, Any], every_backbone: bool = False
-) -> tuple[list[CachedFeatures], Config]:
-    """The newest entries that agree with `settings`, one for each backbone, and the config of both together.
+) -> tuple[CachedDataset, Config]:
+    """The newest features that agree with `settings`, and the config of both together. No photo is opened.
 
-    The entries share one manifest. If no backbone is named, they are those of the last `precompute`, or with
-    `every_backbone` all that cover the dataset. No photo is opened.
+    If no backbone is named, they are those of the last `precompute`, or with `every_backbone` all that have the photos.
     """
     known, asked = headers(cache), with_absolute_paths(settings)
     if asked.get("dataset"):
         asked["dataset"] = _by_name(str(merge(settings)["dataset"]), asked["dataset"], known)
     names = backbone_names(asked.pop("backbone")) if asked.get("backbone") else []
-    first, config = _find_entry(cache, known, asked | ({"backbone": names[0]} if names else {}))
+    first, config = _find_features(cache, known, asked | ({"backbone": names[0]} if names else {}))
     same = {"dataset": config.dataset, "data": config.data.model_dump()}
-    entries = [
+    by_backbone = [
         first
         if name == config.backbone
-        else _find_entry(cache, known, asked | same | {"backbone": name}, first.manifest)[0]
+        else _find_features(cache, known, asked | same | {"backbone": name}, first.manifest)[0]
         for name in names or first.header.together or [config.backbone]
     ]
     if every_backbone and not names:
-        entries += _other_backbones(known, entries)
-    config = config.having({"backbone": "+".join(entry.header.settings.backbone for entry in entries)})
+        by_backbone += _other_backbones(known, CachedDataset(by_backbone))
+    found = CachedDataset(by_backbone)
+    config = config.having({"backbone": found.backbone_setting})
     log.info("Using %s from the cache: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
     if changed := Fingerprints(cache.root).changed(dict(zip(first.manifest.images, first.digests))):
         log.warning("Photos have changed since `pipeline precompute`; run it again to use them: %s", some(changed))
-    return entries, config
+    return found, config
 
 
 def _by_name(given: str, dataset: str, known: Mapping[Path, Header]) -> str:
@@ -85,12 +85,12 @@ def _by_name(given: str, dataset: str, known: Mapping[Path, Header]) -> str:
     return named[0] if named else dataset
 
 
-def _find_entry(
+def _find_features(
     cache: Cache, known: Mapping[Path, Header], asked: Settings, manifest: Manifest | None = None
 ) -> tuple[CachedFeatures, Config]:
     """Labels are read again if the table has been edited, or if another table over the same photos is named."""
     own = {path: header for path, header in known.items() if header.settings.dataset == asked.get("dataset")}
-    # Entries of the dataset itself come first, and of those the ones with the same root.
+    # The features of the dataset itself come first, and of those the ones with the same root.
     order = sorted(known, key=lambda path: (path not in own, _other_root(known[path].settings, asked)))
     if not (fitting := [path for path in order if not any(_differences(known[path].settings, asked))]):
         why = f" with {some(_differences(known[order[0]].settings, asked))}" if known else ""
@@ -98,21 +98,23 @@ def _find_entry(
     dataset = asked.get("dataset") or known[fitting[0]].settings.dataset
     fewest: list[str] | None = None
     for path in fitting:
-        entry = CachedFeatures.load(path)
-        before = entry.header.settings
+        features = CachedFeatures.load(path)
+        before = features.header.settings
         inherited = {k: v for k, v in fixed_settings(before).items() if k != "data" or dataset == before.dataset}
         config = build(suggested(dataset), inherited, asked, {"dataset": dataset})
         same_labels = (config.dataset, config.data) == (before.dataset, before.data)
-        if not manifest and same_labels and table_digests(config).items() <= entry.tables.items():
-            return entry, config
+        if not manifest and same_labels and table_digests(config).items() <= features.tables.items():
+            return features, config
         manifest = manifest or read_dataset(config, cache.root)
-        held, skipped = set(entry.manifest.images), set(entry.skipped)
+        held, skipped = set(features.manifest.images), set(features.skipped)
         if not (absent := [image for image in manifest.images if image not in held and image not in skipped]):
-            entry = entry.relabelled(manifest.keep([row for row, image in enumerate(manifest.images) if image in held]))
-            header = entry.header.model_copy(
+            features = features.relabelled(
+                manifest.keep([row for row, image in enumerate(manifest.images) if image in held])
+            )
+            header = features.header.model_copy(
                 update={"settings": before.having({"dataset": dataset, "data": config.data.model_dump()})}
             )
-            return replace(entry, header=header, tables=table_digests(config)), config
+            return replace(features, header=header, tables=table_digests(config)), config
         fewest = min(absent, fewest or absent, key=len)
     assert manifest and fewest
     backbone = f" --backbone {asked['backbone']}" if asked.get("backbone") else ""
@@ -126,17 +128,17 @@ def _other_root(recorded: Config, asked: Settings) -> bool:
     return asked.get("data", {}).get("root") not in (None, recorded.data.root)
 
 
-def _other_backbones(known: Mapping[Path, Header], entries: Sequence[CachedFeatures]) -> list[CachedFeatures]:
-    """The newest entry of each other backbone that holds the very same photos."""
-    first, found = entries[0], list(entries)
+def _other_backbones(known: Mapping[Path, Header], dataset: CachedDataset) -> list[CachedFeatures]:
+    """The newest features of each other backbone that holds the very same photos."""
+    first, found = dataset.main, list(dataset)
     photos = set(zip(first.manifest.images, first.digests))
     for path, header in known.items():
         if header.photos >= len(photos) and all(header.settings.backbone != e.header.settings.backbone for e in found):
             other = CachedFeatures.load(path)
             covers = photos <= set(zip(other.manifest.images, other.digests))
-            if covers and all(other.backbone.identity != entry.backbone.identity for entry in found):
+            if covers and all(other.backbone.identity != features.backbone.identity for features in found):
                 found.append(other.relabelled(first.manifest))
-    return found[len(entries) :]
+    return found[len(dataset.by_backbone) :]
 
 
 def _differences(recorded: Config, asked: Settings) -> Iterator[str]:

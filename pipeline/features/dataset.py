@@ -1,10 +1,10 @@
-"""What `precompute` leaves for training: a dataset's labels, tied to one backbone's rows in the cache."""
+"""What `precompute` leaves for training: a dataset's labels, tied to each backbone's rows in the cache."""
 
 import gzip
 import json
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -30,14 +30,14 @@ def fixed_settings(config: Config) -> Settings:
 
 
 class Header(BaseModel, frozen=True):
-    """The part of an entry that can be read without its rows. Version 1 lacks the fields that have defaults."""
+    """The part of `CachedFeatures` that can be read without its rows. Version 1 lacks the fields that have defaults."""
 
     format_version: int = 1
     written: float
     settings: Config
     photos: int
     shelves: dict[str, str]
-    """For each finished extractor, the shard set that holds its rows."""
+    """For each finished extractor, the name of the shard set that holds its rows."""
     older: dict[str, str] = {}
     """Where the rest of an extractor's rows are, if an earlier release computed some."""
     precision: str | None = None
@@ -85,11 +85,6 @@ class CachedFeatures:
     def digests(self) -> list[str]:
         """Of each row's photo."""
         return self.keys.get("tokens-original", [])
-
-    @cached_property
-    def groups(self) -> list[str]:
-        """Equal for rows that must stay on one side of any split: the user's groups, and copies of one photo."""
-        return units(self.digests or self.manifest.images, self.manifest.groups)
 
     def relabelled(self, manifest: Manifest) -> "CachedFeatures":
         """The same rows under another manifest, all of whose photos must be among them."""
@@ -151,6 +146,43 @@ class CachedFeatures:
             )
             backbone = TypeAdapter(Backbone).validate_python(body["backbone"])
             return cls(header, backbone, body["tables"], manifest, body["keys"], body["skipped"])
+
+
+@dataclass(frozen=True)
+class CachedDataset:
+    """A dataset's photos and labels, with the cached features of each of its backbones."""
+
+    by_backbone: Sequence[CachedFeatures]
+
+    def __getitem__(self, backbone: int) -> CachedFeatures:
+        return self.by_backbone[backbone]
+
+    def __iter__(self) -> Iterator[CachedFeatures]:
+        return iter(self.by_backbone)
+
+    @property
+    def main(self) -> CachedFeatures:
+        """Those of the backbone that was named first. All have the same manifest."""
+        return self.by_backbone[0]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.main.manifest
+
+    @property
+    def digests(self) -> list[str]:
+        """Of each row's photo."""
+        return self.main.digests
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """Equal for rows that must stay on one side of any split: the user's groups, and copies of one photo."""
+        return units(self.digests or self.manifest.images, self.manifest.groups)
+
+    @property
+    def backbone_setting(self) -> str:
+        """The backbones as `--backbone` would name them."""
+        return "+".join(features.header.settings.backbone for features in self)
 
 
 def _known_version(path: Path, header: Settings) -> Settings:

@@ -48,10 +48,10 @@ def verify(cache: Cache) -> dict[str, Any]:
             with suppress(OSError):  # A read-only cache can still be told about.
                 shard.mark(path, damaged=not sound)
         absent: dict[str, set[str]] = {}
-        for entry in map(CachedFeatures.load, _current(cache)):
-            for extractor, name in entry.header.shelves.items():
-                held = cache.shard_set(name, entry.header.older.get(extractor)).places
-                absent.setdefault(name, set()).update(entry.keys[extractor] - held.keys())
+        for features in map(CachedFeatures.load, _current(cache)):
+            for extractor, name in features.header.shelves.items():
+                held = cache.shard_set(name, features.header.older.get(extractor)).places
+                absent.setdefault(name, set()).update(features.keys[extractor] - held.keys())
     damaged = [str(path) for path, sound in zip(paths, intact) if not sound]
     return {
         "shards": len(paths),
@@ -97,11 +97,11 @@ def _current(cache: Cache) -> set[Path]:
     return set({(h.settings.dataset, h.settings.backbone): path for path, h in oldest_first}.values())
 
 
-def _wanted(entries: list[Path]) -> dict[str, set[str]]:
+def _wanted(paths: list[Path]) -> dict[str, set[str]]:
     wanted: dict[str, set[str]] = {}
-    for entry in map(CachedFeatures.load, entries):
-        for extractor, name in (*entry.header.shelves.items(), *entry.header.older.items()):
-            wanted.setdefault(name, set()).update(entry.keys[extractor])
+    for features in map(CachedFeatures.load, paths):
+        for extractor, name in (*features.header.shelves.items(), *features.header.older.items()):
+            wanted.setdefault(name, set()).update(features.keys[extractor])
     return wanted
 
 

@@ -14,7 +14,7 @@ from pipeline.config import Config
 from pipeline.data.images import MAX_BYTES, Unreadable, list_images
 from pipeline.data.maps import match_maps
 from pipeline.encoders.backbones import find_again
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
 from pipeline.features.graph import (
     Batch,
     Extractor,
@@ -90,9 +90,9 @@ def _as_photo(picture: Picture) -> Photo:
 class PhotoEncoder:
     """Loads only the models that the wanted features depend on, and keeps them."""
 
-    def __init__(self, entries: Sequence[CachedFeatures], configs: Sequence[Config], hardware: Hardware) -> None:
-        self.entries, self.configs, self.hardware = entries, configs, hardware
-        self.models = [Models(hardware, int8=entry.precision == "int8") for entry in entries]
+    def __init__(self, dataset: CachedDataset, configs: Sequence[Config], hardware: Hardware) -> None:
+        self.dataset, self.configs, self.hardware = dataset, configs, hardware
+        self.models = [Models(hardware, int8=features.precision == "int8") for features in dataset]
         self._extractors: dict[FeatureSpec, Extractor] = {}
 
     def source(self, pictures: Sequence[Picture], maps: MapFolders | None = None) -> "PixelSource":
@@ -107,13 +107,13 @@ class PhotoEncoder:
         return self._extractors[spec]
 
     def _plan(self, spec: FeatureSpec) -> Extractor:
-        entry, config = self.entries[spec.backbone], self.configs[spec.backbone]
-        backbone = find_again(entry.backbone, config.backbone)
+        features, config = self.dataset[spec.backbone], self.configs[spec.backbone]
+        backbone = find_again(features.backbone, config.backbone)
         if spec == FeatureSpec(spec.backbone):
-            return Pooled(Encoding(backbone, Pixels(backbone.frame), entry.precision))
-        config = config.having({"views": ["original", spec.view], "precision": entry.header.settings.precision})
-        plan = make_plan(config, backbone, entry.precision, format_1=not entry.header.precision)
-        wanted, extractor = entry.header.shelves[spec.extractor], plan.get(spec.extractor)
+            return Pooled(Encoding(backbone, Pixels(backbone.frame), features.precision))
+        config = config.having({"views": ["original", spec.view], "precision": features.header.settings.precision})
+        plan = make_plan(config, backbone, features.precision, format_1=not features.header.precision)
+        wanted, extractor = features.header.shelves[spec.extractor], plan.get(spec.extractor)
         if not extractor or (wanted != extractor.id and wanted != format_1_ids(config, backbone, plan)[extractor.id]):
             raise PipelineError(
                 f"{spec.extractor} would not be made as in training: the weights or settings behind it differ. "
@@ -136,7 +136,7 @@ class PixelSource(FeatureSource):
         extractors = {spec: encoder.extractor(spec) for spec in specs}
         readers = [each for each in upstream(extractors.values()).values() if isinstance(each, Reader)]
         photos = self._photos({name for each in extractors.values() for name in each.imports})
-        usual = default_batch_size(encoder.hardware, [entry.backbone for entry in encoder.entries])
+        usual = default_batch_size(encoder.hardware, [features.backbone for features in encoder.dataset])
         size = min(size, encoder.configs[0].compute.batch_size or usual)
 
         def ready(photo: Photo | Unreadable) -> Prepared | Unreadable:
@@ -173,7 +173,7 @@ class PixelSource(FeatureSource):
             if not folder:
                 # The training folder serves only the training photos: a new 1.jpg must not get the old one's map.
                 folder = getattr(self.encoder.configs[0], name).folder
-                paths = sorted(set(paths) & set(self.encoder.entries[0].manifest.images))
+                paths = sorted(set(paths) & set(self.encoder.dataset.manifest.images))
             found = match_maps(str(folder), paths, kind) if paths else {}
             for index, photo in enumerate(own):
                 if isinstance(photo.source, File) and photo.source.path in found:

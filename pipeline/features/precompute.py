@@ -16,7 +16,7 @@ from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import headers, precompute_config, record, table_digests
-from pipeline.features.dataset import CachedFeatures, Header
+from pipeline.features.dataset import CachedDataset, CachedFeatures, Header
 from pipeline.features.graph import Extractor
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import FeatureSpec
@@ -87,8 +87,8 @@ def encode(
     prints: Fingerprints,
     only: Collection[str] = (),
     receipt: Path | None = None,
-) -> tuple[list[CachedFeatures], Precomputed]:
-    """The same for a dataset that has been read. It also returns the entry of each backbone."""
+) -> tuple[CachedDataset, Precomputed]:
+    """The same for a dataset that has been read."""
     hardware = Hardware.find("cpu" if config.compute.scheduler else config.compute.device, config.precision)
     with cache.writing():
         for leftover in cache.unfinished():
@@ -101,18 +101,23 @@ def encode(
         works = [_work(cache, config.having({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
         for work in works:
             report.add(_fill(cache, work, scanned, shard_size, hardware))
-        entries, digests = [_entry(cache, work, scanned, names) for work in works], dict[str, str]()
-        for work, entry in reversed(list(zip(works, entries))):  # The first is recorded last, and so is the newest.
-            record(cache, entry)
+        dataset, digests = (
+            CachedDataset([_cached_features(cache, work, scanned, names) for work in works]),
+            dict[str, str](),
+        )
+        for work, features in reversed(list(zip(works, dataset))):  # The first is recorded last, and so is the newest.
+            record(cache, features)
             _tidy(cache, work.wanted, shard_size)
-            digests |= {entry.header.shelves[each.name]: digest_value(entry.keys[each.name]) for each in work.wanted}
+            digests |= {
+                features.header.shelves[each.name]: digest_value(features.keys[each.name]) for each in work.wanted
+            }
     if receipt:
         write_json(receipt, digests, "receipt")
     if report.flags["flat"]:
         log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
-    faults = {image: str(report.faults.get(image) or prints[image].fault) for image in entry.skipped}
-    return entries, Precomputed(
-        images=len(entry.manifest),
+    faults = {image: str(report.faults.get(image) or prints[image].fault) for image in features.skipped}
+    return dataset, Precomputed(
+        images=len(features.manifest),
         computed={each.name: report.computed[each.name] for each in works[0].wanted},
         skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],
         kept_whole=report.flags["whole"],
@@ -122,26 +127,38 @@ def encode(
 
 def encode_like(
     manifest: Manifest,
-    entries: Sequence[CachedFeatures],
+    dataset: CachedDataset,
     configs: Sequence[Config],
     reads: Sequence[FeatureSpec],
     cache: Cache,
-) -> list[CachedFeatures]:
-    """Entries like a run's own, for other photos. What the cache lacks is computed, and no dataset is recorded."""
-    hardware, used = Hardware.find(configs[0].compute.device, configs[0].precision), {}
+) -> CachedDataset:
+    """Features like those of a run's `dataset`, for other photos. They are cached, but not recorded as a dataset."""
+    main, used = configs[0], {}
+    hardware = Hardware.find(main.compute.device, main.precision)
     with cache.writing():
         views = sorted({"original", *(spec.view for spec in reads)})
-        scanned = scan_files(manifest, configs[0].having({"views": views}), Fingerprints(cache.root))
+        scanned = scan_files(manifest, main.having({"views": views}), Fingerprints(cache.root))
         for place in {spec.backbone for spec in reads}:
             own = [spec for spec in reads if spec.backbone == place]
             config = configs[place].having(
                 {"views": ["original", *(spec.view for spec in own)], "compute.scheduler": None}
             )
-            backbone, only = find_again(entries[place].backbone, config.backbone), [spec.extractor for spec in own]
+            backbone, only = find_again(dataset[place].backbone, config.backbone), [spec.extractor for spec in own]
             used[place] = work = _work(cache, config, backbone, _precision(config, hardware), only, scanned)
             _fill(cache, work, scanned, _shard_size(config, scanned, hardware), hardware)
-        covered = {place: _entry(cache, work, scanned, []) for place, work in used.items()}
-    return [covered.get(place, covered[min(covered)]) for place in range(len(entries))]
+        covered = {place: _cached_features(cache, work, scanned, []) for place, work in used.items()}
+    unread = covered[min(covered)]  # It stands in for the backbones that the run does not read.
+    return CachedDataset([covered.get(place, unread) for place in range(len(dataset.by_backbone))])
+
+
+def uncropped(dataset: CachedDataset, configs: Sequence[Config], cache: Cache) -> CachedDataset:
+    """With the tokens of each whole photo, where a backbone's own way is to crop it."""
+    if not any(features.backbone.frame.crop for features in dataset):
+        return dataset
+    log.info("Trays are seen whole, so these photos are encoded again without their crop")
+    whole = [replace(each, backbone=replace(each.backbone, frame=each.backbone.frame.whole)) for each in dataset]
+    reads = [FeatureSpec(place, kind="tokens") for place in range(len(whole))]
+    return encode_like(dataset.manifest, CachedDataset(whole), configs, reads, cache)
 
 
 def _shard_size(config: Config, scanned: Scan, hardware: Hardware) -> int:
@@ -212,7 +229,7 @@ def _drop_faults(scanned: Scan, faults: Mapping[str, Unreadable]) -> None:
         raise PipelineError(f"No photo could be used. The last was {image}: {fault}")
 
 
-def _entry(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> CachedFeatures:
+def _cached_features(cache: Cache, work: Work, scanned: Scan, together: list[str]) -> CachedFeatures:
     images = scanned.manifest.images
     manifest = scanned.manifest.keep([row for row, image in enumerate(images) if image in scanned.photos])
     shelves, older, keys = {}, dict[str, str](), {}

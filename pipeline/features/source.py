@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline.encoders.views import dequantize
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
 from pipeline.features.shard import Rows
 from pipeline.utils.hardware import Hardware
 from pipeline.utils.process import cores
@@ -83,10 +83,8 @@ def memory_budget(hardware: Hardware, gigabytes: float | None) -> float:
 class ShardSource(FeatureSource):
     """Some rows of a cached dataset, which has one entry for each backbone."""
 
-    def __init__(
-        self, cache: Cache, entries: Sequence[CachedFeatures], rows: Sequence[int] | np.ndarray, hardware: Hardware
-    ):
-        self.cache, self.entries, self.rows, self.hardware = cache, entries, np.asarray(rows, dtype=int), hardware
+    def __init__(self, cache: Cache, dataset: CachedDataset, rows: Sequence[int] | np.ndarray, hardware: Hardware):
+        self.cache, self.dataset, self.rows, self.hardware = cache, dataset, np.asarray(rows, dtype=int), hardware
         self._located: dict[FeatureSpec, Rows] = {}
         self._resident: Stored = {}
 
@@ -94,7 +92,7 @@ class ShardSource(FeatureSource):
         return len(self.rows)
 
     def subset(self, places: np.ndarray) -> "ShardSource":
-        return ShardSource(self.cache, self.entries, self.rows[places], self.hardware)
+        return ShardSource(self.cache, self.dataset, self.rows[places], self.hardware)
 
     def hold(self, specs: Collection[FeatureSpec], budget: float) -> float:
         """Keep on the device the arrays that fit in `budget` bytes, smallest first. Returns what is left of it."""
@@ -133,7 +131,7 @@ class ShardSource(FeatureSource):
 
     def _arrays(self, specs: Collection[FeatureSpec]) -> list[Array]:
         for spec in set(specs) - self._located.keys():
-            self._located[spec] = self.entries[spec.backbone].rows(self.cache, spec.extractor)[self.rows]
+            self._located[spec] = self.dataset[spec.backbone].rows(self.cache, spec.extractor)[self.rows]
         scaled = [spec for spec in specs if spec.kind == "tokens" and "scale" in self._located[spec].columns]
         return [*((spec, spec.kind) for spec in specs), *((spec, "scale") for spec in scaled)]
 

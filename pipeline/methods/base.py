@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config import Config, Schedule, Section
+from pipeline.data.datasets import backbone_names
 from pipeline.data.manifest import Label, Portion, Vocabulary
 from pipeline.encoders.description import Backbone
+from pipeline.features.dataset import CachedDataset, fixed_settings
 from pipeline.features.source import Features, FeatureSpec, ShardSource
 from pipeline.features.text import TextEncoder
 from pipeline.utils.errors import PipelineError
@@ -23,16 +26,69 @@ I = TypeVar("I")  # noqa: E741
 
 
 @dataclass(frozen=True)
-class Context:
-    """What a method is built from, for one backbone."""
+class RunBackbone:
+    """One of the backbones of a run."""
 
-    config: Config
-    vocabulary: Vocabulary
-    backbone: Backbone
+    place: int
+    description: Backbone
     text: TextEncoder
+    config: Config
+    """The run's settings, with those that this backbone's own `precompute` fixed."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a method is built from. One serves a whole run, and holds its backbones.
+
+    Most methods know of only one backbone. They get a context from `each`, in which `backbone`, `text` and `spec` are
+    that one's. In a run's own context they are those of the backbone that was named first.
+    """
+
+    vocabulary: Vocabulary
     hardware: Hardware
-    place: int = 0
-    """The backbone's place among those of the run."""
+    backbones: Sequence[RunBackbone]
+
+    @classmethod
+    def of(
+        cls, config: Config, dataset: CachedDataset, texts: Path | None = None, vocabulary: Vocabulary | None = None
+    ) -> "Context":
+        """`texts` is a folder in which to keep the texts that are encoded."""
+        hardware, names = Hardware.find(config.compute.device, config.precision), backbone_names(config.backbone)
+        if len(names) != (count := len(dataset.by_backbone)):
+            raise PipelineError(f"This run has {count} backbones. Name them all, in order, joined with +.")
+        backbones = []
+        for place, (features, name) in enumerate(zip(dataset, names)):
+            own = features.header.settings
+            fixed = fixed_settings(own) | {"views": [view for view in config.views if view in own.views]}
+            text = TextEncoder(features.backbone, hardware, texts, name)
+            settings = config.having(fixed if place else {}, {"backbone": name})
+            backbones.append(RunBackbone(place, features.backbone, text, settings))
+        return cls(vocabulary or dataset.manifest.vocabulary, hardware, backbones)
+
+    @cached_property
+    def each(self) -> list["Context"]:
+        """A context for each backbone alone."""
+        return [replace(self, backbones=[backbone]) for backbone in self.backbones]
+
+    @property
+    def configs(self) -> list[Config]:
+        return [backbone.config for backbone in self.backbones]
+
+    @property
+    def config(self) -> Config:
+        return self.backbones[0].config
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.backbones[0].description
+
+    @property
+    def text(self) -> TextEncoder:
+        return self.backbones[0].text
+
+    @property
+    def place(self) -> int:
+        return self.backbones[0].place
 
     def spec(
         self, kind: Literal["pooled", "tokens", "hidden"] = "pooled", view: str = "original", blocks: int = 0
@@ -63,20 +119,20 @@ class Examples:
 
     @cached_property
     def labels(self) -> list[Label]:
-        return [self.source.entries[0].manifest.labels[row] for row in self.source.rows]
+        return [self.source.dataset.manifest.labels[row] for row in self.source.rows]
 
     @cached_property
     def portions(self) -> list[list[Portion]]:
-        return list(map(self.source.entries[0].manifest.portions_of, self.source.rows))
+        return list(map(self.source.dataset.manifest.portions_of, self.source.rows))
 
     @cached_property
     def groups(self) -> list[str]:
         """Photos of one group must stay on one side of any split."""
-        return [self.source.entries[0].groups[row] for row in self.source.rows]
+        return [self.source.dataset.groups[row] for row in self.source.rows]
 
     @property
     def digests(self) -> list[str]:
-        return [self.source.entries[0].digests[row] for row in self.source.rows]
+        return [self.source.dataset.digests[row] for row in self.source.rows]
 
     def truth(self, classes: Sequence[Label]) -> np.ndarray:
         """Each photo's place among `classes`."""
@@ -160,12 +216,12 @@ class Method(nn.Module, ABC, Generic[L, I]):
         self.reads: tuple[FeatureSpec, ...] = (context.spec(),)
 
     @classmethod
-    def build(cls, contexts: Sequence[Context]) -> "Method":
+    def build(cls, context: Context) -> "Method":
         """With several backbones, each gets a copy of the method, which starts as it would alone."""
         members = []
-        for context in contexts:
-            torch.manual_seed(cls.seed(context.config) or 0)
-            members.append(cls(context))
+        for own in context.each:
+            torch.manual_seed(cls.seed(own.config) or 0)
+            members.append(cls(own))
         return members[0] if len(members) == 1 else Ensemble(members)
 
     @classmethod

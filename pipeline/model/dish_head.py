@@ -46,16 +46,16 @@ class DishHead(Head):
     """
 
     def __init__(self, model: Model, items: Sequence[MenuItem], corrections: Iterable[CorrectedPhoto] = ()) -> None:
-        self.model, self.items, words, numbers = model, items, model.vocabulary, model.contexts[0].numbers
+        self.model, self.items, words, numbers = model, items, model.vocabulary, model.context.numbers
         added = [item.label for item in items if item.trained is None and method_scores(model, item.label)]
         self._known, labels = [*words.labels, *added], [item.label for item in items]
         place = {label: column for column, label in enumerate(self._known)}
-        self._bias = model.calibration.bias * (model.contexts[0].seen_rows(self._known) < 0)
+        self._bias = model.calibration.bias * (model.context.seen_rows(self._known) < 0)
         self._columns = numbers([place.get(label, 0) for label in labels])
         self._new = numbers([label not in place for label in labels])
         examples = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
         self._changed = bool(examples) or not set(labels) <= set(place)
-        self._width = model.contexts[model.pooled[0].backbone].backbone.width
+        self._width = model.context.each[model.pooled[0].backbone].backbone.width
         wanted = {*labels, NO_DISH} if model.prototypes else set()
         self._corrected = (
             CorrectedPhotos(model, labels, own)
@@ -103,7 +103,7 @@ class DishHead(Head):
             logs, familiarity = self._corrected(
                 whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
             )
-        shares = model.contexts[0].config.menu
+        shares = model.context.config.menu
         off_menu = familiarity < model.familiarity_of(shares.keep)
         if shares.sure:
             probabilities, doubted = logs.exp(), off_menu | (familiarity < model.familiarity_of(shares.sure))
@@ -129,7 +129,7 @@ class DishHead(Head):
 
 def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:
     """For a run's menu as it stands, or for some of its dishes."""
-    for context, texts in zip(model.contexts, menu.texts):
+    for context, texts in zip(model.context.each, menu.texts):
         new = texts.keys() - context.text.memory.keys()
         context.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
     if not (items := list(menu) if only is None else menu.find(only)):
@@ -143,7 +143,7 @@ def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> He
 class CorrectedPhotos:
     def __init__(self, model: Model, labels: Sequence[Label], corrections: Sequence[CorrectedPhoto]) -> None:
         """Each pin is of one of `labels`, or of no dish."""
-        self.model, numbers, place = model, model.contexts[0].numbers, {label: i for i, label in enumerate(labels)}
+        self.model, numbers, place = model, model.context.numbers, {label: i for i, label in enumerate(labels)}
         vectors, prototypes = numbers(np.stack([unpack(photo.vector) for photo in corrections])), model.prototypes[0]
         self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
         self._residuals = prototypes.residual(self._photos)

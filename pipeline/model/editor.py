@@ -24,8 +24,8 @@ from pipeline.utils.errors import PipelineError
 
 class Editor:
     def __init__(self, run: Run, model: Model) -> None:
-        self.run, self.model, self.menu, contexts = run, model, Menu(run), model.contexts
-        self.encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
+        self.run, self.model, self.menu = run, model, Menu(run)
+        self.encoder = PhotoEncoder(run.dataset, model.context.configs, model.context.hardware)
 
     def embed(
         self, images: Picture | Iterable[Picture], specs: Sequence[FeatureSpec], vectors: Callable[[Features], Tensor]
@@ -34,7 +34,7 @@ class Editor:
         pictures, model = list(expand(images)), self.model
         if not pictures:
             return [], np.zeros(
-                (0, sum(model.contexts[spec.backbone].backbone.width for spec in model.pooled)), np.float32
+                (0, sum(model.context.each[spec.backbone].backbone.width for spec in model.pooled)), np.float32
             )
         source = self.encoder.source(pictures)
         parts = [vectors(features).cpu() for features in source.stream(specs)]
@@ -86,12 +86,13 @@ class Editor:
     def _texts(self, label: Label, name: str) -> Iterator[dict[str, str]]:
         """For each backbone, the texts that a new dish adds. A bad name is refused here, before anything changes."""
         model = self.model
-        sizes = [len(context.text.memory) for context in model.contexts]
+        memories = [backbone.text.memory for backbone in model.context.backbones]
+        sizes = [len(memory) for memory in memories]
         for prototypes in model.prototypes:
             if prototypes.context.backbone.has_text:
                 prototypes.context.text.refuse_long(f"a photo of {name}")
             prototypes.describe([label])
         if method_scores(model, label):
             Scorer(model.method, [label])
-        for memory, size in zip((context.text.memory for context in model.contexts), sizes):
+        for memory, size in zip(memories, sizes):
             yield {key: pack(memory[key].numpy()) for key in islice(reversed(memory), len(memory) - size)}

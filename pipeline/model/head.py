@@ -63,7 +63,7 @@ class Head(ABC):
             raise PipelineError("Trays are answered one by one. Leave out --transductive.")
         for features in source.stream(model.pooled if self.recalls(scores) else model.reads):
             rows = slice(start, start := start + len(features[model.pooled[0]]))
-            logs, *rest = self(features, None if scores is None else model.contexts[0].numbers(scores[rows]))
+            logs, *rest = self(features, None if scores is None else model.context.numbers(scores[rows]))
             batch = finite(logs.cpu().numpy()).astype(float), *(each.cpu().numpy() for each in rest)
             if transductive:
                 check_size(start, len(self.items))

@@ -61,12 +61,12 @@ class HeldOut:
 
         def fold(rest: np.ndarray, asked: np.ndarray) -> HeldOut:
             photos = training.subset(asked[np.isin(training.source.rows[asked], rows)])
-            prototypes = Model.of(model.contexts, model.method, training.subset(rest)).prototypes
+            prototypes = Model.of(model.context, model.method, training.subset(rest)).prototypes
             return cls(
                 photos, replace(model, prototypes=prototypes), scores[[place[row] for row in photos.source.rows]]
             )
 
-        truth, count = training.truth(model.vocabulary.seen), model.contexts[0].config.menu.folds
+        truth, count = training.truth(model.vocabulary.seen), model.context.config.menu.folds
         return [each for each in score_held_out(fold, truth, training.groups, count) if len(each.scores)]
 
     @cached_property
@@ -89,7 +89,7 @@ class HeldOut:
 
 
 def fit_calibration(parts: Sequence[HeldOut], manifest: Manifest) -> Calibrated:
-    labels, context = manifest.vocabulary.labels, parts[0].model.contexts[0]
+    labels, context = manifest.vocabulary.labels, parts[0].model.context
     truth, seen = (
         np.concatenate([part.photos.truth(labels) for part in parts]),
         context.seen_rows(labels).cpu().numpy() >= 0,

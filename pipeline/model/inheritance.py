@@ -50,9 +50,7 @@ def inherit_menu(
 
 def renamed_between(earlier: Run, later: Run) -> dict[Label, Label]:
     """The dishes that the dataset has since given another label."""
-    return renamed_labels(
-        *(shown_by_photo(run.entries[0].manifest, run.entries[0].digests) for run in (earlier, later))
-    )
+    return renamed_labels(*(shown_by_photo(run.dataset.manifest, run.dataset.digests) for run in (earlier, later)))
 
 
 def same_dish(label: Label, old: Menu, new: Menu, renamed: Mapping[Label, Label]) -> Label:
@@ -89,7 +87,7 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
         if path.is_file():
             menu.keep_photo(digest, path)
     removed = item and change.action == "remove" and not old.lookup(last_name)
-    if item and removed and (new := set(item.trained or ()) - set(earlier.entries[0].digests)):
+    if item and removed and (new := set(item.trained or ()) - set(earlier.dataset.digests)):
         yield f"{item.name!r} stays removed, though it has {len(new)} new photos. `pipeline menu add` brings it back"
     standing = {digest for digest in corrections if digest in old.given and old.given[digest].id == change.id}
     for other in menu if standing else ():

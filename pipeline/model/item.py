@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
 from pipeline.scoring.prediction import Dish
 
 
@@ -67,17 +67,17 @@ def corrected_rows(manifest: Manifest) -> list[int]:
     ]
 
 
-def trained_corrections(entry: CachedFeatures, vectors: Iterable[np.ndarray]) -> dict[str, CorrectedPhoto]:
+def trained_corrections(dataset: CachedDataset, vectors: Iterable[np.ndarray]) -> dict[str, CorrectedPhoto]:
     """By digest, from the pooled vectors of those rows."""
-    rows = zip(corrected_rows(entry.manifest), vectors)
-    return {entry.digests[row]: CorrectedPhoto(entry.manifest.labels[row], pack(vector)) for row, vector in rows}
+    rows = zip(corrected_rows(dataset.manifest), vectors)
+    return {dataset.digests[row]: CorrectedPhoto(dataset.manifest.labels[row], pack(vector)) for row, vector in rows}
 
 
-def trained_items(entry: CachedFeatures) -> list[MenuItem]:
+def trained_items(dataset: CachedDataset) -> list[MenuItem]:
     """The menu that training on a dataset gives."""
-    manifest = entry.manifest
+    manifest = dataset.manifest
     photos: dict[Label, list[str]] = {label: [] for label in manifest.vocabulary.labels}
     for row in manifest.rows("train"):
         for label in manifest.shown(row):
-            photos[label].append(entry.digests[row])
+            photos[label].append(dataset.digests[row])
     return [MenuItem(label, manifest.spelling(label), digests) for label, digests in photos.items()]

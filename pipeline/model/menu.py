@@ -62,7 +62,7 @@ class Menu:
         """Become the menu as it is saved."""
         words = self._run.record.vocabulary
         self._words = [{spelling_key(word): word for word in side} for side in (words.attributes, words.objects)]
-        self._trained = {item.label: item for item in trained_items(self._run.entries[0])}
+        self._trained = {item.label: item for item in trained_items(self._run.dataset)}
         self.items, self._removed = dict(self._trained), dict[Label, MenuItem]()
         self._by_name = {spelling_key(item.name): item.label for item in self}
         self._trained_by_name = dict(self._by_name)
@@ -70,7 +70,7 @@ class Menu:
         self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
         self._unsaved: list[Change] = []
         vectors = map(np.asarray, self._run.tensors("pins").get("vectors", ()))
-        self._trained_corrections = trained_corrections(self._run.entries[0], vectors)
+        self._trained_corrections = trained_corrections(self._run.dataset, vectors)
         self.corrections = dict(self._trained_corrections)
         self.given: dict[str, Change] = {}
         """For each photo that was given to the menu, by its digest, the latest change that names it."""

@@ -3,19 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config import Config
-from pipeline.data.datasets import backbone_names, with_absolute_paths
+from pipeline.data.datasets import with_absolute_paths
 from pipeline.data.manifest import Label, Vocabulary
-from pipeline.features.dataset import CachedFeatures, fixed_settings
 from pipeline.features.source import Features, FeatureSpec
-from pipeline.features.text import TextEncoder
 from pipeline.methods.base import Context, Ensemble, Examples, Fit, Method, TrainingData
 from pipeline.methods.class_means import ClassMeans
 from pipeline.methods.parts import cosine
@@ -26,7 +22,6 @@ from pipeline.model.record import RETRAIN, Calibrated
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import Calibration
 from pipeline.utils.errors import Damaged, PipelineError
-from pipeline.utils.hardware import Hardware
 
 SCALE = 100.0
 WEIGHTS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -38,8 +33,8 @@ TEXTS = ".texts"
 class NameMatch(Method[Tensor, Tensor]):
     """The frozen backbone's match between a photo and each name. A class without one goes by its composition."""
 
-    def __init__(self, contexts: Sequence[Context], names: Mapping[Label, str]) -> None:
-        super().__init__(next(context for context in contexts if context.backbone.has_text))
+    def __init__(self, readers: Sequence[Context], names: Mapping[Label, str]) -> None:
+        super().__init__(next(context for context in readers if context.backbone.has_text))
         self.names = names
 
     def fit(self, data: TrainingData) -> Fit:
@@ -58,32 +53,16 @@ class NameMatch(Method[Tensor, Tensor]):
 class Named(Ensemble):
     """A trained method's score, plus a weight times the `NameMatch` of the first backbone that it reads."""
 
-    def __init__(self, method: Method, contexts: Sequence[Context], names: Mapping[Label, str], weight: float) -> None:
-        super().__init__([method, NameMatch([contexts[spec.backbone] for spec in method.reads], names)], [1, weight])
-        self.refines = False
-
-
-def make_contexts(
-    config: Config, entries: Sequence[CachedFeatures], vocabulary: Vocabulary, texts: Path | None
-) -> list[Context]:
-    """One for each backbone. `config` describes the first; each other keeps what its own `precompute` fixed."""
-    hardware, names = Hardware.find(config.compute.device, config.precision), backbone_names(config.backbone)
-    if len(names) != len(entries):
-        raise PipelineError(f"This run has {len(entries)} backbones. Name them all, in order, joined with +.")
-    contexts = []
-    for place, (entry, name) in enumerate(zip(entries, names)):
-        own = entry.header.settings
-        fixed = fixed_settings(own) | {"views": [view for view in config.views if view in own.views]} if place else {}
-        text = TextEncoder(entry.backbone, hardware, texts, name)
-        contexts.append(
-            Context(config.having(fixed, {"backbone": name}), vocabulary, entry.backbone, text, hardware, place)
+    def __init__(self, method: Method, context: Context, names: Mapping[Label, str], weight: float) -> None:
+        super().__init__(
+            [method, NameMatch([context.each[spec.backbone] for spec in method.reads], names)], [1, weight]
         )
-    return contexts
+        self.refines = False
 
 
 @dataclass
 class Model:
-    contexts: Sequence[Context]
+    context: Context
     method: Method
     prototypes: list[Prototypes]
     """One for each backbone that the method reads. A run of format 1, or of `locate`, has none."""
@@ -93,14 +72,12 @@ class Model:
     """Runs before format 3 have a whitening of their own for comparing photos with one another."""
 
     @classmethod
-    def of(cls, contexts: Sequence[Context], method: Method, training: Examples) -> "Model":
+    def of(cls, context: Context, method: Method, training: Examples) -> "Model":
         """A fitted method with prototypes from the same photos, not yet calibrated."""
         if method.locates:
-            return cls(contexts, method, [])
-        truth, used = training.truth(contexts[0].vocabulary.seen), [contexts[place] for place in backbones_of(method)]
-        return cls(
-            contexts, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used]
-        )
+            return cls(context, method, [])
+        truth, used = training.truth(context.vocabulary.seen), [context.each[place] for place in backbones_of(method)]
+        return cls(context, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used])
 
     @classmethod
     def load(
@@ -115,14 +92,14 @@ class Model:
             raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
         config = run.config.having(with_absolute_paths(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
-        contexts = make_contexts(config, run.entries, record.vocabulary, texts)
-        for context in contexts:
-            context.text.memory |= run.tensors(f"texts.{context.place}")
+        context = Context.of(config, run.dataset, texts, record.vocabulary)
+        for backbone in context.backbones:
+            backbone.text.memory |= run.tensors(f"texts.{backbone.place}")
         kind = Best1 if (record.stage, record.method_version) == ("best", 1) else method_class(record.stage)
-        method, space = kind.build(contexts).to(device := contexts[0].hardware.device), ClassMeans()
+        method, space = kind.build(context).to(device := context.hardware.device), ClassMeans()
         try:
             method.load_state_dict(run.tensors("method", device))
-            prototypes = [Prototypes(contexts[place]) for place in backbones_of(method) if record.calibrated.menu]
+            prototypes = [Prototypes(context.each[place]) for place in backbones_of(method) if record.calibrated.menu]
             for each in prototypes:
                 each.load_state_dict(run.tensors(f"prototypes.{each.context.place}", device))
             space.load_state_dict(run.tensors("space", device))
@@ -130,19 +107,19 @@ class Model:
             raise Damaged(f"The weights in {run.path} do not fit its settings, or those given. {RETRAIN}") from error
         method.requires_grad_(False)
         if names and record.calibrated.names:
-            method = Named(method, contexts, dict(record.names), record.calibrated.names.weight)
-        return cls(contexts, method, prototypes, record.calibrated, names, space if space.state_dict() else None)
+            method = Named(method, context, dict(record.names), record.calibrated.names.weight)
+        return cls(context, method, prototypes, record.calibrated, names, space if space.state_dict() else None)
 
     def tensors(self) -> dict[str, Tensor]:
         """What `load` reads."""
         groups = {"method": self.method.state_dict()}
         groups |= {f"prototypes.{each.context.place}": each.state_dict() for each in self.prototypes}
-        groups |= {f"texts.{context.place}": context.text.memory for context in self.contexts}
+        groups |= {f"texts.{backbone.place}": backbone.text.memory for backbone in self.context.backbones}
         return {f"{group}.{key}": value for group, state in groups.items() for key, value in state.items()}
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self.contexts[0].vocabulary
+        return self.context.vocabulary
 
     @property
     def calibration(self) -> Calibration:
@@ -179,7 +156,7 @@ class Model:
 
     def by_backbone(self, vectors: Tensor) -> Features:
         """From pooled vectors that have all backbones side by side."""
-        widths = [self.contexts[spec.backbone].backbone.width for spec in self.pooled]
+        widths = [self.context.each[spec.backbone].backbone.width for spec in self.pooled]
         return dict(zip(self.pooled, vectors.split(widths, dim=1)))
 
     def whiten(self, features: Features) -> Tensor:

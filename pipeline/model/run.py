@@ -1,6 +1,6 @@
 """A run folder: everything needed to evaluate or use a trained model. docs/training.md has the format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline.config import Config, Settings, build
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import CachedFeatures, fixed_settings
+from pipeline.features.dataset import CachedDataset, CachedFeatures, fixed_settings
 from pipeline.features.source import FeatureSpec
 from pipeline.methods.base import Method
 from pipeline.methods.parts import tensor_bytes
@@ -48,22 +48,20 @@ class Run:
         return cls(path, Record.load(path / RECORD))
 
     @classmethod
-    def write(
-        cls, path: Path, record: Record, entries: Sequence[CachedFeatures], tensors: Mapping[str, Tensor]
-    ) -> "Run":
+    def write(cls, path: Path, record: Record, dataset: CachedDataset, tensors: Mapping[str, Tensor]) -> "Run":
         """The record comes last: a folder that has it is whole."""
         record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
-        files = {_dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)}
+        files = {_dataset_file(place): features.as_bytes() for place, features in enumerate(dataset)}
         files |= {WEIGHTS: weights, "history.json": json_bytes(record.history)} | _record_files(record)
         write_files({path / name: content for name, content in files.items()})
         return cls(path, record)
 
-    def pointing_at(self, entries: Sequence[CachedFeatures]) -> "Run":
+    def pointing_at(self, dataset: CachedDataset) -> "Run":
         """Note where its photos, backbones and cached rows are now, if they have moved."""
         with suppress(Damaged):
-            if [entry.as_json() for entry in self.entries] == [entry.as_json() for entry in entries]:
+            if [features.as_json() for features in self.dataset] == [features.as_json() for features in dataset]:
                 return self
-        write_files({self.path / _dataset_file(place): entry.as_bytes() for place, entry in enumerate(entries)})
+        write_files({self.path / _dataset_file(place): features.as_bytes() for place, features in enumerate(dataset)})
         return Run(self.path, self.record)
 
     @property
@@ -82,20 +80,15 @@ class Run:
     @cached_property
     def config(self) -> Config:
         """Its settings, with its inputs where they were last seen. `compute` described another machine."""
-        inputs, backbones = (
-            fixed_settings(self.entries[0].header.settings),
-            (e.header.settings.backbone for e in self.entries),
-        )
-        own = {"views": self.record.settings.views, "backbone": "+".join(backbones)}
+        inputs = fixed_settings(self.dataset.main.header.settings)
+        own = {"views": self.record.settings.views, "backbone": self.dataset.backbone_setting}
         return build(self.record.settings.model_dump(exclude={"compute"}), inputs, own)
 
     @cached_property
-    def entries(self) -> list[CachedFeatures]:
+    def dataset(self) -> CachedDataset:
         """The labels and cache keys that it was trained beside, for each backbone."""
-        return [
-            CachedFeatures.load(self.path / _dataset_file(place), RETRAIN)
-            for place in range(len(self.record.backbones))
-        ]
+        files = map(_dataset_file, range(len(self.record.backbones)))
+        return CachedDataset([CachedFeatures.load(self.path / name, RETRAIN) for name in files])
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -119,13 +112,13 @@ class Run:
     def encoding(self) -> list[tuple[object, str]]:
         """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
         if method_class(self.record.stage).locates:
-            return [(entry.backbone.identity, f"{entry.precision} patches") for entry in self.entries]
-        used = [place for place in range(len(self.entries)) if self.tensors(f"prototypes.{place}")] or [0]
-        return [(self.entries[place].backbone.identity, self.entries[place].precision) for place in used]
+            return [(features.backbone.identity, f"{features.precision} patches") for features in self.dataset]
+        used = [place for place in range(len(self.dataset.by_backbone)) if self.tensors(f"prototypes.{place}")] or [0]
+        return [(self.dataset[place].backbone.identity, self.dataset[place].precision) for place in used]
 
     def same_dataset(self, other: "Run") -> bool:
         """Whether the two were trained on the same dataset, however it has changed or moved."""
-        ours, theirs = (set(zip(run.entries[0].digests, run.entries[0].manifest.labels)) for run in (self, other))
+        ours, theirs = (set(zip(run.dataset.digests, run.dataset.manifest.labels)) for run in (self, other))
         return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
 
     def copy_to(self, folder: Path) -> None:
@@ -134,7 +127,7 @@ class Run:
             folder.mkdir(parents=True, exist_ok=True)
             for photo in self.path.glob(f"{PHOTOS}/*"):
                 link_or_copy(photo, folder / PHOTOS / photo.name)
-            datasets, menu = map(_dataset_file, range(len(self.entries))), [MENU] * has_menu(self.path)
+            datasets, menu = map(_dataset_file, range(len(self.dataset.by_backbone))), [MENU] * has_menu(self.path)
             names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
             write_files({folder / name: (self.path / name).read_bytes() for name in names})
             (folder / ADDITIONS).unlink(missing_ok=True)
@@ -168,19 +161,19 @@ def resolved_sections(stage: str, config: Config) -> Settings:
 
 
 def run_identity(
-    stage: str, method: Method, config: Config, cache: Cache, entries: Sequence[CachedFeatures], parent: Run | None
+    stage: str, method: Method, config: Config, cache: Cache, dataset: CachedDataset, parent: Run | None
 ) -> str:
     def made_by(spec: FeatureSpec) -> object:
         """A feature's recipe, and the photos and maps that went into it."""
-        entry = entries[spec.backbone]
-        recipe = cache.shard_set(entry.header.shelves[spec.extractor]).recipe
+        features = dataset[spec.backbone]
+        recipe = cache.shard_set(features.header.shelves[spec.extractor]).recipe
         while spec.kind == "pooled" and recipe["stage"] == spec.extractor:  # The tokens' form does not touch it.
             (recipe,) = recipe["needs"]
-        return recipe, entry.keys[spec.extractor]
+        return recipe, features.keys[spec.extractor]
 
     kind = method_class(stage)
     # The seed that is really used stands for the settings that choose it.
     settings = {key: {**values, "seed": None} for key, values in resolved_sections(stage, config).items()}
     fitting = [settings, kind.seed(config), config.menu.model_dump(), list(map(digest_file, kind.files(config)))]
-    data = [list(map(made_by, method.reads)), entries[0].manifest.labelling]
+    data = [list(map(made_by, method.reads)), dataset.manifest.labelling]
     return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.record.weights, data])

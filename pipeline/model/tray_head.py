@@ -45,12 +45,10 @@ class TrayHead(Head):
         others: Sequence[MenuItem] = (),
     ) -> None:
         assert isinstance(model.method, Locate)
-        self.model, self.items, self.method, numbers = model, items, model.method, model.contexts[0].numbers
+        self.model, self.items, self.method, numbers = model, items, model.method, model.context.numbers
         *rows, background = self.method.weights()
         columns, absent = [], F.pad(torch.zeros_like(background[1:]), (0, 1), value=NEVER)
-        for item, place in zip(
-            every := [*items, *others], model.contexts[0].seen_rows([i.label for i in every]).tolist()
-        ):
+        for item, place in zip(every := [*items, *others], model.context.seen_rows([i.label for i in every]).tolist()):
             row = self.method.weights_with(numbers(item.added), place) if len(item.added) else None
             if place < 0:
                 rows.append(absent)
@@ -95,12 +93,12 @@ def finish_trays(
     model: Model, training: Examples, val: Examples | None, fit: Callable[[Examples], Method]
 ) -> tuple[Metrics, dict[str, Tensor]]:
     """Calibrate a model. Returns its figures on held-out photos, and what else its run keeps."""
-    words, items = model.vocabulary, trained_items(training.source.entries[0])
+    words, items = model.vocabulary, trained_items(training.source.dataset)
     if unseen := sorted(map(str, set(words.labels) - set(words.seen))):
         log.warning("No training photo shows these dishes, so they are never found: %s", some(unseen))
     # Validation trays often repeat training's combinations, and alone would set too strict a threshold for new ones.
     several = any(len({each.label for each in own}) > 1 for own in training.portions)
-    count = model.contexts[0].config.section(LocateSettings).folds
+    count = model.context.config.section(LocateSettings).folds
     saved = cross_validate(fit, training, count) if several or not val else {}
     folds = [*saved_folds(model, training, saved), *([Fold(val, model.method)] if val else [])]
     model.calibrated = Calibrated(plain=calibration(folds), cross_validated=not val)
@@ -118,7 +116,7 @@ def cross_validate(fit: Callable[[Examples], Method], training: Examples, folds:
     If there are enough combinations of dishes, each stays in one fold: tomorrow's trays will be new ones.
     """
     lists = [sorted({str(each.label) for each in own}) for own in training.portions]
-    corrections = np.isin(training.source.rows, training.source.entries[0].manifest.corrections)
+    corrections = np.isin(training.source.rows, training.source.dataset.manifest.corrections)
     dealt = deal_trays(lists, training.groups, corrections, folds)
 
     def fold(rest: np.ndarray, asked: np.ndarray) -> dict[str, Tensor]:
@@ -153,13 +151,13 @@ def _rarest(lists: Sequence[list[str]]) -> np.ndarray:
 
 
 def saved_folds(model: Model, training: Examples, saved: Mapping[str, Tensor]) -> Iterator[Fold]:
-    device = model.contexts[0].hardware.device
+    device = model.context.hardware.device
     for number in sorted({key.partition(".")[0] for key in saved}):
         state = {
             key.partition(".")[2]: value.to(device) for key, value in saved.items() if key.startswith(f"{number}.")
         }
-        source, method = training.source, model.method.build(model.contexts).to(device)
-        photos = Examples(ShardSource(source.cache, source.entries, state.pop("rows").tolist(), source.hardware))
+        source, method = training.source, model.method.build(model.context).to(device)
+        photos = Examples(ShardSource(source.cache, source.dataset, state.pop("rows").tolist(), source.hardware))
         method.load_state_dict(state)
         yield Fold(photos, method)
 

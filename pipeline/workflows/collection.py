@@ -12,7 +12,7 @@ from pipeline.data.datasets import read_dataset, with_absolute_paths
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import OFF_MENU, Label, Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
 from pipeline.features.precompute import encode_like
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Answered:
-    entry: CachedFeatures
+    dataset: CachedDataset
     """The photos that could be read."""
     graded: Graded | GradedTrays
 
@@ -60,12 +60,12 @@ def on_menu(evaluator: Evaluator, manifest: Manifest) -> dict[Label, Label]:
 def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
     """Features come from the cache, and what it lacks is added to it."""
     model, known = evaluator.model, on_menu(evaluator, manifest)
-    configs = [context.config for context in model.contexts]
-    entries = encode_like(manifest, evaluator.run.entries, configs, model.reads, evaluator.cache)
-    kept = entries[0].manifest
+    configs = model.context.configs
+    dataset = encode_like(manifest, evaluator.run.dataset, configs, model.reads, evaluator.cache)
+    kept = dataset.manifest
     with evaluator.cache.reading():
-        source = ShardSource(evaluator.cache, entries, range(len(kept)), model.contexts[0].hardware)
-        return Answered(entries[0], evaluator.head.grade(Examples(source), known))
+        source = ShardSource(evaluator.cache, dataset, range(len(kept)), model.context.hardware)
+        return Answered(dataset, evaluator.head.grade(Examples(source), known))
 
 
 def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> None:
@@ -75,22 +75,22 @@ def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> Non
     model = Model.load(run, settings)
     with suppress(PipelineError), cache.reading():
         for spec in model.reads:
-            run.entries[spec.backbone].rows(cache, spec.extractor)
+            run.dataset[spec.backbone].rows(cache, spec.extractor)
         return
-    entry, configs = run.entries[0], [context.config for context in model.contexts]
-    (prints := Fingerprints(cache.root)).refresh(entry.manifest.images)
+    dataset, configs = run.dataset, model.context.configs
+    (prints := Fingerprints(cache.root)).refresh(dataset.manifest.images)
     if changed := [
-        image for image, digest in zip(entry.manifest.images, entry.digests) if prints[image].digest != digest
+        image for image, digest in zip(dataset.manifest.images, dataset.digests) if prints[image].digest != digest
     ]:
         raise PipelineError(
             f"{len(changed)} photos of the run {run.path} are not in {cache.root}, and have since been changed or "
             f"moved: {some(changed, 3)}. Put them back, or learn again."
         )
-    encode_like(entry.manifest, run.entries, configs, model.reads, cache)
+    encode_like(dataset.manifest, run.dataset, configs, model.reads, cache)
 
 
 def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:
-    protocol, items, given = evaluator.protocol, evaluator.head.items, evaluator.model.contexts[0].config
+    protocol, items, given = evaluator.protocol, evaluator.head.items, evaluator.model.context.config
     if protocol.world != "closed" or protocol.transductive or protocol.shortlist:
         raise PipelineError(
             "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."
@@ -112,16 +112,16 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
                 f"The run was trained on imported maps. Give these photos' with --set {name}.folder=DIR."
             )
     known, found = on_menu(evaluator, manifest), answer(evaluator, manifest)
-    graded, skipped = found.graded, found.entry.skipped
+    graded, skipped = found.graded, found.dataset.main.skipped
     if strangers := [manifest.spelling(label) for label in manifest.vocabulary.labels if label not in known]:
         count = sum(any(label not in known for label in manifest.shown(row)) for row in range(len(manifest)))
         log.warning("%d photos are of dishes that the menu lacks: %s", count, some(strangers, 20))
     if skipped:
         log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
-    evaluator.warn_if_learned(found.entry.digests)
+    evaluator.warn_if_learned(found.dataset.digests)
     warn_if_turned_away(graded, given.menu.keep)
     unmatched = int((graded.truth < 0).sum()) if isinstance(graded, Graded) else 0
-    counts = {"photos": len(found.entry.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}
+    counts = {"photos": len(found.dataset.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}
     details = graded.details([item.name for item in items]) | {"intervals": graded.intervals()} if detailed else {}
     return graded.metrics([item.label for item in items]) | counts | details | protocol.marks
 

@@ -25,7 +25,7 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
     ]
     trays = manifest.has_trays or ours.model.method.locates or theirs.model.method.locates
     rows = [row for row in rows if trays or manifest.shown(row)]
-    chose = {e.run.entries[0].digests[row] for e in (ours, theirs) for row in e.manifest.rows("val") if split != "val"}
+    chose = {e.run.dataset.digests[row] for e in (ours, theirs) for row in e.manifest.rows("val") if split != "val"}
     used = ours.learned | theirs.learned | chose
     fresh = [row for row in rows if digests[row] not in used]
     answers = [_answers(each, manifest, digests, fresh or rows) for each in (ours, theirs)]
@@ -54,25 +54,25 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
 
 def compare_on(ours: Evaluator, theirs: Evaluator, owner: Evaluator, split: str) -> Report:
     """On a split of one run's dataset, or on its training photos if it has no such split."""
-    rows, digests = owner.manifest.rows(split) or owner.manifest.rows("train"), owner.run.entries[0].digests
+    rows, digests = owner.manifest.rows(split) or owner.manifest.rows("train"), owner.run.dataset.digests
     return compare(ours, theirs, owner.manifest.keep(rows), [digests[row] for row in rows], split)
 
 
 def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows: list[int]) -> dict[str, set[Label]]:
     """By digest: a held-out answer for a photo that was learned from, if there is one, and otherwise `predict`'s."""
-    found, items, entry = dict[str, set[Label]](), evaluator.head.items, evaluator.run.entries[0]
+    found, items, dataset = dict[str, set[Label]](), evaluator.head.items, evaluator.run.dataset
 
     def note(keys: Iterable[str], answers: Answers) -> None:
         found.update({key: {items[dish].label for dish in answers.named(row)} for row, key in enumerate(keys)})
 
-    new, place = [r for r in rows if digests[r] not in evaluator.learned], {d: r for r, d in enumerate(entry.digests)}
+    new, place = [r for r in rows if digests[r] not in evaluator.learned], {d: r for r, d in enumerate(dataset.digests)}
     if len(new) < len(rows) and evaluator.cross_validated("val") and (held := evaluator.graded("val")):
-        note((entry.digests[row] for row in held[0]), held[1].answers)
+        note((dataset.digests[row] for row in held[0]), held[1].answers)
     if own := [place[digests[row]] for row in new if digests[row] in place]:
-        note((entry.digests[row] for row in own), evaluator.head.grade(evaluator.examples(own)).answers)
+        note((dataset.digests[row] for row in own), evaluator.head.grade(evaluator.examples(own)).answers)
     if others := [row for row in new if digests[row] not in place and os.path.isfile(manifest.images[row])]:
         answered = answer(evaluator, manifest.keep(others))
-        note(answered.entry.digests, answered.graded.answers)
+        note(answered.dataset.digests, answered.graded.answers)
     return found
 
 

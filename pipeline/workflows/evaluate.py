@@ -32,7 +32,7 @@ def evaluate(
         log.info("%s cannot be written, so these photos' features are kept in %s", root, root := user_cache() / "cache")
     evaluator = Evaluator(run, cache := Cache(root), protocol, settings)
     rival = against and Evaluator(
-        against, cache, settings={"compute": evaluator.model.contexts[0].config.compute.model_dump()}
+        against, cache, settings={"compute": evaluator.model.context.config.compute.model_dump()}
     )
     if not on:
         for each in filter(None, (run, against)):

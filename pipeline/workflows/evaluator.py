@@ -71,7 +71,7 @@ class Evaluator:
         menu: Menu | None = None,
     ) -> None:
         self.run, self.cache, self.protocol, self.menu = run, cache, protocol or Protocol(), menu or Menu(run)
-        self.manifest, self.model = run.entries[0].manifest, Model.load(run, settings, self.protocol.names, True)
+        self.manifest, self.model = run.dataset.manifest, Model.load(run, settings, self.protocol.names, True)
         if self.model.method.locates and self.protocol != Protocol():
             raise PipelineError(
                 "A run of `locate` is measured on its whole menu, tray by tray. Leave out the other options."
@@ -87,7 +87,7 @@ class Evaluator:
         return other
 
     def source(self, rows: np.ndarray) -> ShardSource:
-        return ShardSource(self.cache, self.run.entries, rows, self.model.contexts[0].hardware)
+        return ShardSource(self.cache, self.run.dataset, rows, self.model.context.hardware)
 
     def examples(self, rows: Any) -> Examples:
         return Examples(self.source(rows))
@@ -162,7 +162,7 @@ class Evaluator:
     @cached_property
     def learned(self) -> set[str]:
         """The digests of the photos that the run, or its menu, has learned from."""
-        return {self.run.entries[0].digests[row] for row in self.manifest.rows("train")} | self.menu.corrections.keys()
+        return {self.run.dataset.digests[row] for row in self.manifest.rows("train")} | self.menu.corrections.keys()
 
     def warn_if_learned(self, digests: Iterable[str]) -> None:
         if learned := len(self.learned.intersection(digests)):
@@ -206,7 +206,7 @@ class Evaluator:
             return NO_METRICS | {"cross_validated": True}
         (rows, graded), items = found, self.head.items
         if not self.cross_validated(split):
-            self.warn_if_learned(self.run.entries[0].digests[row] for row in rows)
+            self.warn_if_learned(self.run.dataset.digests[row] for row in rows)
         if self.cross_validated(split) or isinstance(graded, GradedTrays):
             result: Report = dict(graded.metrics([item.label for item in items]))
             result |= {"cross_validated": True} if self.cross_validated(split) else {}

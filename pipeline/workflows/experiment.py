@@ -132,8 +132,8 @@ def run_table(
     measured: list[MeasuredRow] = []
     top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
     with cache.reading():
-        entries, config = find_dataset(cache, settings)
-        manifest = entries[0].manifest
+        dataset, config = find_dataset(cache, settings)
+        manifest = dataset.manifest
         worlds = [world for world in table.worlds if world != "real" or manifest.rows("real")]
         for row in table.all_rows:
             own, printed = merge(settings, table.set, row.set), row.printed.get(manifest.name.lower(), {})
@@ -158,7 +158,7 @@ def run_table(
         for measured_in in result.worlds:
             if other := top_candidates.get((table.against or "", measured_in)):
                 result.difference[measured_in] = paired_difference(top_candidates[result.label, measured_in][0], *other)
-    backbone = "+".join(entry.backbone.name for entry in entries)
+    backbone = "+".join(features.backbone.name for features in dataset)
     whole = MeasuredTable(title=table.title, dataset=manifest.name, backbone=backbone, rows=measured)
     text = markdown(whole, worlds, table.columns, table.against)
     files = {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True)), paths["md"]: text.encode()}

@@ -73,7 +73,7 @@ def prepare(
             f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
         )
     if (
-        size := sum(_graph_bytes(model.contexts[spec.backbone].text.backbone, int8) for spec in model.pooled)
+        size := sum(_graph_bytes(model.context.each[spec.backbone].text.backbone, int8) for spec in model.pooled)
     ) > LARGEST:
         raise PipelineError(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
@@ -82,7 +82,7 @@ def prepare(
     head = make_head(model, menu)
     frame, dishes = input_frame(head), head.dishes
     # The cache's int8 features came from the very graph that is exported. Then only the head is new, and it is exact.
-    same_encoder = int8 and len(model.pooled) == 1 and run.entries[model.pooled[0].backbone].precision == "int8"
+    same_encoder = int8 and len(model.pooled) == 1 and run.dataset[model.pooled[0].backbone].precision == "int8"
     pictures, rows = _check_photos(run, photos, FEW_CHECKED if same_encoder else CHECKED)
     description = Description(
         size=frame.size,
@@ -118,7 +118,7 @@ def _graph_bytes(backbone: Backbone, int8: bool) -> int:
 
 def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> tuple[list[str], list[int]]:
     """Readable photos to check on. If they are the dataset's own, also their rows."""
-    images = run.entries[0].manifest.images if given is None else list(map(str, expand(given)))
+    images = run.dataset.manifest.images if given is None else list(map(str, expand(given)))
     rows: list[int] = []
     for row in np.random.default_rng(0).permutation(len(images)).tolist():
         with suppress(Unreadable):
@@ -133,12 +133,12 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> t
 
 def _expected(run: Run, head: Head, pictures: Sequence[str], rows: list[int], root: Path) -> np.ndarray:
     """The run's own probabilities. Cached features save loading its encoders, if the photos are unchanged."""
-    contexts, keys = head.model.contexts, run.entries[0].digests
+    context, keys = head.model.context, run.dataset.digests
     if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
         with suppress(PipelineError), (cache := Cache(root)).reading():
-            source = ShardSource(cache, run.entries, rows, contexts[0].hardware)
+            source = ShardSource(cache, run.dataset, rows, context.hardware)
             return np.exp(np.concatenate([logs for logs, *_ in head.stream(source)]))
-    encoder = PhotoEncoder(run.entries, [context.config for context in contexts], contexts[0].hardware)
+    encoder = PhotoEncoder(run.dataset, context.configs, context.hardware)
     return np.exp(np.concatenate([logs for logs, *_ in head.stream(encoder.source(pictures))]))
 
 
@@ -158,7 +158,7 @@ def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[floa
 
 def input_frame(head: Head) -> Frame:
     """The graph has one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
-    frames = [head.model.contexts[spec.backbone].backbone.frame for spec in head.model.pooled]
+    frames = [head.model.context.each[spec.backbone].backbone.frame for spec in head.model.pooled]
     return max(frames, key=lambda frame: (not frame.crop, frame.size / (frame.short_side or frame.size), frame.size))
 
 
@@ -168,7 +168,10 @@ def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
     outputs: dict[FeatureSpec, str] = {}
     examples: dict[str, Tensor] = {}
     for place in (spec.backbone for spec in model.pooled):
-        backbone, specs = model.contexts[place].text.backbone, [spec for spec in model.reads if spec.backbone == place]
+        backbone, specs = (
+            model.context.each[place].text.backbone,
+            [spec for spec in model.reads if spec.backbone == place],
+        )
         tails = [spec.blocks for spec in specs if spec.blocks]
         encoder = onnx.load_from_string(encoder_graph(backbone, tails, int8))
         compose.add_prefix(encoder, prefix := f"backbone{place}/", inplace=True)
@@ -184,7 +187,7 @@ def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
     def from_tokens(*arrays: Tensor) -> tuple[Tensor, ...]:
         given, features = dict(zip(examples, arrays)), {}
         for spec, name in outputs.items():
-            values, grid = given[name], model.contexts[spec.backbone].config.tokens.grid
+            values, grid = given[name], model.context.each[spec.backbone].config.tokens.grid
             features[spec] = values[:, 0] if spec.kind == "pooled" else values
             if spec.kind == "tokens" and grid:
                 features[spec] = pool_grid(values, grid)

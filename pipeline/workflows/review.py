@@ -1,6 +1,6 @@
 """`pipeline review`: near-duplicate photos and doubtful labels, from cached vectors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,10 @@ from tqdm import tqdm
 from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
-from pipeline.model.model import make_contexts
 from pipeline.scoring.calibration import calibrate, score_held_out
 from pipeline.workflows.results import Doubt, Review
 
@@ -36,14 +35,14 @@ FOLDS = 5
 
 def review(root: Path, settings: Mapping[str, Any]) -> Review:
     with (cache := Cache(root)).reading():
-        entries, config = find_dataset(cache, settings)
-        return review_cached(cache, entries, make_contexts(config, entries, entries[0].manifest.vocabulary, None)[0])
+        dataset, config = find_dataset(cache, settings)
+        return review_cached(cache, dataset, Context.of(config, dataset))
 
 
-def review_cached(cache: Cache, entries: Sequence[CachedFeatures], context: Context) -> Review:
-    manifest = entries[0].manifest.keep(rows := entries[0].manifest.rows(*SPLITS))
+def review_cached(cache: Cache, dataset: CachedDataset, context: Context) -> Review:
+    manifest = dataset.manifest.keep(rows := dataset.manifest.rows(*SPLITS))
     context = replace(context, vocabulary=Vocabulary.of(manifest.labels))
-    source = ShardSource(cache, entries, rows, context.hardware)
+    source = ShardSource(cache, dataset, rows, context.hardware)
     vectors, spec = source.read(context.spec()), context.spec("tokens")
     F.normalize(vectors, dim=-1, out=vectors)
     cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()

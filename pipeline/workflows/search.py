@@ -11,9 +11,10 @@ from pipeline.data.manifest import Label, Vocabulary, check_query, spelling_key
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.source import ShardSource
+from pipeline.methods.base import Context
 from pipeline.methods.parts import cosine
 from pipeline.methods.scorer import Scorer
-from pipeline.model.model import Model, make_contexts
+from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.workflows.results import Match
 
@@ -26,18 +27,18 @@ def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], 
     cache = Cache(root)
     with cache.reading():
         if run:
-            entries, model = run.entries, Model.load(run, settings, keep_texts=True)
-            contexts, label = model.contexts, _as_pair(text, run.record.vocabulary)
+            dataset, model = run.dataset, Model.load(run, settings, keep_texts=True)
+            context, label = model.context, _as_pair(text, run.record.vocabulary)
         else:
-            entries, config = find_dataset(cache, settings)
-            contexts, label = make_contexts(config, entries, entries[0].manifest.vocabulary, None), None
-        manifest = entries[0].manifest
-        source = ShardSource(cache, entries, np.arange(len(manifest)), contexts[0].hardware)
+            dataset, config = find_dataset(cache, settings)
+            context, label = Context.of(config, dataset), None
+        manifest = dataset.manifest
+        source = ShardSource(cache, dataset, np.arange(len(manifest)), context.hardware)
         if run and label:
             log.info("Ranking by the %s run's log-odds for '%s'", run.record.stage, label)
             scores = _log_odds(model, source, label)
         else:
-            context = next((each for each in contexts if each.backbone.has_text), contexts[0])
+            context = next((each for each in context.each if each.backbone.has_text), context)
             log.info("Ranking by the cosine between %s's image and text features", context.backbone.name)
             context.text.refuse_long(prompt := f"a photo of {text}")
             query, spec = context.text.embed([prompt]), context.spec()

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,10 @@ from pipeline.config import Config, Schedule
 from pipeline.data.manifest import OFF_MENU
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.features.dataset import CachedFeatures
+from pipeline.features.dataset import CachedDataset
+from pipeline.features.precompute import uncropped
 from pipeline.features.source import ShardSource, memory_budget
-from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
+from pipeline.methods.base import Context, Examples, Fit, Loss, Method, Partners, TrainingData
 from pipeline.methods.loop import descend
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.methods.scorer import Scorer
@@ -28,7 +29,7 @@ from pipeline.model.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, f
 from pipeline.model.inheritance import inherit_menu
 from pipeline.model.item import CorrectedPhoto, corrected_rows, trained_corrections, trained_items
 from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
-from pipeline.model.model import TEXTS, Model, make_contexts
+from pipeline.model.model import TEXTS, Model
 from pipeline.model.record import Calibrated, Record
 from pipeline.model.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
 from pipeline.model.tray_head import finish_trays
@@ -79,13 +80,13 @@ def train(
 class Trainer:
     """A cached dataset, ready for any stage."""
 
-    def __init__(self, cache: Cache, runs: Path, entries: Sequence[CachedFeatures], config: Config) -> None:
-        self.cache, self.runs, self.entries, self.config = cache, runs, entries, config
-        self.manifest = self.entries[0].manifest
+    def __init__(self, cache: Cache, runs: Path, dataset: CachedDataset, config: Config) -> None:
+        self.cache, self.runs, self.dataset, self.config = cache, runs, dataset, config
+        self.manifest = self.dataset.manifest
         if not self.manifest.rows("train"):
             raise PipelineError(f"{self.manifest.name} has no train photos.")
-        self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, runs / TEXTS)
-        self.hardware, self.compute = self.contexts[0].hardware, {"compute": self.config.compute.model_dump()}
+        self.context = Context.of(config, dataset, runs / TEXTS)
+        self.hardware, self.compute = self.context.hardware, {"compute": self.config.compute.model_dump()}
 
     @classmethod
     def of(cls, cache: Cache, runs: Path, settings: Mapping[str, Any], every_backbone: bool = False) -> "Trainer":
@@ -93,10 +94,10 @@ class Trainer:
         return cls(cache, runs, *find_dataset(cache, settings, every_backbone))
 
     def examples(self, rows: Any) -> Examples:
-        return Examples(ShardSource(self.cache, self.entries, rows, self.hardware))
+        return Examples(ShardSource(self.cache, self.dataset, rows, self.hardware))
 
     def build(self, stage: str) -> Method:
-        return method_class(stage).build(self.contexts).to(self.hardware.device)
+        return method_class(stage).build(self.context).to(self.hardware.device)
 
     def run(self, stage: str, force: bool = False) -> Run:
         """Fit a stage after any earlier ones. Each takes over the menu of the runs before it, and becomes the last."""
@@ -110,18 +111,22 @@ class Trainer:
     def prepare(self, stage: str) -> None:
         """Stop before any training if the photos or the cache do not suit a stage."""
         if method_class(stage).locates:
-            self._uncrop()
+            self.dataset = uncropped(self.dataset, self.context.configs, self.cache)
+            self.manifest, self.context = (
+                self.dataset.manifest,
+                Context.of(self.config, self.dataset, self.runs / TEXTS),
+            )
         elif self.manifest.has_trays:
             raise PipelineError(
                 f"Some photos of {self.manifest.name} show several dishes or none, and `{stage}` gives each one name. "
                 "Train --stage locate."
             )
         for spec in self.build(stage).reads:
-            self.entries[spec.backbone].rows(self.cache, spec.extractor)
+            self.dataset[spec.backbone].rows(self.cache, spec.extractor)
 
     def fit(self, stage: str, parent: Run | None, within: Path, force: bool = False) -> Run:
         """A run's folder is named after all that shaped it, so nothing is overwritten and nothing stale is reused."""
-        identity = run_identity(stage, self.build(stage), self.config, self.cache, self.entries, parent)
+        identity = run_identity(stage, self.build(stage), self.config, self.cache, self.dataset, parent)
         folder = within / folder_name(stage, identity)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / LOCK):
@@ -134,18 +139,6 @@ class Trainer:
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()
         return run
-
-    def _uncrop(self) -> None:
-        """Photos of one dish are cropped as their backbone likes, but no edge of a tray may be cut off."""
-        if any(entry.backbone.frame.crop for entry in self.entries):
-            from pipeline.features.precompute import encode_like
-
-            log.info("Trays are seen whole, so `locate` needs these photos encoded without their crop")
-            whole = [replace(e, backbone=replace(e.backbone, frame=e.backbone.frame.whole)) for e in self.entries]
-            configs, reads = [each.config for each in self.contexts], [each.spec("tokens") for each in self.contexts]
-            self.entries = encode_like(self.manifest, whole, configs, reads, self.cache)
-            self.manifest = self.entries[0].manifest
-            self.contexts = make_contexts(self.config, self.entries, self.manifest.vocabulary, self.runs / TEXTS)
 
     def _predecessors(self, run: Run) -> Iterator[Run]:
         """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
@@ -166,7 +159,7 @@ class Trainer:
             log.warning("%s", str(error).partition(" Restore")[0])
             return None
         log.info("%s is already trained: %s", run.record.stage, folder)
-        return run.pointing_at(self.entries)
+        return run.pointing_at(self.dataset)
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
         started, manifest, words = time.monotonic(), self.manifest, self.manifest.vocabulary
@@ -182,7 +175,7 @@ class Trainer:
         for note in fit.notes:
             log.info("%s", note)
         if locates:
-            model = Model.of(self.contexts, method, training)
+            model = Model.of(self.context, method, training)
             metrics, kept = finish_trays(model, training, val, lambda rest: self._fit(stage, rest, None, None, None)[0])
         else:
             model, metrics, kept = self._finish(stage, method, training, val)
@@ -191,7 +184,7 @@ class Trainer:
             method_version=method_class(stage).version,
             id=identity,
             settings=self.config.having(resolved_sections(stage, self.config)),
-            backbones=[entry.backbone for entry in self.entries],
+            backbones=[entry.backbone for entry in self.dataset],
             vocabulary=words,
             names=list(manifest.names.items()),
             spellings=list(map(manifest.spelling, words.labels)),
@@ -202,7 +195,7 @@ class Trainer:
             seconds=time.monotonic() - started,
             calibrated=model.calibrated,
         )
-        return Run.write(folder, record, self.entries, model.tensors() | kept)
+        return Run.write(folder, record, self.dataset, model.tensors() | kept)
 
     def _finish(
         self, stage: str, method: Method, training: Examples, val: Examples | None
@@ -210,12 +203,12 @@ class Trainer:
         """A calibrated model, its figures on held-out photos, and what else its run keeps."""
         manifest, words = self.manifest, self.manifest.vocabulary
         held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
-        for context in self.contexts:  # The run keeps only the texts that its finished model asks for.
+        for context in self.context.each:  # The run keeps only the texts that its finished model asks for.
             context.text.memory.clear()
-        model, scorer = Model.of(self.contexts, method, training), Scorer(method, words.labels)
+        model, scorer = Model.of(self.context, method, training), Scorer(method, words.labels)
         pinned = self.examples(rows).source.stream(model.pooled) if (rows := corrected_rows(manifest)) else ()
         vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
-        corrections = trained_corrections(self.entries[0], vectors.numpy())
+        corrections = trained_corrections(self.dataset, vectors.numpy())
         if val:
             model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
         else:
@@ -235,7 +228,7 @@ class Trainer:
         closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
         place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
         candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
-        graded = DishHead(model, trained_items(self.entries[0])).grade(val, scores=scores)
+        graded = DishHead(model, trained_items(self.dataset)).grade(val, scores=scores)
         return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
 
     def _judge(
@@ -245,7 +238,7 @@ class Trainer:
             model.directions(model.vocabulary.labels)  # Its texts must be in the run all the same.
             return UNJUDGED, dict(NO_METRICS)
         folds = HeldOut.folds(model, training, **held_out)
-        graded = grade_folds(folds, self.manifest, trained_items(self.entries[0]), corrections)
+        graded = grade_folds(folds, self.manifest, trained_items(self.dataset), corrections)
         return fit_calibration(folds, self.manifest), graded.metrics(model.vocabulary.labels)
 
     def _cross_validate(self, stage: str, training: Examples) -> dict[str, np.ndarray]:

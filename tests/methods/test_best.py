@@ -142,9 +142,9 @@ def test_it_tries_every_cached_backbone_and_keeps_one_that_sees_what_the_first_c
 def test_its_prompts_follow_the_photos_and_not_the_datasets_name(project):
     model = Model.load(Run.open(project.train("best")))
     wording = model.method.wordings[0]
-    shoes = model.contexts[0].text.embed(["a photo of footwear"])
+    shoes = model.context.text.embed(["a photo of footwear"])
     assert wording.choose(shoes.expand(5, -1)) == "footwear"
-    texts = model.contexts[0].text.embed(["a photo of red boots", "a photo of red boots, a type of footwear"])
+    texts = model.context.text.embed(["a photo of red boots", "a photo of red boots, a type of footwear"])
     torch.testing.assert_close(wording.classes([Label("red", "boots")]).texts[0], F.normalize(texts.sum(0), dim=0))
 
 

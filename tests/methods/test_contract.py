@@ -46,7 +46,7 @@ def test_chunk_sizes_change_no_score(project, stage, world):
 @every_stage
 def test_predict_scores_a_photo_as_the_cache_does(project, stage, tmp_path):
     run = Run.open(project.train(stage))
-    manifest = run.entries[0].manifest
+    manifest = run.dataset.manifest
     photos = evaluation_set(manifest, "real", "val")
     cached = np.exp(Evaluator(run, Cache(project.cache), Protocol(world="real")).log_probabilities(photos))[:5]
     copied = shutil.copytree(run.path, tmp_path / "copied")

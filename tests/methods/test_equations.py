@@ -15,7 +15,7 @@ from pipeline.encoders import text
 from pipeline.encoders.backbones import find_backbone, load_image_encoder
 from pipeline.features.source import FeatureSpec
 from pipeline.features.text import TextEncoder
-from pipeline.methods.base import Context
+from pipeline.methods.base import Context, RunBackbone
 from pipeline.methods.hdaoe.embeddings import draw_partners
 from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.registry import method_class
@@ -45,7 +45,9 @@ def make(models):
         torch.manual_seed(0)
         hardware, found = Hardware.find("cpu", "float32"), find_backbone(str(models / backbone))
         config = build(merge(tiny.settings(models), settings or {}))
-        method = method_class(stage)(Context(config, WORDS, found, TextEncoder(found, hardware), hardware))
+        method = method_class(stage)(
+            Context(WORDS, hardware, [RunBackbone(0, found, TextEncoder(found, hardware), config)])
+        )
         if hasattr(method, "start"):
             method.start()
             if hasattr(method, "prompts") and not method.prompts.learning:

@@ -102,7 +102,7 @@ def test_a_training_photo_that_is_added_to_the_menu_does_not_answer_for_itself(t
         return graded.answers.probabilities[rows.tolist().index(row)].tolist()
 
     run = shutil.copytree(trays.run, "run")
-    manifest = Run.open(run).entries[0].manifest
+    manifest = Run.open(run).dataset.manifest
     row = max(range(len(manifest)), key=lambda row: len(manifest.shown(row)))
     before, recognizer = answer(), api.Recognizer.load(run)
     recognizer.add("rival", [manifest.images[row]])

@@ -153,7 +153,7 @@ def test_an_add_encodes_one_text_appends_one_line_and_needs_no_tower_later(cante
 @pytest.mark.parametrize("stage", ["best", "fusion"])
 def test_evaluate_counts_what_predict_answers(project, stage):
     run = shutil.copytree(project.train(stage), "copy")
-    recognizer, manifest = Recognizer.load(run), Run.open(run).entries[0].manifest
+    recognizer, manifest = Recognizer.load(run), Run.open(run).dataset.manifest
     recognizer.add("rival", [project.photo(f"green/ring/{number}.png") for number in range(6)])
     recognizer.save()
     rows = manifest.rows("test")

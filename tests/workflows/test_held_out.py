@@ -91,7 +91,7 @@ def test_a_run_without_a_test_split_is_judged_with_its_menu_as_it_is(canteen):
 
 def test_a_test_photo_that_was_added_to_the_menu_is_said_to_flatter_the_figures(plain, cli):
     plain.precompute()
-    manifest = Run.open(run := plain.train("closed-form")).entries[0].manifest
+    manifest = Run.open(run := plain.train("closed-form")).dataset.manifest
     assert "flatter" not in cli("evaluate", "--run", run)
     row = manifest.rows("test")[0]
     cli("menu", "add", manifest.spelling(manifest.labels[row]), manifest.images[row], "--run", run)
@@ -103,7 +103,7 @@ def test_the_stored_answers_of_format_2_follow_the_menu_too(canteen, caplog):
     saved, tensors = run.tensors("held_out"), run._tensors
     best = (saved["scores"].double() / run.record.calibrated.plain.temperature).softmax(1).topk(3)
     old = {"answers.rows": saved["rows"], "answers.choices": best.indices, "answers.probabilities": best.values}
-    Run.write(Path("old"), run.record, run.entries, old | {k: v for k, v in tensors.items() if "held_out" not in k})
+    Run.write(Path("old"), run.record, run.dataset, old | {k: v for k, v in tensors.items() if "held_out" not in k})
     recognizer = Recognizer.load("old")
     recognizer.remove("soup")
     recognizer.save()
@@ -148,6 +148,6 @@ def test_the_names_of_test_classes_shape_nothing(plain, stage):
 
 def test_a_run_of_a_newer_method_is_refused(canteen):
     run = Run.open(canteen.train("best"))
-    Run.write(Path("new"), run.record.model_copy(update={"method_version": 99}), run.entries, run._tensors)
+    Run.write(Path("new"), run.record.model_copy(update={"method_version": 99}), run.dataset, run._tensors)
     with pytest.raises(PipelineError, match="Upgrade"):
         Recognizer.load("new")

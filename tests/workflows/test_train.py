@@ -134,7 +134,7 @@ def test_every_setting_of_a_method_and_its_version_count_towards_its_identity(pr
     method = trainer.build(stage)
 
     def identity(settings):
-        return run_identity(stage, method, trainer.config.having(settings), trainer.cache, trainer.entries, None)
+        return run_identity(stage, method, trainer.config.having(settings), trainer.cache, trainer.dataset, None)
 
     numbers = {
         f"{section.key}.{key}": not value
@@ -175,7 +175,7 @@ def test_a_run_is_stale_once_a_feature_that_it_read_is_made_another_way(fresh, p
             Trainer.of(Cache(fresh.cache), fresh.runs, {"views": ["original"]} if "precision" in change else {})
         )
     config = trainers[0].config
-    assert len({run_identity("best", t.build("best"), config, t.cache, t.entries, None) for t in trainers}) == 2
+    assert len({run_identity("best", t.build("best"), config, t.cache, t.dataset, None) for t in trainers}) == 2
 
 
 def test_a_run_is_stale_once_a_photo_changes_and_is_otherwise_left_as_it_is(plain):
@@ -230,7 +230,7 @@ def test_test_labels_choose_nothing(plain):
     plain.table.write_text("\n".join([header, *(row.rsplit(",", 1)[0] for row in rows)]))
     for stage, before in first.items():
         after = Run.open(plain.train(stage))
-        assert after.entries[0].manifest.labels != before.entries[0].manifest.labels
+        assert after.dataset.manifest.labels != before.dataset.manifest.labels
         assert after.record.calibrated.plain == before.record.calibrated.plain
         torch.testing.assert_close(after.tensors("method"), before.tensors("method"))
 
@@ -264,7 +264,7 @@ def test_a_backbone_without_text_refuses_up_front_but_trains_hda_oe_from_word_ve
 
 
 def test_candidates_of_each_world(project):
-    manifest = Run.open(project.train("zero-shot")).entries[0].manifest
+    manifest = Run.open(project.train("zero-shot")).dataset.manifest
     trials = [
         evaluation_set(manifest, *how)
         for how in (("closed", "val"), ("closed", "test"), ("real", "test"), ("open", "test"))

@@ -86,11 +86,11 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
     weights: Tensor
     """[2, S] of the kept ingredients' scores, for seen classes and for unseen ones."""
 
-    def __init__(self, *contexts: Context) -> None:
-        super().__init__(contexts[0])
-        self.contexts, self.settings = contexts, contexts[0].config.section(BestSettings)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.settings = context.config.section(BestSettings)
         self.ridges = self.context.config.section(Ridges)
-        self._wordings = list(map(Wording, contexts))
+        self._wordings = list(map(Wording, context.each))
         self.wordings = nn.ModuleList(self._wordings)
         self._use(
             {component: INGREDIENTS[component.ingredient]() for component in self._possible()},
@@ -99,8 +99,8 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         self.register_load_state_dict_pre_hook(Best._keep_saved)
 
     @classmethod
-    def build(cls, contexts: Sequence[Context]) -> "Best":
-        return cls(*contexts)
+    def build(cls, context: Context) -> "Best":
+        return cls(context)
 
     @classmethod
     def seed(cls, config: Config) -> None:
@@ -108,7 +108,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
 
     def _possible(self) -> Iterator[Component]:
         quick = self.settings.quick
-        for context, name in product(self.contexts, self.settings.ingredients):
+        for context, name in product(self.context.each, self.settings.ingredients):
             kind = INGREDIENTS[name]
             if (kind.needs_text and not context.backbone.has_text) or (context.place and not kind.reads_photo):
                 continue
@@ -139,7 +139,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         }
 
     def choose_wording(self, vectors: Features) -> Iterator[str]:
-        for context, wording in zip(self.contexts, self._wordings):
+        for context, wording in zip(self.context.each, self._wordings):
             if context.spec() in vectors and (subject := wording.choose(vectors[context.spec()])):
                 yield f"{context.backbone.name} takes these for photos of {subject}"
 
@@ -210,7 +210,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
 
     def _name(self, component: Component, score: str) -> str:
         view = [] if component.spec.view == "original" else [f"{component.spec.view} view"]
-        backbone = [self.contexts[component.spec.backbone].backbone.name] if len(self.contexts) > 1 else []
+        backbone = [self.context.each[component.spec.backbone].backbone.name] if len(self.context.each) > 1 else []
         return ", ".join([score, *view, *backbone])
 
     def encode_labels(self, labels: Sequence[Label]) -> list[tuple[Any, Tensor]]:

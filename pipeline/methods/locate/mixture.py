@@ -28,16 +28,16 @@ class Patches(Estimated):
     centre: Tensor
     axes: Tensor
 
-    def __init__(self, contexts: Sequence[Context], settings: LocateSettings) -> None:
+    def __init__(self, context: Context, settings: LocateSettings) -> None:
         super().__init__()
-        self.settings, self.specs = settings, tuple(context.spec("tokens") for context in contexts)
-        self.grid = max(context.backbone.grid for context in contexts)
+        self.settings, self.specs = settings, tuple(own.spec("tokens") for own in context.each)
+        self.grid = max(own.backbone.grid for own in context.each)
         near = torch.eye(self.grid) + settings.smoothing * (
             torch.ones(self.grid, self.grid).tril(1).triu(-1) - torch.eye(self.grid)
         )
         self._blends = []
-        for context in contexts:
-            finer = F.interpolate(torch.eye(context.backbone.grid)[None], self.grid, mode="linear")[0].T
+        for own in context.each:
+            finer = F.interpolate(torch.eye(own.backbone.grid)[None], self.grid, mode="linear")[0].T
             along = (F.normalize(near, 1, 1) @ finer).to(context.hardware.device)
             self._blends.append(torch.kron(along, along))
 

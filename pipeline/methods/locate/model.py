@@ -34,14 +34,14 @@ class Locate(Method[Tensor, Tensor], Estimated):
     """[S] how many show each dish."""
     draws_boxes: Tensor
 
-    def __init__(self, *contexts: Context) -> None:
-        super().__init__(contexts[0])
-        if any((each.config.tokens.grid or each.backbone.grid) < each.backbone.grid for each in contexts):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if any((each.config.tokens.grid or each.backbone.grid) < each.backbone.grid for each in context.each):
             raise PipelineError("`locate` needs every patch. Run `pipeline precompute` with --set tokens.grid=null.")
         if len(self.context.vocabulary.labels) > MOST_DISHES:
             raise PipelineError(f"`locate` takes at most {MOST_DISHES:,} dishes.")
         self.settings = self.context.config.section(LocateSettings)
-        self.patches, self.mixture = Patches(contexts, self.settings), Mixture()
+        self.patches, self.mixture = Patches(context, self.settings), Mixture()
         self.reads, self.grid = self.patches.specs, self.patches.grid
         widths = [(3, 16, 1), (16, 16, 2), (16, 16, 3), (16, 1, 1)]
         layers = [each for a, b, d in widths for each in (nn.Conv2d(a, b, 3, padding=d, dilation=d), nn.ReLU())]
@@ -49,9 +49,9 @@ class Locate(Method[Tensor, Tensor], Estimated):
         """Turns the patches of any one dish into its filled boxes."""
 
     @classmethod
-    def build(cls, contexts: Sequence[Context]) -> Self:
-        torch.manual_seed(contexts[0].config.seed)
-        return cls(*contexts)
+    def build(cls, context: Context) -> Self:
+        torch.manual_seed(context.config.seed)
+        return cls(context)
 
     def fit(self, data: TrainingData) -> Fit:
         source, seen, settings = data.train.source, self.context.vocabulary.seen, self.settings

@@ -40,8 +40,8 @@ class Corrections:
     def settle(self, manifest: Manifest) -> Manifest:
         digests = [self._prints[image].digest for image in manifest.images]
         if self._live:
-            entry = self._live.run.entries[0]
-            before = shown_by_photo(entry.manifest, entry.digests, corrections=False)
+            dataset = self._live.run.dataset
+            before = shown_by_photo(dataset.manifest, dataset.digests, corrections=False)
             self._renamed = renamed_labels(before, shown_by_photo(manifest, digests, corrections=False))
             manifest = self._relabelled(manifest, digests, self._live)
         dropped = self._mistyped(manifest) | self._overruled_by_menu(manifest, digests)
@@ -65,8 +65,8 @@ class Corrections:
 
     def _relabelled(self, manifest: Manifest, digests: list[str], live: Kept) -> Manifest:
         labels, portions = list(manifest.labels), manifest.portions and list(manifest.portions)
-        filed, spellings, entry = _filed(manifest), dict(manifest.spellings), live.run.entries[0]
-        learned = {entry.digests[row]: entry.manifest.shown(row) for row in entry.manifest.corrections}
+        filed, spellings, dataset = _filed(manifest), dict(manifest.spellings), live.run.dataset
+        learned = {dataset.digests[row]: dataset.manifest.shown(row) for row in dataset.manifest.corrections}
         for row in manifest.corrections:
             meant = {}
             for label in manifest.shown(row):

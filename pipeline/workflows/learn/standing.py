@@ -23,7 +23,7 @@ FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
 
 def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> Measured:
     evaluator = Evaluator(run, cache, settings={**compute, **FAMILIAR}, menu=menu)
-    manifest, digests = evaluator.manifest, run.entries[0].digests
+    manifest, digests = evaluator.manifest, run.dataset.digests
     corrections = set(manifest.corrections)
     photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
     dishes = [Line(each.label, each.name, Photos(photos[each.label, False], photos[each.label, True])) for each in menu]

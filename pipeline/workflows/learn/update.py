@@ -62,7 +62,7 @@ class Update:
             measured=(measured := measure(run, menu, self.cache, self.compute)),
         )
         verdict, new_dishes = self._judge(run, menu, served, measured)
-        manifest = run.entries[0].manifest
+        manifest = run.dataset.manifest
         attempt = Attempt(
             verdict="replaced" if not verdict.reasons else "forced" if force else "refused",
             reasons=verdict.reasons,
@@ -89,17 +89,16 @@ class Update:
     def _fit(self, stage: str | None) -> tuple[Run, int]:
         """A run with no changes to its menu, and how many photos had to be encoded."""
         manifest = read_dataset(self.config, self.cache.root, prints=self.prints, settle=self.corrections.settle)
-        entries, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
+        dataset, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
         trays = manifest.portions or (self.folder.description and self.folder.description.trays)
         stages = [stage or ("locate" if trays else "best")]
         while parent := method_class(stages[0]).parent:
             stages.insert(0, parent)
         # The thresholds play no part in fitting. Left at their defaults, they stay out of the run's identity.
-        backbones = "+".join(entry.header.settings.backbone for entry in entries)
-        config = self.config.having({"backbone": backbones, "menu": MenuSettings().thresholds})
+        config = self.config.having({"backbone": dataset.backbone_setting, "menu": MenuSettings().thresholds})
         runs: list[Run] = []
         with self.cache.reading():
-            trainer = Trainer(self.cache, self.folder.out / LEARNED, entries, config)
+            trainer = Trainer(self.cache, self.folder.out / LEARNED, dataset, config)
             for each in stages:
                 trainer.prepare(each)
                 runs.append(trainer.fit(each, runs[-1] if runs else None, self.folder.out / FITTED))
@@ -109,7 +108,7 @@ class Update:
     def _with_menu(self, fitted: Run) -> tuple[Run, Menu]:
         """The menu is read once, so the gate and the export see the same one, whatever is changed meanwhile."""
         if self.live and self.live.run.record.id == fitted.record.id:
-            run = self.live.run.pointing_at(fitted.entries)
+            run = self.live.run.pointing_at(fitted.dataset)
         else:
             run = self.folder.copy_in(fitted)
         inherit_menu(run, self.earlier_runs, self.compute, self.undone)
@@ -143,9 +142,9 @@ class Update:
         restore_features(live.run, self.cache, self.compute)
         run = live.run
         trays = method_class(run.record.stage).locates
-        if trays and run.record.format_version < 4 and run.entries[0].manifest.corrections:  # Its folds were others.
+        if trays and run.record.format_version < 4 and run.dataset.manifest.corrections:  # Its folds were others.
             with self.cache.reading():
-                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.entries, run.config.having(self.compute))
+                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.dataset, run.config.having(self.compute))
                 run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)
         return measure(run, live.served_menu, self.cache, self.compute)
 
@@ -159,8 +158,7 @@ class Update:
         if run.record.id == live.run.record.id:
             return
         then, now = (
-            {d: e.manifest.counts(row) for row, d in enumerate(e.digests)}
-            for e in (live.run.entries[0], run.entries[0])
+            {d: e.manifest.counts(row) for row, d in enumerate(e.digests)} for e in (live.run.dataset, run.dataset)
         )
         log.info(
             "Since the live model: %d new photos, %d gone, %d with another label",
@@ -169,10 +167,10 @@ class Update:
             sum(now[digest] != then[digest] for digest in now.keys() & then.keys()),
         )
         # Corrections are photos that it got wrong, so they say nothing of how many it turns away.
-        entry, corrections = run.entries[0], set(run.entries[0].manifest.corrections)
-        rows = [row for row, digest in enumerate(entry.digests) if digest not in then and row not in corrections]
+        dataset, corrections = run.dataset, set(run.dataset.manifest.corrections)
+        rows = [row for row, digest in enumerate(dataset.digests) if digest not in then and row not in corrections]
         if len(rows) >= ENOUGH_NEW and live.run.encoding == run.encoding:
-            graded = answer(Evaluator(live.run, self.cache, settings=self.compute), entry.manifest.keep(rows)).graded
+            graded = answer(Evaluator(live.run, self.cache, settings=self.compute), dataset.manifest.keep(rows)).graded
             warn_if_turned_away(graded, live.run.config.menu.keep)
 
     def _publish(self, run: Run, menu: Menu, served: Served, attempt: Attempt) -> bool:

@@ -37,13 +37,13 @@ class Picture:
 
 class Pictures:
     def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator, self.entry = evaluator, evaluator.run.entries[0]
-        self._folder = os.path.commonpath([os.path.dirname(image) for image in self.entry.manifest.images])
+        self.evaluator, self.cached = evaluator, evaluator.run.dataset.main
+        self._folder = os.path.commonpath([os.path.dirname(image) for image in self.cached.manifest.images])
 
     def __call__(self, row: int, views: bool = False) -> Picture:
-        file = os.path.relpath(path := self.entry.manifest.images[row], self._folder)
+        file = os.path.relpath(path := self.cached.manifest.images[row], self._folder)
         try:
-            if digest_bytes(content := read_file(path)) != self.entry.digests[row]:
+            if digest_bytes(content := read_file(path)) != self.cached.digests[row]:
                 raise Unreadable("its file has been replaced since the run was trained")
             photo = as_rgb(decode(content))
         except Unreadable as error:
@@ -55,16 +55,16 @@ class Pictures:
         return Picture(file, _address(photo), views=others)
 
     def _views(self, row: int, photo: Image.Image) -> dict[str, np.ndarray]:
-        evaluator, entry, views = self.evaluator, self.entry, {}
-        pixels, box = (torch.tensor(part)[None] for part in entry.backbone.frame.cut(photo))
+        evaluator, cached, views = self.evaluator, self.cached, {}
+        pixels, box = (torch.tensor(part)[None] for part in cached.backbone.frame.cut(photo))
 
         def stored(extractor: str, array: str) -> torch.Tensor:
-            return torch.from_numpy(entry.rows(evaluator.cache, extractor)[[row]].read(array))
+            return torch.from_numpy(cached.rows(evaluator.cache, extractor)[[row]].read(array))
 
-        if "masks" in entry.keys:
+        if "masks" in cached.keys:
             views["foreground"] = foreground_view(pixels, box, unpack_mask(stored("masks", "mask")))[0][0].numpy()
-        if "depth" in entry.keys:
-            views["depth"] = depth_view(box, stored("depth", "depth"), entry.backbone.frame.size)[0].numpy()
+        if "depth" in cached.keys:
+            views["depth"] = depth_view(box, stored("depth", "depth"), cached.backbone.frame.size)[0].numpy()
         if isinstance(method := evaluator.model.method, SalientFusion) and method.fusion:
             with torch.no_grad(), method.context.hardware.heads():
                 features = next(evaluator.source(np.array([row])).stream(method.reads))
@@ -142,7 +142,7 @@ class Gallery:
 
     def review(self) -> dict[str, Any]:
         evaluator, model = self.evaluator, self.evaluator.model
-        found = review_cached(evaluator.cache, evaluator.run.entries, model.contexts[model.pooled[0].backbone])
+        found = review_cached(evaluator.cache, evaluator.run.dataset, model.context.each[model.pooled[0].backbone])
         row = {image: row for row, image in enumerate(evaluator.manifest.images)}
         return {
             "found": found,

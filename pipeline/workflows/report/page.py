@@ -129,7 +129,7 @@ def _compare(
 
 
 def _measured_on(evaluator: Evaluator) -> object:
-    manifest, digests, split = evaluator.manifest, evaluator.run.entries[0].digests, evaluator.fairest_split
+    manifest, digests, split = evaluator.manifest, evaluator.run.dataset.digests, evaluator.fairest_split
     rows, menu = manifest.rows(split, "real") or manifest.rows("train"), evaluator.menu.items.keys()
     return sorted(
         (digests[row], manifest.shown(row)) for row in rows if menu >= set(manifest.shown(row))
