@@ -19,7 +19,7 @@ from pipeline import api
 from pipeline.config import read_settings
 from pipeline.data.images import load_image
 from pipeline.methods.prototypes import Constants
-from pipeline.model.dish_head import make_head
+from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run

@@ -11,7 +11,7 @@ import support
 from menu import KNOWN, Photos, menu_parser
 
 from pipeline.config import read_settings
-from pipeline.model.dish_head import make_head
+from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run

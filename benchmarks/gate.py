@@ -21,7 +21,7 @@ from pipeline.config import read_settings
 from pipeline.data.fingerprints import Copies
 from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
-from pipeline.model.dish_head import make_head
+from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run

@@ -23,7 +23,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.methods.prototypes import Constants
-from pipeline.model.dish_head import make_head
+from pipeline.model.heads import make_head
 from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model

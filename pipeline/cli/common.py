@@ -16,19 +16,6 @@ EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 STAGE = click.Choice(list(STAGES))
-TRAY_METRICS = {"f1": "F1", "whole": "wholly right", "map50": "mAP50"}
-METRICS = {
-    "seen": "S",
-    "unseen": "U",
-    "hm": "HM",
-    "auc": "AUC",
-    "attr": "attr",
-    "obj": "obj",
-    "top1": "top-1",
-    "top5": "top-5",
-    "hm_fixed": "HM at the validation bias",
-    "ece": "calibration error",
-}
 
 Decorator = Callable[[Any], Any]
 
@@ -132,12 +119,13 @@ def columns(rows: Iterable[Sequence[object]]) -> str:
 
 
 def metrics_text(metrics: Mapping[str, Any], plain: bool = False) -> str:
-    shown = {key: title for key, title in METRICS.items() if key in metrics}
-    if "top1" in metrics and (plain or metrics["unseen"] is None):  # The field's metrics are about unseen compositions.
-        shown = {key: shown[key] for key in ("top1", "top5")}
-    if "f1" in metrics:
-        shown = {key: title for key, title in TRAY_METRICS.items() if key in metrics}
-    rows = [list(shown.values()), ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown]]
+    from pipeline.scoring.metrics import FIGURES, main_figures
+
+    shown = main_figures(metrics, plain)
+    rows = [
+        [FIGURES[key].title for key in shown],
+        ["-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in shown],
+    ]
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])
     return columns(rows)

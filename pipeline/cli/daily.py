@@ -37,6 +37,7 @@ def learn(
     and the exit status is 1.
     """
     settings = common.gather(**flags)
+    from pipeline.scoring.metrics import FIGURES
     from pipeline.workflows.learn.command import learn
 
     result = learn(photos, out, settings, cache, runs, force, stage)
@@ -49,7 +50,7 @@ def learn(
             "Take that correction back, or put the dish on the menu with `pipeline menu add`."
             for name, like in result.held_back.items()
         ),
-        f"{'F1' if result.figure == 'f1' else 'Top-1'} before: {before}. After: {after}.",
+        f"{FIGURES[result.figure].title.capitalize()} before: {before}. After: {after}.",
         f"{out} holds the new model." if result.replaced else f"{out} is as it was.",
     ]
     if as_json:  # The summary is for whoever reads the night's log.

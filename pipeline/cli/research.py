@@ -96,7 +96,7 @@ def evaluate(
     plain = opened.record.vocabulary.is_plain
     where = f"{split} split" if plain else f"{protocol.world} world, {split} split"
     where = f"on {on}" if on else "cross-validated" if evaluator.cross_validated(split) else where
-    if curve and evaluator.model.method.locates:
+    if curve and not evaluator.head.ranks_classes:
         raise click.UsageError("A run of `locate` has no seen-unseen curve. Leave out --curve.")
     if curve:
         write_json(curve, curve_points(evaluator.top_candidates(split)[1]), "curve")
@@ -114,12 +114,14 @@ def evaluate(
 
 
 def _details(report: dict[str, Any], every: bool) -> list[str]:
-    key, figure = ("f1", "F1") if "f1" in report else ("top1", "top-1")
+    from pipeline.scoring.metrics import FIGURES, headline
+
+    figure = FIGURES[key := headline(report)].title
     dishes = sorted(report["dishes"], key=lambda dish: dish[key])
     shown = dishes if every else dishes[:WEAKEST]
     title = "dish" if len(shown) == len(dishes) else f"weakest dishes (--detailed has all {len(dishes)})"
     by_dish = [(title, "photos", figure), *((dish["name"], dish["photos"], f"{dish[key]:.1f}") for dish in shown)]
-    if key == "f1":
+    if "coverage" not in report:
         return [f"\n{common.columns(by_dish)}"]
     surest = [
         (f"{row['answered']:.0f}%", f"{row['top1']:.1f}", f"{row['probability']:.2f}") for row in report["coverage"]

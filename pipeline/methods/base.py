@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.config import Config, Schedule, Section
+from pipeline.config import Config, Section
 from pipeline.data.datasets import backbone_names
 from pipeline.data.manifest import Label, Portion, Vocabulary
 from pipeline.encoders.description import Backbone
@@ -142,6 +142,10 @@ class Examples:
     def subset(self, places: np.ndarray) -> "Examples":
         return Examples(self.source.subset(places))
 
+    def at(self, rows: Sequence[int]) -> "Examples":
+        """Other rows of the same dataset."""
+        return Examples(ShardSource(self.source.cache, self.source.dataset, rows, self.source.hardware))
+
     def sampled(self, most: int) -> np.ndarray:
         """The places of a seeded choice of these, in their order, if they are more than `most`."""
         return np.sort(np.random.default_rng(0).permutation(len(self.source))[:most])
@@ -169,24 +173,12 @@ Partners = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 """For each training photo, another to put in the second half of its batch."""
 
 
-class Descend(Protocol):
-    def __call__(
-        self,
-        method: "Method",
-        loss: Loss,
-        schedule: Schedule,
-        partners: Partners | None = None,
-        shortlist: int | None = None,
-    ) -> Fit:
-        """Train the parameters that require a gradient, and keep the epoch that validates best."""
-
-
 @dataclass(frozen=True)
 class TrainingData:
     train: Examples
     val: Examples | None
-    descend: Descend
-    """The gradient loop, which a method may call."""
+    checkpoints: Path | None = None
+    """The folder in which the gradient loop may save its progress."""
 
     @property
     def labels(self) -> list[Label]:

@@ -1,10 +1,14 @@
-"""The one training loop: seeded, resumable, and keeping the epoch that validates best."""
+"""Gradient descent. Every method that learns by it takes its steps with the one `Adam` here.
+
+`descend` runs epochs over the cache: seeded, resumable, and keeping the epoch that validates best. `descend_in_memory`
+takes a few steps on tensors that a method already holds.
+"""
 
 import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,14 +20,17 @@ from torch.optim.adam import adam
 from tqdm import tqdm
 
 from pipeline.config import Schedule
-from pipeline.features.source import Features, ShardSource
-from pipeline.methods.base import Fit, Loss, Method, Partners
+from pipeline.features.source import Features, memory_budget
+from pipeline.methods.base import Examples, Fit, Loss, Method, Partners, TrainingData
 from pipeline.methods.parts import tensor_bytes
-from pipeline.scoring.metrics import Metrics, auc_or_accuracy
+from pipeline.methods.scorer import Scorer
+from pipeline.scoring.candidates import EvaluationSet
+from pipeline.scoring.metrics import Metrics, auc_or_accuracy, measure
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, write_bytes
 from pipeline.utils.seal import seal, unseal
 
+CHECKPOINTS = "checkpoint*.safetensors"
 WARM_UP = 3
 RUN_AHEAD = 4
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
@@ -37,19 +44,57 @@ GRAPH_FROM = 50
 """Steps from which capturing a CUDA graph repays its start-up."""
 
 
-class Stepper:
-    """It calls Adam as a function, because making any `torch.optim` class spends seconds importing the compiler."""
+class Adam:
+    """torch's Adam, called as a function: making any `torch.optim` class spends seconds importing the compiler."""
 
-    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool) -> None:
-        self.loss, self.hardware, self.weight_decay = loss, method.context.hardware, schedule.weight_decay
-        self.parameters = {name: p for name, p in method.named_parameters() if p.requires_grad}
-        gpu = self.hardware.gpu
-        self.rate = torch.tensor(schedule.lr, device=self.hardware.device)
-        self._moments = {
+    def __init__(self, parameters: Mapping[str, Tensor], rate: float, weight_decay: float = 0.0) -> None:
+        self.parameters, self.weight_decay = parameters, weight_decay
+        self.rate = torch.tensor(rate, device=next(iter(parameters.values())).device)
+        self.moments = {
             f"{kind}/{name}": torch.zeros_like(self.rate if kind == "step" else parameter)
-            for name, parameter in self.parameters.items()
+            for name, parameter in parameters.items()
             for kind in MOMENTS
         }
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[str, Tensor]) -> None:
+        means, squares, steps = ([self.moments[f"{kind}/{name}"] for name in gradients] for kind in MOMENTS)
+        adam(
+            [self.parameters[name] for name in gradients],
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            steps,
+            lr=self.rate,
+            weight_decay=self.weight_decay,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+            capturable=self.rate.is_cuda,
+        )
+
+
+def descend_in_memory(
+    parameters: Sequence[Tensor], gradients: Callable[[], Sequence[Tensor]], steps: int, rate: float
+) -> None:
+    """At a rate that falls to zero. `gradients` draws a batch, and gives the gradient of each parameter."""
+    optimizer = Adam({str(place): parameter for place, parameter in enumerate(parameters)}, rate)
+    for step in range(steps):
+        optimizer.rate.fill_(rate * (1 - step / steps))
+        optimizer.step(dict(zip(optimizer.parameters, gradients())))
+
+
+class Stepper:
+    """One step on a batch. On a GPU it is replayed as a CUDA graph, since launching it costs more than running it."""
+
+    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool) -> None:
+        self.loss, self.hardware = loss, method.context.hardware
+        self.parameters: dict[str, Tensor] = {name: p for name, p in method.named_parameters() if p.requires_grad}
+        self.optimizer, gpu = Adam(self.parameters, schedule.lr, schedule.weight_decay), self.hardware.gpu
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
         self._graphed, self._steps = graphed and gpu, 0
@@ -82,29 +127,8 @@ class Stepper:
         with self.hardware.heads():
             loss = self.loss(features, truth)
         loss.backward()
-        self._update({name: p.grad for name, p in self.parameters.items() if p.grad is not None})
+        self.optimizer.step({name: p.grad for name, p in self.parameters.items() if p.grad is not None})
         self.total += loss.detach()
-
-    @torch.no_grad()
-    def _update(self, gradients: dict[str, Tensor]) -> None:
-        means, squares, steps = ([self._moments[f"{kind}/{name}"] for name in gradients] for kind in MOMENTS)
-        adam(
-            [self.parameters[name] for name in gradients],
-            list(gradients.values()),
-            means,
-            squares,
-            [],
-            steps,
-            lr=self.rate,
-            weight_decay=self.weight_decay,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-            fused=True,
-            capturable=self.hardware.gpu,
-        )
 
     def _replay(self, features: Features, truth: Tensor) -> None:
         if not self._graph:
@@ -125,13 +149,13 @@ class Stepper:
     def state(self) -> dict[str, Tensor]:
         random = torch.cuda.get_rng_state() if self.hardware.gpu else torch.get_rng_state()
         weights = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
-        return self._moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
+        return self.optimizer.moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             parameter.data.copy_(state[f"weight/{name}"])
-        for key in self._moments.keys() & state.keys():
-            self._moments[key].copy_(state[key])
+        for key in self.optimizer.moments.keys() & state.keys():
+            self.optimizer.moments[key].copy_(state[key])
         self.total.copy_(state["total"])
         if (random := state.get(f"random/{self.hardware.device.type}")) is not None:
             (torch.cuda.set_rng_state if self.hardware.gpu else torch.set_rng_state)(random)
@@ -162,17 +186,23 @@ def plan_epoch(truth: np.ndarray, size: int, seed: int, epoch: int, partners: Pa
 def descend(
     method: Method,
     loss: Loss,
-    source: ShardSource,
-    truth: np.ndarray,
+    data: TrainingData,
     schedule: Schedule,
-    seed: int,
     partners: Partners | None = None,
-    validate: Callable[[], Metrics] | None = None,
-    checkpoint: Path | None = None,
+    shortlist: int | None = None,
 ) -> Fit:
-    """Train, and leave `method` with its best weights. The untrained ones compete too, as epoch 0."""
-    hardware, steps = method.context.hardware, math.ceil(len(truth) / schedule.batch_size)
-    when = method.context.config.compute.compile
+    """Train the parameters that require a gradient, and leave `method` with those of its best epoch.
+
+    The untrained ones compete too, as epoch 0. Validation refines only a `shortlist` of the classes.
+    """
+    context, source = method.context, data.train.source
+    spare = source.hold(method.reads, memory_budget(context.hardware, context.config.compute.resident_gb))
+    if data.val:
+        data.val.source.hold(method.reads, spare)
+    truth, seed = data.train.truth(context.vocabulary.seen), method.seed(context.config) or 0
+    checkpoint = data.checkpoints and data.checkpoints / CHECKPOINTS.replace("*", str(context.place or ""))
+    hardware, steps = context.hardware, math.ceil(len(truth) / schedule.batch_size)
+    when = context.config.compute.compile
     graphed = when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM)
     stepper = Stepper(method, loss, schedule, graphed)
     progress, best, saved_at = Progress(), dict[str, Tensor](), time.monotonic()
@@ -186,9 +216,9 @@ def descend(
 
     def review(mean_loss: float | None, seconds: float) -> None:
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
-        metrics = validate() if validate and due else {}
+        metrics = validate(method, data.val, shortlist) if data.val and due else {}
         progress.history.append({"epoch": progress.epoch, "loss": mean_loss, "seconds": seconds, **metrics})
-        if not validate or (metrics and auc_or_accuracy(metrics) >= auc_or_accuracy(progress.best)):
+        if not data.val or (metrics and auc_or_accuracy(metrics) >= auc_or_accuracy(progress.best)):
             progress.best_epoch, progress.best = progress.epoch, metrics
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
 
@@ -209,7 +239,7 @@ def descend(
         while progress.epoch < schedule.epochs and not stalled():
             started = time.monotonic()
             decays = progress.epoch // schedule.decay_every if schedule.decay_every else 0
-            stepper.rate.fill_(schedule.lr * schedule.decay**decays)
+            stepper.optimizer.rate.fill_(schedule.lr * schedule.decay**decays)
             batches = plan_epoch(truth, schedule.batch_size, seed, progress.epoch, partners)
             usual, batches = len(batches[0]), batches[progress.step :]
             truths = hardware.put(torch.from_numpy(truth[np.concatenate(batches)])).split([len(b) for b in batches])
@@ -227,7 +257,7 @@ def descend(
             review(mean, time.monotonic() - started)
             note = (
                 f", best validation {auc_or_accuracy(progress.best):.1f} in epoch {progress.best_epoch}"
-                if validate
+                if data.val
                 else ""
             )
             bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
@@ -236,6 +266,16 @@ def descend(
     for name, parameter in stepper.parameters.items():
         parameter.data.copy_(best[name])
     return Fit(progress.history, progress.best_epoch)
+
+
+def validate(method: Method, val: Examples, shortlist: int | None) -> Metrics:
+    """In the closed world."""
+    manifest = val.source.dataset.manifest
+    photos = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
+    (candidates,) = Scorer(method, photos.labels).top_candidates(
+        val.source, photos.truth, photos.seen, shortlist=shortlist
+    )
+    return measure(candidates, photos.words)
 
 
 def _resume(checkpoint: Path | None) -> tuple[dict[str, Tensor], Progress] | None:

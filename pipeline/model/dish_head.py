@@ -1,40 +1,48 @@
 """The head that chooses the one dish of a menu that a photo shows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.manifest import NO_DISH, Label
-from pipeline.features.source import Features
+from pipeline.data.manifest import NO_DISH, Label, Manifest
+from pipeline.features.source import Features, FeatureSource, FeatureSpec
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.head import Head
-from pipeline.model.heads import apply_examples
-from pipeline.model.item import CorrectedPhoto, MenuItem, unpack
-from pipeline.model.menu import Menu
+from pipeline.model.head import Finished, Head, Refit, as_arrays
+from pipeline.model.held_out import UNJUDGED, HeldOut, can_judge, cross_validate, fit_calibration
+from pipeline.model.item import (
+    CORRECTIONS,
+    CorrectedPhoto,
+    corrected_rows,
+    trained_corrections,
+    trained_items,
+    unpack,
+    without,
+)
 from pipeline.model.model import Model
-from pipeline.model.tray_head import TrayHead
+from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.graded import Graded
+from pipeline.scoring.graded import NO_METRICS, GradedDishes
+from pipeline.scoring.metrics import Metrics, measure
 from pipeline.scoring.prediction import made_unsure
+from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
 
-RAMP, SUREST = 0.05, 0.999
-"""Certainty rises over this share of the usual distance, so that rounding cannot flip an answer."""
+log = logging.getLogger(__name__)
 
-
-def method_scores(model: Model, label: Label) -> bool:
-    """Whether the method scores a dish that training did not know. Otherwise the prototypes do.
-
-    A method can place a new composition only if its bias for unseen classes was calibrated on some.
-    """
-    words = model.vocabulary
-    return not model.method.locates and (
-        not model.prototypes or (label.composed and len(words.seen) < len(words.labels))
-    )
+MOST_VALIDATED = 100_000_000
+"""Of more validation photos × classes than this, a sample of the photos is scored."""
+SUREST = 0.999
+"""The probability that a copy of a corrected photo gives to the user's answer."""
+RAMP = 0.05
+"""That probability rises over this share of the usual distance between photos, so that rounding flips no answer."""
+SURELY_FAMILIAR, TINY = 1e12, 1e-30
 
 
 class DishHead(Head):
@@ -45,71 +53,102 @@ class DishHead(Head):
     dishes, and a dish is treated alike whether it has no photo or hundreds.
     """
 
-    def __init__(self, model: Model, items: Sequence[MenuItem], corrections: Iterable[CorrectedPhoto] = ()) -> None:
-        self.model, self.items, words, numbers = model, items, model.vocabulary, model.context.numbers
-        added = [item.label for item in items if item.trained is None and method_scores(model, item.label)]
-        self._known, labels = [*words.labels, *added], [item.label for item in items]
-        place = {label: column for column, label in enumerate(self._known)}
-        self._bias = model.calibration.bias * (model.context.seen_rows(self._known) < 0)
-        self._columns = numbers([place.get(label, 0) for label in labels])
-        self._new = numbers([label not in place for label in labels])
-        examples = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
-        self._changed = bool(examples) or not set(labels) <= set(place)
-        self._width = model.context.each[model.pooled[0].backbone].backbone.width
-        wanted = {*labels, NO_DISH} if model.prototypes else set()
-        self._corrected = (
-            CorrectedPhotos(model, labels, own)
-            if (own := [photo for photo in corrections if photo.label in wanted])
-            else None
-        )
-        if model.prototypes:
-            self._before, self._now = model.directions(self._known), model.directions(labels, examples)
-        else:
-            self._old_examples = {
-                place[labels[row]]: (model.whiten(model.by_backbone(vectors)), labels[row].composed)
-                for row, vectors in examples.items()
-            }
+    headline = GradedDishes.headline
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        model, items, numbers = self.model, self.items, self.model.context.numbers
+        added = [item.label for item in items if item.trained is None and self.method_scores(model, item.label)]
+        self._scored, self._labels = [*model.vocabulary.labels, *added], [item.label for item in items]
+        place = {label: column for column, label in enumerate(self._scored)}
+        self._bias = model.calibration.bias * (model.context.seen_rows(self._scored) < 0)
+        self._columns = numbers([place.get(label, 0) for label in self._labels])
+        self._new = numbers([label not in place for label in self._labels])
+        self._examples = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
+        self._changed = bool(self._examples) or not set(self._labels) <= set(place)
+
+    @classmethod
+    def check_labels(cls, manifest: Manifest) -> None:
+        if manifest.has_trays:
+            raise PipelineError(
+                f"Some photos of {manifest.name} show several dishes or none, and this stage gives each photo one "
+                "name. Train --stage locate."
+            )
+
+    @classmethod
+    def example_vectors(cls, model: Model) -> tuple[Sequence[FeatureSpec], Callable[[Features], Tensor]]:
+        return model.pooled, model.side_by_side
+
+    @classmethod
+    def method_scores(cls, model: Model, label: Label) -> bool:
+        """It can place a new composition only if its bias for unseen classes was calibrated on some."""
+        return label.composed and len(model.vocabulary.seen) < len(model.vocabulary.labels)
 
     @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.model.method, self._known)
+    def _scorer(self) -> Scorer:
+        return Scorer(self.model.method, self._scored)
 
-    def recalls(self, scores: np.ndarray | None) -> bool:
-        return scores is not None and scores.shape[1] == len(self._known)
+    @cached_property
+    def _prototypes(self) -> tuple[Tensor, Tensor]:
+        """Those of the classes that the method scores, as trained, and those of the menu as it is now."""
+        return self.model.directions(self._scored), self.model.directions(self._labels, self._examples)
+
+    @cached_property
+    def _corrected(self) -> "CorrectedPhotos | None":
+        wanted = {*self._labels, NO_DISH}
+        photos = [photo for photo in self.corrections.values() if photo.label in wanted]
+        return CorrectedPhotos(self.model, self._labels, photos, self._prototypes[1]) if photos else None
+
+    def _method_logs(self, features: Features, scores: Tensor | None) -> Tensor:
+        """[B, P] calibrated log-probabilities among the classes that the method scores."""
+        if scores is None:
+            scores = self._scorer(features)
+        elif scores.shape[1] < len(self._scored):
+            scores = torch.cat([scores, self._scorer(features)[:, scores.shape[1] :]], dim=1)
+        return ((scores + self._bias) / self.model.calibration.temperature).log_softmax(1)
 
     @torch.no_grad()
     def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Log-probabilities [B, dishes], and whether each photo is off the menu [B]."""
-        model = self.model
-        if scores is None:
-            scores = self.scorer(features)
-        elif scores.shape[1] < len(self._known):
-            scores = torch.cat([scores, self.scorer(features)[:, scores.shape[1] :]], dim=1)
-        logs = ((scores + self._bias) / model.calibration.temperature).log_softmax(1)
-        if not (menu := model.calibrated.menu):
-            logs = apply_examples(
-                logs, model.whiten(features), self._old_examples, model.calibrated.examples[model.names]
-            )
-            return logs[:, self._columns].log_softmax(1), logs[:, 0] > 1e30
-        evidence = model.evidence(features)
-        now, logits = evidence @ self._now.T, logs[:, self._columns]
+        model, (trained, current) = self.model, self._prototypes
+        assert model.calibrated.menu
+        evidence, temperature = model.evidence(features), model.calibrated.menu.temperature
+        now, logits = evidence @ current.T, self._method_logs(features, scores)[:, self._columns]
         if self._changed:
-            before = evidence @ self._before.T / menu.temperature
+            before = evidence @ trained.T / temperature
             baseline = torch.where(self._new, before.logsumexp(1, keepdim=True), before[:, self._columns] - logits)
-            logits = now / menu.temperature - baseline
+            logits = now / temperature - baseline
         logs, familiarity = logits.log_softmax(1), now.amax(1)
         if self._corrected:
-            whitened = model.prototypes[0].whiten(features[model.pooled[0]])
-            logs, familiarity = self._corrected(
-                whitened, logs, familiarity, (whitened @ self._now[:, : self._width].T).amax(1)
-            )
+            logs, familiarity = self._corrected(features, logs, familiarity)
         shares = model.context.config.menu
         off_menu = familiarity < model.familiarity_of(shares.keep)
         if shares.sure:
             probabilities, doubted = logs.exp(), off_menu | (familiarity < model.familiarity_of(shares.sure))
             unsure = made_unsure(probabilities, probabilities.amax(1, keepdim=True), model.calibration.threshold)
-            logs = torch.where(doubted[:, None], unsure.clamp(min=1e-30).log(), logs)
+            logs = torch.where(doubted[:, None], unsure.clamp(min=TINY).log(), logs)
         return logs, off_menu
+
+    def stream(
+        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Photos that are to inform one another come as one batch."""
+        model, end, batches = self.model, 0, []
+        all_scored = scores is not None and scores.shape[1] == len(self._scored)
+        for features in source.stream(model.pooled if all_scored else model.reads):
+            start, end = end, end + len(features[model.pooled[0]])
+            batch = as_arrays(*self(features, None if scores is None else model.context.numbers(scores[start:end])))
+            if transductive:
+                check_size(end, len(self.items))
+                batches.append((*batch, model.whiten(features).cpu().numpy()))
+            else:
+                yield batch
+        if batches:
+            logs, off_menu, vectors = map(np.concatenate, zip(*batches))
+            yield adapt(logs, vectors), off_menu
+
+    def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        return expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
 
     def grade(
         self,
@@ -117,57 +156,104 @@ class DishHead(Head):
         known: Mapping[Label, Label] | None = None,
         transductive: bool = False,
         scores: np.ndarray | None = None,
-    ) -> Graded:
-        place, start, parts = self.places(known), 0, []
+    ) -> GradedDishes:
+        place, end, parts = self.places(known), 0, []
         truth = np.array([place.get(label, -1) for label in photos.labels])
         seen = np.array([bool(item.trained) for item in self.items])
         for logs, off_menu in self.stream(photos.source, transductive, scores):
-            own = truth[start : (start := start + len(logs))]
-            parts.append(Graded(self.answers(logs, off_menu), TopCandidates.of(logs, own, seen)))
-        return Graded.join(parts)
+            start, end = end, end + len(logs)
+            parts.append(GradedDishes(self.answers(logs, off_menu), TopCandidates.of(logs, truth[start:end], seen)))
+        return GradedDishes.join(parts)
 
+    def cross_validated(
+        self, training: Examples, saved: Mapping[str, Tensor], transductive: bool = False
+    ) -> tuple[np.ndarray, GradedDishes] | None:
+        if not (can_judge(training) and saved):
+            return None
+        folds = HeldOut.folds(self.model, training, saved["rows"].numpy(), saved["scores"].numpy())
+        return np.concatenate([fold.photos.source.rows for fold in folds]), self._grade_folds(folds, transductive)
 
-def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:
-    """For a run's menu as it stands, or for some of its dishes."""
-    for context, texts in zip(model.context.each, menu.texts):
-        new = texts.keys() - context.text.memory.keys()
-        context.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
-    if not (items := list(menu) if only is None else menu.find(only)):
-        raise PipelineError("There is no dish to choose among. Name at least one.")
-    if not model.method.locates:
-        return DishHead(model, items, menu.corrections.values())
-    asked = {item.label for item in items}
-    return TrayHead(model, items, menu.corrections.values(), [item for item in menu if item.label not in asked])
+    def _grade_folds(self, folds: Sequence[HeldOut], transductive: bool = False) -> GradedDishes:
+        """Each fold is scored with a calibration fitted on the other folds, so the accuracy is not inflated."""
+        parts = []
+        for fold in folds:
+            calibrated, scores = fit_calibration([other for other in folds if other is not fold] or folds), fold.scores
+            if fold.model.names and calibrated.names and (named := fold.named()) is not None:
+                scores = scores + calibrated.names.weight * named
+            menu = without(fold.photos.digests, self.items, self.corrections)
+            head = DishHead(replace(fold.model, calibrated=calibrated), *menu)
+            parts.append(head.grade(fold.photos, None, transductive, scores))
+        return GradedDishes.join(parts)
+
+    @classmethod
+    def finish(cls, model: Model, training: Examples, val: Examples | None, refit: Refit) -> Finished:
+        dataset, words = training.source.dataset, model.vocabulary
+        held_out = cross_validate(model.context, training, refit) if not val and can_judge(training) else {}
+        for backbone in model.context.backbones:  # The run keeps only the texts that its finished model asks for.
+            backbone.text.memory.clear()
+        model, scorer = model.with_prototypes(training), Scorer(model.method, words.labels)
+        rows = corrected_rows(dataset.manifest)
+        batches = training.at(rows).source.stream(model.pooled) if rows else ()
+        vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in batches)])
+        if val:
+            metrics = cls._calibrate_on(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
+        elif held_out:
+            folds = HeldOut.folds(model, training, **held_out)
+            model.calibrated = fit_calibration(folds)
+            head = cls(model, trained_items(dataset), trained_corrections(dataset, vectors.numpy()))
+            metrics = head._grade_folds(folds).metrics(words.labels)
+        else:
+            model.directions(words.labels)  # Its texts must be in the run all the same.
+            model.calibrated, metrics = UNJUDGED, dict(NO_METRICS)
+        if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
+            log.warning(
+                "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
+                "they may be answered too seldom or too often. Give some of their photos the split `val`"
+            )
+        tensors = {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
+        return Finished(model, metrics, tensors | {f"{CORRECTIONS}.vectors": vectors})
+
+    @classmethod
+    def _calibrate_on(cls, model: Model, val: Examples, scorer: Scorer) -> Metrics:
+        """Returns the validation photos' metrics in the closed world."""
+        manifest, scores = val.source.dataset.manifest, scorer.matrix(val.source)
+        model.calibrated = fit_calibration([HeldOut(val, model, scores).sample()])
+        closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
+        place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
+        candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
+        graded = cls(model, trained_items(val.source.dataset)).grade(val, scores=scores)
+        return measure(candidates, closed.words) | graded.accuracy()
 
 
 class CorrectedPhotos:
-    def __init__(self, model: Model, labels: Sequence[Label], corrections: Sequence[CorrectedPhoto]) -> None:
-        """Each pin is of one of `labels`, or of no dish."""
-        self.model, numbers, place = model, model.context.numbers, {label: i for i, label in enumerate(labels)}
-        vectors, prototypes = numbers(np.stack([unpack(photo.vector) for photo in corrections])), model.prototypes[0]
-        self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
-        self._residuals = prototypes.residual(self._photos)
-        self._owners, self._columns = (
-            numbers([place.get(photo.label, -1) for photo in corrections]),
-            numbers(np.arange(len(labels))),
-        )
-        self._any_strangers = any(photo.label == NO_DISH for photo in corrections)
+    """A copy of a corrected photo gets the user's answer. Photos that are not ours also make their like unfamiliar."""
 
-    def __call__(
-        self, whitened: Tensor, logs: Tensor, familiarity: Tensor, nearest_dish: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [B, dishes] and familiarity [B] anew. `nearest_dish` is the best match to a dish's mean."""
-        prototypes = self.model.prototypes[0]
-        cosines, constants = whitened @ self._photos.T, prototypes.constants
+    def __init__(self, model: Model, labels: Sequence[Label], photos: Sequence[CorrectedPhoto], dishes: Tensor) -> None:
+        """Each photo is of one of `labels`, or of no dish. `dishes` are the prototypes of those labels."""
+        numbers, place = model.context.numbers, {label: column for column, label in enumerate(labels)}
+        self._prototypes = prototypes = model.prototypes[0]
+        vectors = numbers(np.stack([unpack(photo.vector) for photo in photos]))
+        self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
+        self._residuals, self._means = prototypes.residual(self._photos), dishes[:, : self._photos.shape[1]]
+        self._answers = numbers([place.get(photo.label, -1) for photo in photos])
+        self._columns = numbers(np.arange(len(labels)))
+        self._any_strangers = any(photo.label == NO_DISH for photo in photos)
+
+    def __call__(self, features: Features, logs: Tensor, familiarity: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [B, dishes] and familiarity [B] anew."""
+        prototypes, constants = self._prototypes, self._prototypes.constants
+        whitened = prototypes.whiten(features[prototypes.spec])
+        cosines = whitened @ self._photos.T
         if self._any_strangers:
-            stranger = torch.where(self._owners < 0, cosines, -1).amax(1)
-            familiarity = familiarity - constants.stranger * (stranger - nearest_dish).clamp(min=0)
-        cosine, which = torch.minimum(cosines, prototypes.residual(whitened) @ self._residuals.T).max(1)
-        same = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
-        owner = self._owners[which]
-        share = (SUREST * same * (owner >= 0))[:, None]
-        given = (owner[:, None] == self._columns) * share
-        logs = torch.where(
-            given > 0, (given + (1 - share) * logs.exp()).clamp(min=1e-30).log(), logs + (1 - share).log()
+            stranger, dish = torch.where(self._answers < 0, cosines, -1).amax(1), (whitened @ self._means.T).amax(1)
+            familiarity = familiarity - constants.stranger * (stranger - dish).clamp(min=0)
+        cosine, nearest = torch.minimum(cosines, prototypes.residual(whitened) @ self._residuals.T).max(1)
+        is_copy = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
+        answer = self._answers[nearest]
+        share = torch.where(answer >= 0, SUREST * is_copy, 0)[:, None]
+        given = torch.where(answer[:, None] == self._columns, share, 0)
+        blended = (given + (1 - share) * logs.exp()).clamp(min=TINY).log()
+        certain = torch.where(answer >= 0, SURELY_FAMILIAR, -SURELY_FAMILIAR)
+        return torch.where(given > 0, blended, logs + (1 - share).log()), torch.where(
+            is_copy > 0.5, certain, familiarity
         )
-        return logs, torch.where(same > 0.5, torch.where(owner >= 0, 1e12, -1e12), familiarity)

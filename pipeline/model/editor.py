@@ -11,9 +11,8 @@ from pipeline.data.manifest import NO_DISH, Label
 from pipeline.features.graph import Photo
 from pipeline.features.pixels import PhotoEncoder, Picture, expand, picture_name
 from pipeline.features.source import Features, FeatureSpec
-from pipeline.methods.locate.model import Locate
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import method_scores
+from pipeline.model.heads import head_class
 from pipeline.model.item import pack
 from pipeline.model.menu import Change, Menu
 from pipeline.model.model import Model
@@ -25,6 +24,7 @@ from pipeline.utils.errors import PipelineError
 class Editor:
     def __init__(self, run: Run, model: Model) -> None:
         self.run, self.model, self.menu = run, model, Menu(run)
+        self._head = head_class(model)
         self.encoder = PhotoEncoder(run.dataset, model.context.configs, model.context.hardware)
 
     def embed(
@@ -47,7 +47,7 @@ class Editor:
         self.make(self.with_photos(Change(action="add", label=label, name=name), photos))
 
     def add_off_menu(self, photos: Picture | Iterable[Picture]) -> None:
-        if not (self.model.prototypes or self.model.method.locates):
+        if not self._head.learns_off_menu:
             raise PipelineError("A run of format 1 never calls a photo off the menu. Train it again first.")
         self.make(self.with_photos(Change(action="off-menu", label=NO_DISH), photos))
 
@@ -64,9 +64,7 @@ class Editor:
         self.menu.withdraw(digests)
 
     def with_photos(self, change: Change, images: Picture | Iterable[Picture]) -> Change:
-        method, model = self.model.method, self.model
-        how = (method.reads, method.example) if isinstance(method, Locate) else (model.pooled, model.side_by_side)
-        photos, vectors = self.embed(images, *how)
+        photos, vectors = self.embed(images, *self._head.example_vectors(self.model))
         examples = {}
         for photo, vector in zip(photos, vectors):
             examples[digest := digest_bytes(content := photo.content())] = pack(vector)
@@ -78,7 +76,7 @@ class Editor:
         if change.action == "add" and not self.menu.knows(change.label):
             model = self.model
             reads_text = any(each.context.backbone.has_text for each in model.prototypes)
-            if not (reads_text or change.examples or method_scores(model, change.label)):
+            if not (reads_text or change.examples or self._head.method_scores(model, change.label)):
                 raise PipelineError(f"This run cannot go by a name alone, so {change.name!r} needs an example photo.")
             change = change.model_copy(update={"texts": list(self._texts(change.label, change.name))})
         self.menu.make(change)
@@ -92,7 +90,7 @@ class Editor:
             if prototypes.context.backbone.has_text:
                 prototypes.context.text.refuse_long(f"a photo of {name}")
             prototypes.describe([label])
-        if method_scores(model, label):
+        if self._head.method_scores(model, label):
             Scorer(model.method, [label])
         for memory, size in zip(memories, sizes):
             yield {key: pack(memory[key].numpy()) for key in islice(reversed(memory), len(memory) - size)}

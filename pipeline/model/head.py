@@ -1,29 +1,84 @@
-"""What turns features into answers over a menu. `predict`, `evaluate` and `export` all run one."""
+"""A `Head` turns features into answers over a menu. `predict`, `evaluate` and `export` all run one.
+
+There are two kinds: one chooses a dish, and one finds the dishes on a tray. Each scores, calibrates, grades and exports
+itself, so a caller need not ask which it has. `heads.py` chooses between them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from pipeline.data.manifest import Label
-from pipeline.features.source import Features, FeatureSource
-from pipeline.methods.base import Examples
+from pipeline.data.manifest import Label, Manifest
+from pipeline.features.source import Features, FeatureSource, FeatureSpec
+from pipeline.methods.base import Examples, Method
 from pipeline.methods.scorer import finite
-from pipeline.model.item import MenuItem
+from pipeline.model.item import CorrectedPhoto, MenuItem
 from pipeline.model.model import Model
-from pipeline.scoring.graded import Graded, GradedTrays
+from pipeline.scoring.graded import Graded
+from pipeline.scoring.metrics import Metrics
 from pipeline.scoring.prediction import Answers, Dish
-from pipeline.scoring.transduction import adapt, check_size
-from pipeline.utils.errors import PipelineError
+
+Refit = Callable[[Examples], Method]
+"""Fits a run's stage anew on other photos, for cross-validation."""
+
+
+class Finished(NamedTuple):
+    """A calibrated model, its figures on held-out photos, and the other tensors that its run keeps."""
+
+    model: Model
+    metrics: Metrics
+    tensors: dict[str, Tensor]
 
 
 class Head(ABC):
     outputs: ClassVar[tuple[str, ...]] = ("probabilities", "off_menu")
-    model: Model
-    items: Sequence[MenuItem]
+    """The names of what `__call__` gives, and so of an export's outputs."""
+    headline: ClassVar[str]
+    """The metric that sums its answers up."""
+    training_splits: ClassVar[tuple[str, ...]] = ("train",)
+    sees_whole_photos: ClassVar[bool] = False
+    """Whether no edge may be cut off, even if the backbone was trained on crops."""
+    learns_off_menu: ClassVar[bool] = True
+    ranks_classes: ClassVar[bool] = True
+    """Whether a photo has one right class, as the papers' worlds, curves and options assume."""
+
+    def __init__(
+        self,
+        model: Model,
+        items: Sequence[MenuItem],
+        corrections: Mapping[str, CorrectedPhoto] | None = None,
+        others: Iterable[MenuItem] = (),
+    ) -> None:
+        """It answers with `items`. `others` are on the menu, but are not asked for."""
+        self.model, self.items, self.corrections, self.others = model, items, corrections or {}, list(others)
+
+    @classmethod
+    @abstractmethod
+    def check_labels(cls, manifest: Manifest) -> None:
+        """Refuse photos that this kind of head cannot learn from or be measured on."""
+
+    @classmethod
+    @abstractmethod
+    def finish(cls, model: Model, training: Examples, val: Examples | None, refit: Refit) -> Finished:
+        """Calibrate a model that holds only a fitted method, on `val` or else by cross-validation."""
+
+    @classmethod
+    @abstractmethod
+    def example_vectors(cls, model: Model) -> tuple[Sequence[FeatureSpec], Callable[[Features], Tensor]]:
+        """The features to read of the photos that a menu is given, and how they become its vectors [B, D]."""
+
+    @classmethod
+    def method_scores(cls, model: Model, label: Label) -> bool:
+        """Whether the method itself scores a dish that training did not know."""
+        return False
+
+    @classmethod
+    def check_off_menu(cls) -> None:
+        """Refuse photos of what is not ours, if this head cannot learn from them."""
 
     @abstractmethod
     def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -39,40 +94,35 @@ class Head(ABC):
         known: Mapping[Label, Label] | None = None,
         transductive: bool = False,
         scores: np.ndarray | None = None,
-    ) -> Graded | GradedTrays:
-        """The answers beside the photos' labels. Those of another dataset are `known` by the menu's."""
+    ) -> Graded:
+        """The answers beside the photos' labels. `known` maps another dataset's labels to the menu's."""
+
+    @abstractmethod
+    def cross_validated(
+        self, training: Examples, saved: Mapping[str, Tensor], transductive: bool = False
+    ) -> tuple[np.ndarray, Graded] | None:
+        """Some training rows and their held-out answers, from the folds that the run `saved`, if it has any."""
+
+    @abstractmethod
+    def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """[N] how far an export's probabilities are from giving this head's answer; 0 where they give it."""
 
     @cached_property
     def dishes(self) -> list[Dish]:
         return [item.dish for item in self.items]
 
     def places(self, known: Mapping[Label, Label] | None) -> dict[Label, int]:
+        """Each label's column among the answers."""
         place = {item.label: column for column, item in enumerate(self.items)}
         return place if known is None else {theirs: place[ours] for theirs, ours in known.items()}
 
-    def recalls(self, scores: np.ndarray | None) -> bool:
-        """Whether it needs no more of the method than these scores."""
-        return False
-
-    def stream(
-        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, ...]]:
-        """The outputs for each batch of some photos. If they are to inform one another, they are one batch."""
-        model, start, batches = self.model, 0, []
-        if transductive and model.method.locates:
-            raise PipelineError("Trays are answered one by one. Leave out --transductive.")
-        for features in source.stream(model.pooled if self.recalls(scores) else model.reads):
-            rows = slice(start, start := start + len(features[model.pooled[0]]))
-            logs, *rest = self(features, None if scores is None else model.context.numbers(scores[rows]))
-            batch = finite(logs.cpu().numpy()).astype(float), *(each.cpu().numpy() for each in rest)
-            if transductive:
-                check_size(start, len(self.items))
-                batches.append((*batch, model.whiten(features).cpu().numpy()))
-            else:
-                yield batch
-        if batches:
-            every, flags, vectors = map(np.concatenate, zip(*batches))
-            yield adapt(every, vectors), flags
+    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+        """The outputs for each batch of some photos."""
+        return (as_arrays(*self(features)) for features in source.stream(self.model.reads))
 
     def answers(self, logs: np.ndarray, *rest: np.ndarray, top: int = 5) -> Answers:
         return Answers.of(np.exp(logs), *rest, unsure_below=self.model.calibration.threshold, top=top)
+
+
+def as_arrays(logs: Tensor, *rest: Tensor) -> tuple[np.ndarray, ...]:
+    return finite(logs.cpu().numpy()).astype(float), *(each.cpu().numpy() for each in rest)

@@ -1,49 +1,66 @@
-"""What only runs of format 1 need, so that they go on giving the answers that they gave."""
+"""Choose the kind of head for a stage or a model. Nothing else asks which kind a run has."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.data.manifest import Label
-from pipeline.methods.closed_form import ClosedForm
-from pipeline.methods.settings import BestSettings
-from pipeline.model.record import ExampleWeights
-
-SHOTS = (1, 5)
-
-
-class Best1(ClosedForm):
-    """`best` as it was: `closed-form` with an ensemble of prompts, and a share of the object's own text."""
-
-    def describe(self, labels: Sequence[Label]) -> Tensor:
-        settings = self.context.config.section(BestSettings)
-
-        def ensemble(templates: Sequence[str], texts: Sequence[object]) -> Tensor:
-            parts = [self.context.text.embed([t.replace("{}", str(text)) for text in texts]) for t in templates]
-            return F.normalize(torch.stack(parts).sum(0), dim=-1)
-
-        words = self.context.vocabulary.widened(labels)
-        by_object = ensemble(settings.object_templates, words.objects)[[place for _, place in words.number(labels)]]
-        return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
+from pipeline.features.source import Features
+from pipeline.methods.registry import method_class
+from pipeline.model.dish_head import DishHead
+from pipeline.model.head import Head
+from pipeline.model.item import unpack
+from pipeline.model.menu import Menu
+from pipeline.model.model import Model
+from pipeline.model.tray_head import TrayHead
+from pipeline.utils.errors import PipelineError
 
 
-def apply_examples(
-    logs: Tensor, vectors: Tensor, examples: dict[int, tuple[Tensor, bool]], fit: ExampleWeights
-) -> Tensor:
-    """Move the log-odds of some columns by the photos' likeness to those columns' examples.
+def head_for(stage: str) -> type[Head]:
+    return TrayHead if method_class(stage).locates else DishHead
 
-    `examples` has each such column's whitened vectors [K, D], and whether its text is a composition.
-    """
-    moved = logs
-    for column, (photos, composed) in examples.items():
-        fitted = np.array(fit.with_text if composed else fit.alone).T
-        own, like, intercept = (float(np.interp(math.log(len(photos)), np.log(SHOTS), values)) for values in fitted)
-        here = torch.arange(int(logs.shape[1]), device=logs.device) == column
-        odds = logs[:, column] - logs.masked_fill(here, -1e30).logsumexp(1)
-        new = own * odds + like * 10 * vectors @ photos.mean(0) + intercept
-        moved = moved + here * ((new if composed else torch.maximum(new, odds)) - odds)[:, None]
-    return moved
+
+def head_class(model: Model) -> type[Head]:
+    return TrayHead if model.method.locates else DishHead if model.prototypes else Format1Head
+
+
+def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:
+    """For a run's menu as it stands, or for some of its dishes."""
+    for backbone, texts in zip(model.context.backbones, menu.texts):
+        new = texts.keys() - backbone.text.memory.keys()
+        backbone.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
+    if not (items := list(menu) if only is None else menu.find(only)):
+        raise PipelineError("There is no dish to choose among. Name at least one.")
+    asked = {item.label for item in items}
+    return head_class(model)(model, items, menu.corrections, [item for item in menu if item.label not in asked])
+
+
+class Format1Head(DishHead):
+    """A run of format 1 has no prototypes. It goes on giving the answers that it gave."""
+
+    learns_off_menu = False
+    SHOTS = (1, 5)
+    """The numbers of example photos for which its weights were fitted."""
+    RULED_OUT = -1e30
+
+    @classmethod
+    def method_scores(cls, model: Model, label: Label) -> bool:
+        return True
+
+    @torch.no_grad()
+    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A dish's example photos move its log-odds, by the photo's likeness to them."""
+        model, logs = self.model, self._method_logs(features, scores)
+        vectors, weights, moved = model.whiten(features), model.calibrated.examples[model.names], logs
+        for row, examples in self._examples.items():
+            label, photos = self._labels[row], model.whiten(model.by_backbone(examples))
+            column, fitted = self._scored.index(label), np.array(weights.with_text if label.composed else weights.alone)
+            own, like, intercept = (float(np.interp(math.log(len(photos)), np.log(self.SHOTS), w)) for w in fitted.T)
+            here = torch.arange(len(self._scored), device=logs.device) == column
+            odds = logs[:, column] - logs.masked_fill(here, self.RULED_OUT).logsumexp(1)
+            new = own * odds + like * 10 * vectors @ photos.mean(0) + intercept
+            moved = moved + here * ((new if label.composed else torch.maximum(new, odds)) - odds)[:, None]
+        return moved[:, self._columns].log_softmax(1), torch.zeros_like(logs[:, 0], dtype=torch.bool)

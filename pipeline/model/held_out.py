@@ -1,23 +1,20 @@
-"""A run's photos that its weights have not seen: they calibrate it, and judge it."""
+"""The held-out photos that calibrate a `DishHead`, and on which it is measured."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from pipeline.data.manifest import Manifest
-from pipeline.methods.base import Examples
+from pipeline.methods.base import Context, Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import DishHead
-from pipeline.model.item import CorrectedPhoto, MenuItem, without
+from pipeline.model.head import Refit
 from pipeline.model.model import WEIGHTS, Model, NameMatch
 from pipeline.model.record import Calibrated, MenuFit, NamesFit
-from pipeline.scoring.calibration import Calibration, calibrate, score_held_out
-from pipeline.scoring.graded import Graded
+from pipeline.scoring.calibration import ALWAYS_UNSURE, Calibration, calibrate, score_held_out
 from pipeline.scoring.metrics import swept_auc
 
 log = logging.getLogger(__name__)
@@ -25,7 +22,9 @@ log = logging.getLogger(__name__)
 MOST_SCORES = 4_000_000
 """Of more held-out photos × classes than this, a sample of the photos is kept, and calibrates the run."""
 UNJUDGED = Calibrated(
-    plain=Calibration(threshold=2), menu=MenuFit(temperature=0.1, familiarity=[-1e9] * 101), cross_validated=True
+    plain=Calibration(threshold=ALWAYS_UNSURE),
+    menu=MenuFit(temperature=0.1, familiarity=[-1e9] * 101),
+    cross_validated=True,
 )
 """With nothing to hold out, every answer is unsure."""
 
@@ -61,10 +60,8 @@ class HeldOut:
 
         def fold(rest: np.ndarray, asked: np.ndarray) -> HeldOut:
             photos = training.subset(asked[np.isin(training.source.rows[asked], rows)])
-            prototypes = Model.of(model.context, model.method, training.subset(rest)).prototypes
-            return cls(
-                photos, replace(model, prototypes=prototypes), scores[[place[row] for row in photos.source.rows]]
-            )
+            own = scores[[place[row] for row in photos.source.rows]]
+            return cls(photos, model.with_prototypes(training.subset(rest)), own)
 
         truth, count = training.truth(model.vocabulary.seen), model.context.config.menu.folds
         return [each for each in score_held_out(fold, truth, training.groups, count) if len(each.scores)]
@@ -76,8 +73,9 @@ class HeldOut:
         batches = self.photos.source.stream(model.pooled, 1024)
         return torch.cat([(model.evidence(batch) @ directions.T).cpu() for batch in batches]).numpy()
 
-    def named(self, manifest: Manifest) -> np.ndarray | None:
+    def named(self) -> np.ndarray | None:
         """The match [N, P] to the classes' names, if they have any and a backbone reads text."""
+        manifest = self.photos.source.dataset.manifest
         readers = [each.context for each in self.model.prototypes if each.context.backbone.has_text]
         if not (manifest.names and readers):
             return None
@@ -88,7 +86,8 @@ class HeldOut:
         return replace(self, photos=self.photos.subset(places), scores=self.scores[places])
 
 
-def fit_calibration(parts: Sequence[HeldOut], manifest: Manifest) -> Calibrated:
+def fit_calibration(parts: Sequence[HeldOut]) -> Calibrated:
+    manifest = parts[0].photos.source.dataset.manifest
     labels, context = manifest.vocabulary.labels, parts[0].model.context
     truth, seen = (
         np.concatenate([part.photos.truth(labels) for part in parts]),
@@ -96,7 +95,7 @@ def fit_calibration(parts: Sequence[HeldOut], manifest: Manifest) -> Calibrated:
     )
     scores = np.concatenate([part.scores for part in parts]).astype(float)
     prototypes, names = np.concatenate([part.prototypes for part in parts]).astype(float), None
-    if matches := [match for part in parts if (match := part.named(manifest)) is not None]:
+    if matches := [match for part in parts if (match := part.named()) is not None]:
         named = np.concatenate(matches)
         weight = max(WEIGHTS, key=lambda weight: swept_auc(scores + weight * named, truth, seen))
         names = NamesFit(weight=weight, calibration=calibrate(scores + weight * named, truth, seen))
@@ -108,19 +107,15 @@ def fit_calibration(parts: Sequence[HeldOut], manifest: Manifest) -> Calibrated:
     )
 
 
-def grade_folds(
-    folds: Sequence[HeldOut],
-    manifest: Manifest,
-    items: Sequence[MenuItem],
-    corrections: Mapping[str, CorrectedPhoto],
-    transductive: bool = False,
-) -> Graded:
-    """What `predict` would answer with a menu. Each fold is calibrated on the others, and so chose nothing."""
-    parts = []
-    for fold in folds:
-        calibrated, scores = fit_calibration([f for f in folds if f is not fold] or folds, manifest), fold.scores
-        if fold.model.names and calibrated.names and (named := fold.named(manifest)) is not None:
-            scores = scores + calibrated.names.weight * named
-        head = DishHead(replace(fold.model, calibrated=calibrated), *without(fold.photos.digests, items, corrections))
-        parts.append(head.grade(fold.photos, None, transductive, scores))
-    return Graded.join(parts)
+def cross_validate(context: Context, training: Examples, refit: Refit) -> dict[str, np.ndarray]:
+    """The `rows` of training photos, and their `scores` by the stage fitted anew on the other folds."""
+    words, folds = context.vocabulary, context.config.menu.folds
+
+    def fold(rest: np.ndarray, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        method, source = refit(training.subset(rest)), training.source.subset(asked)
+        return source.rows, Scorer(method, words.labels).matrix(source)
+
+    log.info("There are no validation photos, so %d-fold cross-validation calibrates the run", folds)
+    most = max(256, MOST_SCORES // len(words.labels) // folds)
+    parts = score_held_out(fold, training.truth(words.seen), training.groups, folds, most)
+    return dict(zip(("rows", "scores"), map(np.concatenate, zip(*parts))))

@@ -1,4 +1,4 @@
-"""One dish of a menu, as the head needs it."""
+"""One dish of a menu, as a head needs it."""
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +11,9 @@ import numpy as np
 from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
 from pipeline.features.dataset import CachedDataset
 from pipeline.scoring.prediction import Dish
+
+CORRECTIONS = "pins"
+"""What a run's file of tensors calls the vectors of its corrections."""
 
 
 def pack(vector: np.ndarray) -> str:
@@ -52,11 +55,11 @@ class CorrectedPhoto(NamedTuple):
 
 def without(
     digests: Iterable[str], items: Sequence[MenuItem], corrections: Mapping[str, CorrectedPhoto]
-) -> tuple[list[MenuItem], list[CorrectedPhoto]]:
+) -> tuple[list[MenuItem], dict[str, CorrectedPhoto]]:
     """A menu as if some photos had never been added to it. A photo that is judged must not answer for itself."""
     gone = set(digests)
     kept = [replace(item, examples={d: v for d, v in item.examples.items() if d not in gone}) for item in items]
-    return kept, [photo for digest, photo in corrections.items() if digest not in gone]
+    return kept, {digest: photo for digest, photo in corrections.items() if digest not in gone}
 
 
 def corrected_rows(manifest: Manifest) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.data.manifest import MAX_LABEL, NO_DISH, OFF_MENU, Label, as_spelt, spelling_key, tidy
-from pipeline.model.item import CorrectedPhoto, MenuItem, pack, trained_corrections, trained_items
+from pipeline.model.item import CORRECTIONS, CorrectedPhoto, MenuItem, pack, trained_corrections, trained_items
 from pipeline.model.run import LOCK, MENU, PHOTOS, RECORD, Run
 from pipeline.model.upgrade import read_additions
 from pipeline.utils.digests import digest_value
@@ -69,7 +69,7 @@ class Menu:
         self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
         self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
         self._unsaved: list[Change] = []
-        vectors = map(np.asarray, self._run.tensors("pins").get("vectors", ()))
+        vectors = map(np.asarray, self._run.tensors(CORRECTIONS).get("vectors", ()))
         self._trained_corrections = trained_corrections(self._run.dataset, vectors)
         self.corrections = dict(self._trained_corrections)
         self.given: dict[str, Change] = {}

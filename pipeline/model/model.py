@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ from pipeline.methods.class_means import ClassMeans
 from pipeline.methods.parts import cosine
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
-from pipeline.model.heads import Best1
 from pipeline.model.record import RETRAIN, Calibrated
 from pipeline.model.run import Run
+from pipeline.model.upgrade import stored_method
 from pipeline.scoring.calibration import Calibration
 from pipeline.utils.errors import Damaged, PipelineError
 
@@ -64,20 +64,18 @@ class Named(Ensemble):
 class Model:
     context: Context
     method: Method
-    prototypes: list[Prototypes]
+    prototypes: list[Prototypes] = field(default_factory=list)
     """One for each backbone that the method reads. A run of format 1, or of `locate`, has none."""
     calibrated: Calibrated = field(default_factory=Calibrated)
     names: bool = False
     space: ClassMeans | None = None
     """Runs before format 3 have a whitening of their own for comparing photos with one another."""
 
-    @classmethod
-    def of(cls, context: Context, method: Method, training: Examples) -> "Model":
-        """A fitted method with prototypes from the same photos, not yet calibrated."""
-        if method.locates:
-            return cls(context, method, [])
-        truth, used = training.truth(context.vocabulary.seen), [context.each[place] for place in backbones_of(method)]
-        return cls(context, method, [Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used])
+    def with_prototypes(self, training: Examples) -> "Model":
+        truth, used = training.truth(self.vocabulary.seen), [self.context.each[spec.backbone] for spec in self.pooled]
+        return replace(
+            self, prototypes=[Prototypes(each).learn(training.source.read(each.spec()), truth) for each in used]
+        )
 
     @classmethod
     def load(
@@ -95,7 +93,7 @@ class Model:
         context = Context.of(config, run.dataset, texts, record.vocabulary)
         for backbone in context.backbones:
             backbone.text.memory |= run.tensors(f"texts.{backbone.place}")
-        kind = Best1 if (record.stage, record.method_version) == ("best", 1) else method_class(record.stage)
+        kind = stored_method(record.stage, record.method_version)
         method, space = kind.build(context).to(device := context.hardware.device), ClassMeans()
         try:
             method.load_state_dict(run.tensors("method", device))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
-from pipeline.model.dish_head import make_head
 from pipeline.model.editor import Editor
 from pipeline.model.head import Head
+from pipeline.model.heads import make_head
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers, Dish, Prediction

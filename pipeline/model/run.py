@@ -16,11 +16,12 @@ from pipeline.features.cache import Cache
 from pipeline.features.dataset import CachedDataset, CachedFeatures, fixed_settings
 from pipeline.features.source import FeatureSpec
 from pipeline.methods.base import Method
+from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.registry import method_class
 from pipeline.model.last import run_in
 from pipeline.model.record import FORMAT_VERSION, RETRAIN, Record
-from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors
+from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors, with_held_out_scores
 from pipeline.utils.digests import digest_bytes, digest_file, digest_value
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
@@ -29,7 +30,6 @@ from pipeline.utils.seal import is_ours
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
 PHOTOS = "menu-photos"
 """The photos that were added to the menu, each named after its digest."""
-CHECKPOINTS = "checkpoint*.safetensors"
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,10 @@ class Run:
             return upgraded_tensors(load_format_1(path, RETRAIN)[0])
         if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.record.weights):
             raise Damaged(f"{path} is damaged or missing, or is another run's. {RETRAIN}")
-        return load(content) if self.record.format_version > 2 else upgraded_tensors(load(content))
+        if self.record.format_version > 2:
+            return load(content)
+        classes, temperature = len(self.record.vocabulary.labels), self.record.calibrated.plain.temperature
+        return with_held_out_scores(upgraded_tensors(load(content)), classes, temperature)
 
     def tensors(self, group: str, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """The tensors whose names start with `group` and a dot, under the rest of their names."""

@@ -2,16 +2,22 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pipeline.data.manifest import Label
+from pipeline.methods.base import Method
+from pipeline.methods.closed_form import ClosedForm
+from pipeline.methods.registry import method_class
+from pipeline.methods.settings import BestSettings
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import Damaged
 
@@ -66,11 +72,13 @@ def upgraded_tensors(saved: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def scores_from_answers(answers: dict[str, Tensor], classes: int, temperature: float) -> dict[str, Tensor]:
+def with_held_out_scores(tensors: dict[str, Tensor], classes: int, temperature: float) -> dict[str, Tensor]:
     """Format 2 kept only each held-out photo's five likeliest classes. The others are taken to be far behind."""
-    logs = answers["probabilities"].clamp(min=1e-300).log().float()
-    scores = (logs[:, -1:] - 2).repeat(1, classes).scatter(1, answers["choices"], logs)
-    return {"rows": answers["rows"], "scores": temperature * scores}
+    if "answers.rows" not in tensors:
+        return tensors
+    logs = tensors["answers.probabilities"].clamp(min=1e-300).log().float()
+    scores = (logs[:, -1:] - 2).repeat(1, classes).scatter(1, tensors["answers.choices"], logs)
+    return tensors | {"held_out.rows": tensors["answers.rows"], "held_out.scores": temperature * scores}
 
 
 def load_format_1(path: Path, advice: str) -> tuple[dict[str, Tensor], Any]:
@@ -100,3 +108,22 @@ def read_additions(run: Path, weights: str) -> dict[Label, np.ndarray]:
     except (KeyError, TypeError):
         pass
     raise Damaged(f"{path} is damaged, or was made with another backbone. {advice}")
+
+
+class Best1(ClosedForm):
+    """`best` as it was: `closed-form` with an ensemble of prompts, and a share of the object's own text."""
+
+    def describe(self, labels: Sequence[Label]) -> Tensor:
+        settings = self.context.config.section(BestSettings)
+
+        def ensemble(templates: Sequence[str], texts: Sequence[object]) -> Tensor:
+            parts = [self.context.text.embed([t.replace("{}", str(text)) for text in texts]) for t in templates]
+            return F.normalize(torch.stack(parts).sum(0), dim=-1)
+
+        words = self.context.vocabulary.widened(labels)
+        by_object = ensemble(settings.object_templates, words.objects)[[place for _, place in words.number(labels)]]
+        return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
+
+
+def stored_method(stage: str, version: int) -> type[Method]:
+    return Best1 if (stage, version) == ("best", 1) else method_class(stage)

@@ -14,6 +14,8 @@ from pipeline.scoring.prediction import LIKELY, tray_confidence
 T = TypeVar("T")
 
 BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
+ALWAYS_UNSURE = 2.0
+"""A threshold that no probability reaches."""
 LOWEST_CUT = 0.6
 """Where mistakes are too few to ask for more. It is above a half, so that one of two dishes can be unsure."""
 

@@ -1,10 +1,11 @@
 """What `predict` answered for some labelled photos or trays, and how often it was right."""
 
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,45 @@ NO_METRICS: Metrics = dict.fromkeys(("seen", "unseen", "hm", "auc", "attr", "obj
 
 
 @dataclass(frozen=True)
-class Graded(Columns):
+class Graded(Columns, ABC):
     answers: Answers
+    headline: ClassVar[str]
+    """The one of its `metrics` that sums it up."""
+
+    @property
+    @abstractmethod
+    def lists(self) -> list[tuple[set[int], set[int]]]:
+        """The places on the menu of the dishes that were answered for each photo, and of those that it shows."""
+
+    @property
+    def right(self) -> np.ndarray:
+        return np.array([answered == shown for answered, shown in self.lists], bool)
+
+    @property
+    def on_menu(self) -> np.ndarray:
+        """[N] whether a right answer can be given for each photo."""
+        return np.ones(len(self.answers.unsure), bool)
+
+    @property
+    def turned_away(self) -> np.ndarray:
+        """[N] whether a photo of one of the menu's dishes was taken for something else."""
+        return np.zeros(len(self.answers.unsure), bool)
+
+    @abstractmethod
+    def metrics(self, labels: Sequence[Label]) -> Metrics:
+        """In percent, for a menu of these `labels`."""
+
+    @abstractmethod
+    def intervals(self) -> dict[str, list[float]]: ...
+
+    @abstractmethod
+    def details(self, names: Sequence[str]) -> dict[str, Any]:
+        """At least `dishes`, with the `headline` figure of each."""
+
+
+@dataclass(frozen=True)
+class GradedDishes(Graded):
+    headline = "top1"
     candidates: TopCandidates
 
     @property
@@ -29,7 +67,6 @@ class Graded(Columns):
 
     @property
     def lists(self) -> list[tuple[set[int], set[int]]]:
-        """The dishes that were answered for each photo, and those that it shows."""
         return [(self.answers.named(row), {dish}) for row, dish in enumerate(self.truth.tolist())]
 
     @property
@@ -37,8 +74,12 @@ class Graded(Columns):
         return self.answers.choices[:, 0] == self.truth
 
     @property
-    def headline(self) -> float | None:
-        return self.accuracy()["top1"]
+    def on_menu(self) -> np.ndarray:
+        return self.truth >= 0
+
+    @property
+    def turned_away(self) -> np.ndarray:
+        return self.answers.off_menu & self.on_menu
 
     def accuracy(self) -> Metrics:
         """Top-1 and top-5 accuracy in percent, over the photos whose dish is on the menu."""
@@ -46,7 +87,7 @@ class Graded(Columns):
         return {"top1": _percent(hits[:, 0]), "top5": _percent(hits.any(1))}
 
     def metrics(self, labels: Sequence[Label]) -> Metrics:
-        """Those, after the field's metrics among the menu's `labels`."""
+        """The papers' metrics among the menu's `labels`, then `accuracy`."""
         if not (known := self.truth >= 0).any():
             return dict(NO_METRICS)
         return measure(self.candidates[known], np.array(Vocabulary.of(labels).number(labels))) | self.accuracy()
@@ -94,30 +135,21 @@ class Shown(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GradedTrays(Columns):
-    answers: Answers
+class GradedTrays(Graded):
+    headline = "f1"
     portions: np.ndarray
     """[N] each photo's true portions of the menu's dishes, as a list of `Shown`."""
 
     @property
     def lists(self) -> list[tuple[set[int], set[int]]]:
-        """The dishes that were answered for each photo, and those that it shows."""
         return [(self.answers.named(row), {each.dish for each in own}) for row, own in enumerate(self.portions)]
-
-    @property
-    def right(self) -> np.ndarray:
-        return np.array([answered == shown for answered, shown in self.lists])
-
-    @property
-    def headline(self) -> float | None:
-        return _f1(self.lists)
 
     def metrics(self, labels: Sequence[Label] = ()) -> Metrics:
         """In percent. Top-1 is how often the likeliest dish is on the tray, if any is."""
         firsts = [first in shown for first, (_, shown) in zip(self.answers.choices[:, 0], self.lists) if shown]
         found = {
             "top1": 100 * float(np.mean(firsts)) if firsts else None,
-            "f1": self.headline,
+            "f1": _f1(self.lists),
             "whole": 100 * float(self.right.mean()),
         }
         boxed = self[np.array([all(each.box for each in own) for own in self.portions])]

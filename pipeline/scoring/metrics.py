@@ -20,6 +20,43 @@ Share = tuple[float, float]
 """What one photo adds above and below the line of a figure."""
 
 
+class Figure(NamedTuple):
+    title: str
+    meaning: str
+
+
+FIGURES = {
+    "seen": Figure("S", "Right among the pairs that training had, if only those may be answered."),
+    "unseen": Figure("U", "Right among the pairs that training never had, if only those may be answered."),
+    "hm": Figure("HM", "The best balance of the two, when both kinds may be answered: their harmonic mean."),
+    "auc": Figure("AUC", "The area under the curve that trades one for the other. It sums all three up."),
+    "attr": Figure("attr", "Photos whose attribute is right."),
+    "obj": Figure("obj", "Photos whose object is right."),
+    "top1": Figure("top-1", "Photos whose first answer is right."),
+    "top5": Figure("top-5", "Photos whose dish is among the first five answers."),
+    "hm_fixed": Figure("HM at the validation bias", "The harmonic mean at the bias that validation chose."),
+    "ece": Figure("calibration error", "How far the probabilities are from the shares of right answers."),
+    "f1": Figure("F1", "Dishes that are found, balanced against dishes that are wrongly named."),
+    "whole": Figure("wholly right", "Photos with no dish missed and none wrongly named."),
+    "map50": Figure("mAP50", "How well boxes are found, when a box must overlap the true one by half."),
+}
+TRAY_FIGURES = ("f1", "whole", "map50")
+
+
+def headline(metrics: Mapping[str, object]) -> str:
+    """The figure that sums up how often `predict` is right."""
+    return "f1" if "f1" in metrics else "top1"
+
+
+def main_figures(metrics: Mapping[str, object], plain: bool = False) -> list[str]:
+    """Those worth showing. The papers' are about unseen compositions, so say nothing of `plain` dishes."""
+    if headline(metrics) == "f1":
+        return [key for key in TRAY_FIGURES if key in metrics]
+    if "top1" in metrics and (plain or metrics["unseen"] is None):
+        return ["top1", "top5"]
+    return [key for key in FIGURES if key in metrics]
+
+
 def measure(
     top_candidates: TopCandidates, pairs: np.ndarray, exact: bool = False, bias: float | None = None
 ) -> Metrics:

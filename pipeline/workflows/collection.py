@@ -19,7 +19,7 @@ from pipeline.methods.base import Examples
 from pipeline.model.last import is_kept
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.graded import Graded, GradedTrays
+from pipeline.scoring.graded import Graded
 from pipeline.utils.errors import PipelineError, some
 from pipeline.workflows.evaluator import Evaluator, Report
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Answered:
     dataset: CachedDataset
     """The photos that could be read."""
-    graded: Graded | GradedTrays
+    graded: Graded
 
 
 def read_collection(dataset: Path | str, split: str, settings: Mapping[str, Any], cache: Cache) -> Manifest:
@@ -95,10 +95,7 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
         raise PipelineError(
             "--on chooses among the run's whole menu, photo by photo. Of the options, it takes --names."
         )
-    if manifest.has_trays and not evaluator.model.method.locates:
-        raise PipelineError(
-            f"Some photos of {manifest.name} show several dishes or none. Measure a run of `locate` on them."
-        )
+    evaluator.head.check_labels(manifest)
     # The folder of training maps serves only the training photos: a new 1.jpg must not get the old one's map.
     for view, name in (("foreground", "masks"), ("depth", "depth")):
         folder, new = getattr(given, name).folder, set(manifest.images) - set(evaluator.manifest.images)
@@ -120,17 +117,15 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
         log.warning("%d photos cannot be read, and are left out: %s", len(skipped), some(skipped))
     evaluator.warn_if_learned(found.dataset.digests)
     warn_if_turned_away(graded, given.menu.keep)
-    unmatched = int((graded.truth < 0).sum()) if isinstance(graded, Graded) else 0
+    unmatched = int((~graded.on_menu).sum())
     counts = {"photos": len(found.dataset.manifest) - unmatched, "unmatched": unmatched, "skipped": len(skipped)}
     details = graded.details([item.name for item in items]) | {"intervals": graded.intervals()} if detailed else {}
     return graded.metrics([item.label for item in items]) | counts | details | protocol.marks
 
 
-def warn_if_turned_away(graded: Graded | GradedTrays, keep: float) -> None:
+def warn_if_turned_away(graded: Graded, keep: float) -> None:
     """Far more means twice the expected share, and three standard deviations above it."""
-    if isinstance(graded, GradedTrays):
-        return
-    flags, share = graded.answers.off_menu[graded.truth >= 0], 1 - keep
+    flags, share = graded.turned_away[graded.on_menu], 1 - keep
     if flags.sum() > max(2 * share * len(flags), share * len(flags) + 3 * (len(flags) * share * keep) ** 0.5, 2):
         log.warning(
             "%.0f%% of %d photos of the menu's own dishes are called off the menu, where the threshold was set for "

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pipeline.data.manifest import Label, Manifest
-from pipeline.scoring.metrics import Share, difference, f1_share
+from pipeline.scoring.metrics import FIGURES, Share, difference, f1_share, headline
 from pipeline.scoring.prediction import Answers
 from pipeline.workflows.collection import answer, on_menu
 from pipeline.workflows.evaluator import Evaluator, Report
@@ -23,7 +23,7 @@ def compare(ours: Evaluator, theirs: Evaluator, manifest: Manifest, digests: lis
     rows = [
         row for row in range(len(manifest)) if all(label in menu for label in manifest.shown(row) for menu in menus)
     ]
-    trays = manifest.has_trays or ours.model.method.locates or theirs.model.method.locates
+    trays = manifest.has_trays or not (ours.head.ranks_classes and theirs.head.ranks_classes)
     rows = [row for row in rows if trays or manifest.shown(row)]
     chose = {e.run.dataset.digests[row] for e in (ours, theirs) for row in e.manifest.rows("val") if split != "val"}
     used = ours.learned | theirs.learned | chose
@@ -76,18 +76,14 @@ def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows:
     return found
 
 
-def their_figure(against: Report) -> float:
-    return against["f1" if "f1" in against else "top1"]
-
-
 def in_words(against: Report, other: str) -> str:
     if not against["photos"]:
         return f"It cannot tell whether this is better than {other}: no photo can be put fairly to both."
     photos = "with held-out answers" if against["held_out"] else "that neither learned from"
-    (low, high), gain, top1 = against["interval"], against["difference"], their_figure(against)
+    (low, high), gain, theirs = against["interval"], against["difference"], against[key := headline(against)]
     lines = [
-        f"Against {other}, on {against['photos']} photos {photos}: {'F1' if 'f1' in against else 'top-1'} "
-        f"{top1 + gain:.1f} against {top1:.1f}, "
+        f"Against {other}, on {against['photos']} photos {photos}: {FIGURES[key].title} "
+        f"{theirs + gain:.1f} against {theirs:.1f}, "
         f"a difference of {gain:+.1f} (95% interval {low:+.1f} to {high:+.1f})."
     ]
     for key, sign in (("gained", "+"), ("lost", "-")):

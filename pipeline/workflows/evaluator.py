@@ -15,18 +15,15 @@ from pipeline.features.cache import Cache
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import make_head
 from pipeline.model.head import Head
-from pipeline.model.held_out import HeldOut, can_judge, grade_folds
+from pipeline.model.heads import head_class, make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.model.tray_head import grade_trays, saved_folds
-from pipeline.model.upgrade import scores_from_answers
 from pipeline.scoring.calibration import calibration_error
 from pipeline.scoring.candidates import EvaluationSet, evaluation_set, feasibility, split_rows, tiers
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.graded import NO_METRICS, Graded, GradedTrays
+from pipeline.scoring.graded import NO_METRICS, Graded
 from pipeline.scoring.metrics import auc_or_accuracy, intervals, measure
 from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
@@ -72,7 +69,7 @@ class Evaluator:
     ) -> None:
         self.run, self.cache, self.protocol, self.menu = run, cache, protocol or Protocol(), menu or Menu(run)
         self.manifest, self.model = run.dataset.manifest, Model.load(run, settings, self.protocol.names, True)
-        if self.model.method.locates and self.protocol != Protocol():
+        if not head_class(self.model).ranks_classes and self.protocol != Protocol():
             raise PipelineError(
                 "A run of `locate` is measured on its whole menu, tray by tray. Leave out the other options."
             )
@@ -173,29 +170,17 @@ class Evaluator:
         """For the run's menu as it stands."""
         return make_head(self.model, self.menu)
 
-    def graded(self, split: str) -> tuple[np.ndarray, Graded | GradedTrays] | None:
+    def graded(self, split: str) -> tuple[np.ndarray, Graded] | None:
         """The split's rows, and what `predict` answers for them. None if the run has too few photos to be judged."""
         if not self.cross_validated(split):
             photos = self.examples(split_rows(self.manifest, self.protocol.world, split))
             return photos.source.rows, self.head.grade(photos, None, self.protocol.transductive)
-        training, saved = self.examples(self.manifest.rows("train")), self.run.tensors("held_out")
-        if self.model.method.locates:
-            if not (kept := list(saved_folds(self.model, training, saved))):
-                return None
-            rows = np.concatenate([fold.photos.source.rows for fold in kept])
-            return rows, grade_trays(self.model, kept, self.head.items, self.menu.corrections)
-        if answers := self.run.tensors("answers"):
+        if self.run.record.format_version == 2:
             log.warning(
                 "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"
             )
-            saved = scores_from_answers(
-                answers, len(self.model.vocabulary.labels), self.model.calibrated.plain.temperature
-            )
-        if not (can_judge(training) and saved):
-            return None
-        folds = HeldOut.folds(self.model, training, saved["rows"].numpy(), saved["scores"].numpy())
-        graded = grade_folds(folds, self.manifest, self.head.items, self.menu.corrections, self.protocol.transductive)
-        return np.concatenate([fold.photos.source.rows for fold in folds]), graded
+        training = self.examples(self.manifest.rows("train"))
+        return self.head.cross_validated(training, self.run.tensors("held_out"), self.protocol.transductive)
 
     def metrics(self, split: str, detailed: bool = False, dishes: bool = False) -> Report:
         """The field's metrics among the world's candidates, then `predict`'s accuracy among the whole menu.
@@ -207,11 +192,11 @@ class Evaluator:
         (rows, graded), items = found, self.head.items
         if not self.cross_validated(split):
             self.warn_if_learned(self.run.dataset.digests[row] for row in rows)
-        if self.cross_validated(split) or isinstance(graded, GradedTrays):
-            result: Report = dict(graded.metrics([item.label for item in items]))
-            result |= {"cross_validated": True} if self.cross_validated(split) else {}
-        else:
-            result = self._field_metrics(split, detailed) | graded.accuracy()
+        result: Report = dict(graded.metrics([item.label for item in items]))
+        if self.cross_validated(split):
+            result["cross_validated"] = True
+        elif self.head.ranks_classes:
+            result = self._field_metrics(split, detailed) | {key: result[key] for key in ("top1", "top5")}
         if detailed or dishes:
             result["intervals"] = result.get("intervals", {}) | graded.intervals()
         return (

@@ -20,12 +20,11 @@ from pipeline.encoders.views import pool_grid
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.source import FeatureSpec, ShardSource
-from pipeline.model.dish_head import make_head
 from pipeline.model.head import Head
+from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.prediction import LIKELY
 from pipeline.serving.exported import KEY, Description, Exported, Resize, sealed_graph
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError
@@ -95,7 +94,7 @@ def prepare(
         precision="int8" if int8 else "float32",
         run=run.record.id,
         menu=menu_digest([change.id for change in menu.history]),
-        trays=model.method.locates,
+        trays="regions" in head.outputs,
     )
     graph = build_graph(head, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
@@ -107,7 +106,7 @@ def prepare(
         ) from error
     del graph
     found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
-    agreement, shift = _compare(found, _expected(run, head, pictures, rows, cache), description.trays)
+    agreement, shift = _compare(head, found, _expected(run, head, pictures, rows, cache))
     return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
 
 
@@ -142,11 +141,8 @@ def _expected(run: Run, head: Head, pictures: Sequence[str], rows: list[int], ro
     return np.exp(np.concatenate([logs for logs, *_ in head.stream(encoder.source(pictures))]))
 
 
-def _compare(found: np.ndarray, expected: np.ndarray, trays: bool) -> tuple[float, float]:
-    if trays:
-        behind = (abs(found - expected) * ((found >= LIKELY) != (expected >= LIKELY))).max(1)
-    else:
-        behind = expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
+def _compare(head: Head, found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    behind = head.disagreement(found, expected)
     agreement, shift = (behind == 0).mean(), (abs(found - expected).sum(1) / expected.sum(1).clip(1)).mean() / 2
     if not ((behind <= NEAR_TIE).mean() >= LEAST_SHARE and shift <= MOST_SHIFT):
         raise PipelineError(

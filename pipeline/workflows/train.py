@@ -4,48 +4,33 @@ import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config import Config, Schedule
-from pipeline.data.manifest import OFF_MENU
+from pipeline.config import Config
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.dataset import CachedDataset
 from pipeline.features.precompute import uncropped
-from pipeline.features.source import ShardSource, memory_budget
-from pipeline.methods.base import Context, Examples, Fit, Loss, Method, Partners, TrainingData
-from pipeline.methods.loop import descend
+from pipeline.features.source import ShardSource
+from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
+from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.registry import check_settings, method_class
-from pipeline.methods.scorer import Scorer
-from pipeline.model.dish_head import DishHead
-from pipeline.model.held_out import MOST_SCORES, UNJUDGED, HeldOut, can_judge, fit_calibration, grade_folds
+from pipeline.model.heads import head_for
 from pipeline.model.inheritance import inherit_menu
-from pipeline.model.item import CorrectedPhoto, corrected_rows, trained_corrections, trained_items
 from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
 from pipeline.model.model import TEXTS, Model
-from pipeline.model.record import Calibrated, Record
-from pipeline.model.run import CHECKPOINTS, LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
-from pipeline.model.tray_head import finish_trays
-from pipeline.scoring.calibration import score_held_out
-from pipeline.scoring.candidates import EvaluationSet
-from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.graded import NO_METRICS
-from pipeline.scoring.metrics import Metrics, measure
+from pipeline.model.record import Record
+from pipeline.model.run import LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked
 
 log = logging.getLogger(__name__)
 
 MOST_REFINED = 1000
-MOST_VALIDATED = 100_000_000
-"""Of more validation photos × classes than this, a sample of the photos is scored."""
 
 
 def train(
@@ -110,16 +95,12 @@ class Trainer:
 
     def prepare(self, stage: str) -> None:
         """Stop before any training if the photos or the cache do not suit a stage."""
-        if method_class(stage).locates:
+        (head := head_for(stage)).check_labels(self.manifest)
+        if head.sees_whole_photos:
             self.dataset = uncropped(self.dataset, self.context.configs, self.cache)
             self.manifest, self.context = (
                 self.dataset.manifest,
                 Context.of(self.config, self.dataset, self.runs / TEXTS),
-            )
-        elif self.manifest.has_trays:
-            raise PipelineError(
-                f"Some photos of {self.manifest.name} show several dishes or none, and `{stage}` gives each one name. "
-                "Train --stage locate."
             )
         for spec in self.build(stage).reads:
             self.dataset[spec.backbone].rows(self.cache, spec.extractor)
@@ -163,22 +144,19 @@ class Trainer:
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
         started, manifest, words = time.monotonic(), self.manifest, self.manifest.vocabulary
-        locates = method_class(stage).locates
-        training = self.examples(manifest.rows("train", *[OFF_MENU] * locates))
+        head = head_for(stage)
+        training = self.examples(manifest.rows(*head.training_splits))
         val = self.examples(rows) if (rows := manifest.rows("val")) else None
         if val and len(val.source) > MOST_REFINED and self.build(stage).refines and not self.hardware.gpu:
             log.info("`%s` is slow to score, so it validates on %d of %d photos", stage, MOST_REFINED, len(rows))
             val = val.sample(MOST_REFINED)
-        method, fit = self._fit(
-            stage, training, val, parent.tensors("method", self.hardware.device) if parent else None, folder
-        )
+        start = parent.tensors("method", self.hardware.device) if parent else None
+        method, fit = self._fit(stage, training, val, start, folder)
         for note in fit.notes:
             log.info("%s", note)
-        if locates:
-            model = Model.of(self.context, method, training)
-            metrics, kept = finish_trays(model, training, val, lambda rest: self._fit(stage, rest, None, None, None)[0])
-        else:
-            model, metrics, kept = self._finish(stage, method, training, val)
+        model, metrics, tensors = head.finish(
+            Model(self.context, method), training, val, refit=lambda photos: self._fit(stage, photos)[0]
+        )
         record = Record(
             stage=stage,
             method_version=method_class(stage).version,
@@ -195,108 +173,22 @@ class Trainer:
             seconds=time.monotonic() - started,
             calibrated=model.calibrated,
         )
-        return Run.write(folder, record, self.dataset, model.tensors() | kept)
-
-    def _finish(
-        self, stage: str, method: Method, training: Examples, val: Examples | None
-    ) -> tuple[Model, Metrics, dict[str, Tensor]]:
-        """A calibrated model, its figures on held-out photos, and what else its run keeps."""
-        manifest, words = self.manifest, self.manifest.vocabulary
-        held_out = {} if val or not can_judge(training) else self._cross_validate(stage, training)
-        for context in self.context.each:  # The run keeps only the texts that its finished model asks for.
-            context.text.memory.clear()
-        model, scorer = Model.of(self.context, method, training), Scorer(method, words.labels)
-        pinned = self.examples(rows).source.stream(model.pooled) if (rows := corrected_rows(manifest)) else ()
-        vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in pinned)])
-        corrections = trained_corrections(self.dataset, vectors.numpy())
-        if val:
-            model.calibrated, metrics = self._validate(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
-        else:
-            model.calibrated, metrics = self._judge(model, training, held_out, corrections)
-        if len(words.seen) < len(words.labels) and metrics["unseen"] is None:
-            log.warning(
-                "No validation photo shows a class that training lacks, so the bias for such classes stays at 0, and "
-                "they may be answered too seldom or too often. Give some of their photos the split `val`"
-            )
-        kept = {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
-        return model, metrics, kept | {"pins.vectors": vectors}
-
-    def _validate(self, model: Model, val: Examples, scorer: Scorer) -> tuple[Calibrated, Metrics]:
-        """The calibration, and the validation photos' metrics in the closed world."""
-        manifest, scores = self.manifest, scorer.matrix(val.source)
-        model = replace(model, calibrated=fit_calibration([HeldOut(val, model, scores).sample()], manifest))
-        closed = EvaluationSet.of(manifest, val.source.rows, manifest.labels_in("train", "val"))
-        place = {label: column for column, label in enumerate(manifest.vocabulary.labels)}
-        candidates = TopCandidates.of(scores[:, [place[label] for label in closed.labels]], closed.truth, closed.seen)
-        graded = DishHead(model, trained_items(self.dataset)).grade(val, scores=scores)
-        return model.calibrated, measure(candidates, closed.words) | graded.accuracy()
-
-    def _judge(
-        self, model: Model, training: Examples, held_out: dict[str, np.ndarray], corrections: dict[str, CorrectedPhoto]
-    ) -> tuple[Calibrated, Metrics]:
-        if not held_out:
-            model.directions(model.vocabulary.labels)  # Its texts must be in the run all the same.
-            return UNJUDGED, dict(NO_METRICS)
-        folds = HeldOut.folds(model, training, **held_out)
-        graded = grade_folds(folds, self.manifest, trained_items(self.dataset), corrections)
-        return fit_calibration(folds, self.manifest), graded.metrics(model.vocabulary.labels)
-
-    def _cross_validate(self, stage: str, training: Examples) -> dict[str, np.ndarray]:
-        """The `rows` of training photos, and their `scores` by the stage fitted anew on the other folds."""
-        words, folds = self.manifest.vocabulary, self.config.menu.folds
-
-        def fold(rest: np.ndarray, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            method, source = self._fit(stage, training.subset(rest), None, None, None)[0], training.source.subset(asked)
-            return source.rows, Scorer(method, words.labels).matrix(source)
-
-        log.info("There are no validation photos, so %d-fold cross-validation calibrates the run", folds)
-        most = max(256, MOST_SCORES // len(words.labels) // folds)
-        parts = score_held_out(fold, training.truth(words.seen), training.groups, folds, most)
-        return dict(zip(("rows", "scores"), map(np.concatenate, zip(*parts))))
+        return Run.write(folder, record, self.dataset, model.tensors() | tensors)
 
     def _fit(
         self,
         stage: str,
         training: Examples,
-        val: Examples | None,
-        start: Mapping[str, Tensor] | None,
-        folder: Path | None,
+        val: Examples | None = None,
+        start: Mapping[str, Tensor] | None = None,
+        folder: Path | None = None,
     ) -> tuple[Method, Fit]:
         """`start` is the parent's state. Without it, a parent is fitted on the same photos first."""
         kind = method_class(stage)
         if kind.parent and not start:
-            start = self._fit(kind.parent, training, val, None, None)[0].state_dict()
+            start = self._fit(kind.parent, training, val)[0].state_dict()
         method = self.build(stage)
         if start:
             method.load_state_dict(start, strict=False)
-        torch.manual_seed(seed := kind.seed(self.config) or 0)
-        return method, method.fit(TrainingData(training, val, partial(self._descend, training, val, seed, folder)))
-
-    def _descend(
-        self,
-        training: Examples,
-        val: Examples | None,
-        seed: int,
-        folder: Path | None,
-        method: Method,
-        loss: Loss,
-        schedule: Schedule,
-        partners: Partners | None = None,
-        shortlist: int | None = None,
-    ) -> Fit:
-        def validate() -> Metrics:
-            assert val
-            photos = EvaluationSet.of(self.manifest, val.source.rows, self.manifest.labels_in("train", "val"))
-            scorer = Scorer(method, photos.labels)
-            return measure(
-                scorer.top_candidates(val.source, photos.truth, photos.seen, shortlist=shortlist)[0], photos.words
-            )
-
-        spare = training.source.hold(method.reads, memory_budget(self.hardware, self.config.compute.resident_gb))
-        if val:
-            val.source.hold(method.reads, spare)
-        checkpoint = folder and folder / CHECKPOINTS.replace("*", str(method.context.place or ""))
-        truth = training.truth(self.manifest.vocabulary.seen)
-        return descend(
-            method, loss, training.source, truth, schedule, seed, partners, validate if val else None, checkpoint
-        )
+        torch.manual_seed(kind.seed(self.config) or 0)
+        return method, method.fit(TrainingData(training, val, checkpoints=folder))

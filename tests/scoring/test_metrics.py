@@ -12,7 +12,7 @@ from pipeline.scoring import metrics
 from pipeline.scoring.calibration import calibrate, calibration_error
 from pipeline.scoring.candidates import feasibility
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.graded import Graded
+from pipeline.scoring.graded import GradedDishes
 from pipeline.scoring.prediction import Answers, among, made_unsure
 from pipeline.scoring.transduction import adapt
 
@@ -152,7 +152,7 @@ def test_answers_by_hand():
         Answers.of(probabilities, np.array([0, 1, 0, 0, 1], bool), unsure_below=0),
         np.array([0, 0, 1, 2, -1]),
     )
-    answers = Graded(given, TopCandidates.of(probabilities, truth, np.ones(probabilities.shape[1], bool)))
+    answers = GradedDishes(given, TopCandidates.of(probabilities, truth, np.ones(probabilities.shape[1], bool)))
     details = answers.details("abc")
     assert answers.accuracy() == {"top1": 75, "top5": 100}
     assert [tuple(dish.values()) for dish in details["dishes"]] == [("a", 2, 50), ("b", 1, 100), ("c", 1, 100)]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.methods.class_means import ClassMeans, Ridges
+from pipeline.methods.loop import descend_in_memory
 from pipeline.methods.parts import Estimated, lookup
 
 TEXT_PHOTOS = 2.0
@@ -195,26 +196,22 @@ class Words(Ingredient):
     RATE, SCALE, BATCH, LEAST_STEPS = 2e-3, 100.0, 128, 100
 
     def fit(self, photos: TrainingPhotos) -> None:
-        """Adam on the cross-entropy of seeded batches, for two epochs or `LEAST_STEPS`, at a rate that falls to zero.
-
-        It is written out, since every fold fits this again and autograd would take most of the time.
-        """
+        """Minimise the cross-entropy of seeded batches, for two epochs or `LEAST_STEPS`."""
         seen, pictured, generator = photos.seen, photos.counts > 0, torch.Generator().manual_seed(0)
         first = len(seen.attributes)  # Attributes and objects share one table of offsets.
         words, places = (seen.words[pictured] + seen.words.new_tensor([0, first])).unique(return_inverse=True)
         texts, truth = seen.texts[pictured], (pictured.cumsum(0) - 1)[photos.truth]
-        offsets, mean, square = texts.new_zeros(3, len(words), texts.shape[1])
-        steps = max(self.LEAST_STEPS, 2 * len(truth) // self.BATCH)
-        for step in range(1, steps + 1):
+        offsets = texts.new_zeros(len(words), texts.shape[1])
+
+        def gradients() -> list[Tensor]:
+            """Written out, since every fold fits this again and autograd would take most of the time."""
             rows = torch.randint(len(truth), (self.BATCH,), generator=generator)
             batch = self.SCALE * photos.vectors[rows]
             errors = (batch @ (texts + offsets[places].sum(1)).T).softmax(1) - F.one_hot(truth[rows], len(texts))
             by_class = (errors.T @ batch / self.BATCH).repeat_interleave(2, dim=0)
-            gradient = torch.zeros_like(offsets).index_add_(0, places.flatten(), by_class)
-            mean.lerp_(gradient, 0.1)
-            square.lerp_(gradient.square(), 0.001)
-            rate = self.RATE * (1 - (step - 1) / steps) / (1 - 0.9**step)
-            offsets.addcdiv_(mean, (square / (1 - 0.999**step)).sqrt_().add_(1e-8), value=-rate)
+            return [torch.zeros_like(offsets).index_add_(0, places.flatten(), by_class)]
+
+        descend_in_memory([offsets], gradients, max(self.LEAST_STEPS, 2 * len(truth) // self.BATCH), self.RATE)
         table = texts.new_zeros(first + len(seen.objects), texts.shape[1]).index_copy_(0, words, offsets)
         self.keep(attributes=table[:first], objects=table[first:])
         self.keep(centre=self._moved(seen)[pictured].mean(0))

@@ -16,6 +16,7 @@ from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.hdaoe.embeddings import SDDE, Connector, Embeddings, Triple, draw_partners
 from pipeline.methods.hdaoe.words import word_vectors
+from pipeline.methods.loop import descend
 from pipeline.methods.parts import TrainingWords, cosine, zeroed
 from pipeline.methods.settings import HdaOeSettings
 from pipeline.utils.errors import PipelineError
@@ -78,7 +79,7 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         if any(label.dish for label in self.context.vocabulary.labels):
             log.warning("HDA-OE knows a dish only by its composition, so it cannot tell apart those that share one")
         self.start()
-        return data.descend(self, self.loss, self.settings, self.partners if self.pairs_up else None)
+        return descend(self, self.loss, data, self.settings, self.partners if self.pairs_up else None)
 
     def start(self) -> None:
         """Look the vocabulary's words up. A saved run holds them already."""

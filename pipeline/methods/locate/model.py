@@ -11,6 +11,7 @@ from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.locate.mixture import Mixture, Patches, PatchLabels, affine
+from pipeline.methods.loop import descend_in_memory
 from pipeline.methods.parts import Estimated
 from pipeline.methods.settings import LocateSettings
 from pipeline.utils.errors import PipelineError
@@ -83,7 +84,7 @@ class Locate(Method[Tensor, Tensor], Estimated):
             own = logs.gather(2, labels.parts[rows, None].expand(-1, logs.shape[1], -1))
             return lists - settings.agreement * (shares[rows] * own).sum() / logs.shape[1]
 
-        _descend([self.offsets], loss, len(patches), settings.steps, settings.lr)
+        _minimize([self.offsets], loss, len(patches), settings.steps, settings.lr)
 
     def _learn_boxes(self, patches: Tensor, labels: PatchLabels) -> None:
         maps, weights = [], self.weights()
@@ -103,7 +104,7 @@ class Locate(Method[Tensor, Tensor], Estimated):
             turned = torch.where(apart & (rows % 2 == 0).view(-1, 1, 1, 1), twice, turned)
             return F.binary_cross_entropy_with_logits(self.shaper(turned[:, :3]), turned[:, 3:])
 
-        _descend(self.shaper.parameters(), loss, len(both), self.settings.box_steps, 0.01)
+        _minimize(self.shaper.parameters(), loss, len(both), self.settings.box_steps, 0.01)
 
     def weights(self) -> Tensor:
         """[S + 1, D + 1] of the trained dishes, and then the background."""
@@ -171,14 +172,15 @@ def _odds(logs: Tensor) -> Tensor:
     return logs - (1.0001 - logs.exp()).log()
 
 
-def _descend(parameters: Iterable[Tensor], loss: Callable[[Tensor], Tensor], count: int, steps: int, lr: float) -> None:
-    """Adam on random rows of what is already in memory, for `steps` or for four passes, whichever is more."""
-    tensors, steps = [each.requires_grad_() for each in parameters], steps and max(steps, 4 * count // BATCH)
-    optimizer = torch.optim.Adam(tensors, lr)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
-        optimizer.zero_grad()
-        loss(torch.randint(count, (BATCH,)).to(tensors[0].device)).backward()
-        optimizer.step()
+def _minimize(
+    parameters: Iterable[Tensor], loss: Callable[[Tensor], Tensor], count: int, steps: int, lr: float
+) -> None:
+    """On batches of `count` rows, for `steps` or for four passes, whichever is more."""
+    tensors = [each.requires_grad_() for each in parameters]
+
+    def gradients() -> Sequence[Tensor]:
+        return torch.autograd.grad(loss(torch.randint(count, (BATCH,)).to(tensors[0].device)), tensors)
+
+    descend_in_memory(tensors, gradients, max(steps, 4 * count // BATCH) if steps else 0, lr)
     for each in tensors:
         each.requires_grad_(False)

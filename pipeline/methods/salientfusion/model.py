@@ -13,6 +13,7 @@ from pipeline.config import Schedule, Section
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
+from pipeline.methods.loop import descend
 from pipeline.methods.parts import TrainingWords, cosine
 from pipeline.methods.salientfusion.fusion import DebiasAT, Decomposer, Memory, SalientFormer
 from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, OutputPrompts, TokenPrompts
@@ -92,7 +93,7 @@ class SalientFusion(Method[Texts, Visual]):
             # DebiasAT is the one head that is heavy enough for 16 bits to pay on a CPU too.
             hardware = self.context.hardware
             with hardware.mixed() if self.debias and not hardware.gpu else nullcontext():
-                fit = data.descend(self, self.loss, schedule, shortlist=self.shortlist)
+                fit = descend(self, self.loss, data, schedule, shortlist=self.shortlist)
         if not self.parent:
             self.prompts.fix()
         return fit

@@ -90,8 +90,7 @@ def _learn(
     inputs = digest_value([VERSION, asked, stage, dataset, corrections, _stamps(config.backbone)])
     if state.live and state.stamp == _stamp(inputs, out, state.live) and not _menu_has_changed(out, state):
         log.info("%s\nNothing has changed, so %s stays as it is", "\n".join(summary_lines(manifest, 30)), out)
-        figure = "f1" if state.live.stage == "locate" else "top1"
-        return Learned(str(out / KEPT / state.live.run), 0, False, state.top1, state.top1, figure=figure)
+        return Learned(str(out / KEPT / state.live.run), 0, False, state.top1, state.top1, figure=state.figure)
     from pipeline.workflows.learn.folder import ModelFolder
     from pipeline.workflows.learn.update import Update
 
@@ -101,7 +100,9 @@ def _learn(
     if result.refusal and folder.state.live:
         folder.save(folder.state.having(sources=sorted({*folder.state.sources, *also})))
     elif not result.refusal and (live := folder.state.live):
-        folder.save(folder.state.having(sources=also, top1=result.after, stamp=_stamp(inputs, out, live)))
+        folder.save(
+            folder.state.having(sources=also, figure=result.figure, top1=result.after, stamp=_stamp(inputs, out, live))
+        )
     return result
 
 

@@ -10,7 +10,6 @@ from pipeline.features.cache import Cache
 from pipeline.model.inheritance import renamed_between, same_dish
 from pipeline.model.menu import Menu
 from pipeline.model.run import Run
-from pipeline.scoring.graded import Graded
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.learn.folder import Kept
 from pipeline.workflows.learn.gate import Photos, Standing
@@ -30,10 +29,11 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     answers = {}
     with cache.reading():
         for rows, graded in filter(None, map(evaluator.graded, _splits(manifest))):
-            unfamiliar = graded.answers.off_menu & isinstance(graded, Graded)
-            for row, (answered, shown), flag in zip(rows, graded.lists, unfamiliar.tolist()):
-                if -1 not in shown:
-                    answers[digests[row]] = sorted(shown), sorted(answered), flag
+            known = graded[graded.on_menu]
+            for row, (answered, shown), unfamiliar in zip(
+                rows[graded.on_menu], known.lists, known.turned_away.tolist()
+            ):
+                answers[digests[row]] = sorted(shown), sorted(answered), unfamiliar
     return Measured(dishes=dishes, answers=answers)
 
 

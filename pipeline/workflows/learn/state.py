@@ -82,7 +82,9 @@ class State(BaseModel, frozen=True):
     """The folders and tables that have been read."""
     stamp: str = ""
     """A digest of all that `learn` last read and wrote."""
+    figure: str = "top1"
     top1: float | None = None
+    """The live model's headline figure, whichever `figure` that is."""
     run: str = ""
     """From format 1, which kept the live run outside the folder: where that was."""
 
@@ -119,7 +121,7 @@ class Attempt(BaseModel, frozen=True):
     menu: list[str] = []
     new_dishes: list[str] = []
     held_back: list[str] = []
-    figure: Literal["top1", "f1"] = "top1"
+    figure: str = "top1"
     before: float | None = None
     after: float | None = None
     interval: tuple[float, float] | None = None

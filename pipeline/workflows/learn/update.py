@@ -11,6 +11,7 @@ from pipeline.data.fingerprints import Fingerprints
 from pipeline.features.cache import Cache
 from pipeline.features.precompute import encode
 from pipeline.methods.registry import method_class
+from pipeline.model.heads import head_for
 from pipeline.model.inheritance import inherit_menu
 from pipeline.model.last import LEARNED
 from pipeline.model.menu import Menu
@@ -72,7 +73,7 @@ class Update:
             menu=[item.name for item in menu],
             new_dishes=new_dishes,
             held_back=list(self.corrections.held_back),
-            figure="f1" if method_class(run.record.stage).locates else "top1",
+            figure=head_for(run.record.stage).headline,
             before=verdict.before,
             after=verdict.after,
             interval=verdict.interval,
@@ -141,8 +142,7 @@ class Update:
     def _measure_live(self, live: Kept) -> Measured:
         restore_features(live.run, self.cache, self.compute)
         run = live.run
-        trays = method_class(run.record.stage).locates
-        if trays and run.record.format_version < 4 and run.dataset.manifest.corrections:  # Its folds were others.
+        if run.record.format_version < 4 and run.record.stage == "locate":  # Format 3 dealt trays to other folds.
             with self.cache.reading():
                 trainer = Trainer(self.cache, self.folder.out / LEARNED, run.dataset, run.config.having(self.compute))
                 run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)

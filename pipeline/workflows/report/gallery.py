@@ -17,7 +17,7 @@ from PIL import Image
 from pipeline.data.images import Unreadable, as_rgb, decode, read_file
 from pipeline.encoders.views import depth_view, foreground_view, unpack_mask
 from pipeline.methods.salientfusion.model import SalientFusion
-from pipeline.scoring.graded import Graded, GradedTrays
+from pipeline.scoring.graded import Graded
 from pipeline.utils.digests import digest_bytes
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.review import review_cached
@@ -86,7 +86,7 @@ def _address(picture: Image.Image) -> str:
 
 
 class Gallery:
-    def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded | GradedTrays) -> None:
+    def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded) -> None:
         self.evaluator, self.rows, self.answers, self.lists = evaluator, rows, graded.answers, graded.lists
         self.items, self.picture, self._right = evaluator.head.items, Pictures(evaluator), graded.right
         self.wrong = sorted(np.flatnonzero(~self._right).tolist(), key=self._sureness, reverse=True)

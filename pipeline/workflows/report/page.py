@@ -15,7 +15,7 @@ from markupsafe import Markup
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
 from pipeline.model.run import Run
-from pipeline.scoring.graded import Graded
+from pipeline.scoring.metrics import FIGURES, main_figures
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import write_bytes
 from pipeline.utils.seal import seal
@@ -28,17 +28,6 @@ from pipeline.workflows.report.plots import COLOURS, Line, chart
 log = logging.getLogger(__name__)
 
 GRID_ATTRIBUTES, GRID_OBJECTS = 30, 72
-FIGURES = {
-    "seen": ("seen", "Right among the pairs that training had, if only those may be answered."),
-    "unseen": ("unseen", "Right among the pairs that training never had, if only those may be answered."),
-    "hm": ("HM", "The best balance of the two, when both kinds may be answered: their harmonic mean."),
-    "auc": ("AUC", "The area under the curve that trades one for the other. It sums all three up."),
-    "top1": ("top-1", "Photos whose first answer is right."),
-    "top5": ("top-5", "Photos whose dish is among the first five answers."),
-    "f1": ("F1", "Dishes that are found, balanced against dishes that are wrongly named."),
-    "whole": ("wholly right", "Photos with no dish missed and none wrongly named."),
-    "map50": ("mAP50", "How well boxes are found, when a box must overlap the true one by half."),
-}
 
 
 @dataclass
@@ -58,19 +47,19 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
     runs = list(_with_features(runs, cache := Cache(root)))
     with cache.reading():
         focus = Evaluator(runs[-1], cache)
-        manifest, split, locates = focus.manifest, focus.fairest_split, focus.model.method.locates
-        words, worlds = manifest.vocabulary, ["closed", "real"] if manifest.rows("real") and not locates else ["closed"]
+        manifest, split, ranks = focus.manifest, focus.fairest_split, focus.head.ranks_classes
+        words, worlds = manifest.vocabulary, ["closed", "real"] if manifest.rows("real") and ranks else ["closed"]
         if not (found := focus.in_world(worlds[-1]).graded(split)):
             raise PipelineError("This run has too few photos to be judged, so there is nothing to report yet.")
-        known = found[1].truth >= 0 if isinstance(found[1], Graded) else np.arange(len(found[0]))
+        known = found[1].on_menu
         photos, graded, dishes = found[0][known], found[1][known], focus.head.dishes
         if not len(photos):
             raise PipelineError("No dish on the menu has a photo to be judged on, so there is nothing to report yet.")
-        composed = not (words.is_plain or locates or focus.cross_validated(split)) and words.seen != words.labels
+        composed = ranks and not (words.is_plain or focus.cross_validated(split)) and words.seen != words.labels
         rows, curves = _compare(runs, focus, worlds, composed)
         details, gallery = graded.details([dish.name for dish in dishes]), Gallery(focus, photos, graded)
-        keys = ["seen", "unseen", "hm", "auc", "top1"] if composed else ["top1", *["top5"] * (len(dishes) > 5)]
-        keys = [key for key in ("f1", "whole", "map50") if key in rows[-1].metrics["closed"]] or keys
+        hidden = {"attr", "obj"} | ({"top5"} if composed or len(dishes) <= 5 else set())
+        keys = [key for key in main_figures(rows[-1].metrics["closed"], not composed) if key not in hidden]
         measured = {dish["name"] for dish in details["dishes"]}
         environment = Environment(
             loader=PackageLoader("pipeline.workflows.report", "."), autoescape=True, undefined=StrictUndefined
@@ -87,7 +76,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
             charts=_charts(rows, curves, details),
             grid=_grid(manifest, photos, graded.right) if composed else None,
             dishes=details["dishes"],
-            by="f1" if locates else "top1",
+            by=graded.headline,
             menu=dishes,
             unmeasured=[dish.name for dish in dishes if dish.name not in measured],
             gallery=gallery,
@@ -133,7 +122,7 @@ def _measured_on(evaluator: Evaluator) -> object:
     rows, menu = manifest.rows(split, "real") or manifest.rows("train"), evaluator.menu.items.keys()
     return sorted(
         (digests[row], manifest.shown(row)) for row in rows if menu >= set(manifest.shown(row))
-    ), evaluator.model.method.locates
+    ), evaluator.head.headline
 
 
 def _charts(rows: Sequence[Compared], curves: Mapping[str, list[Line]], details: Report) -> dict[str, Markup]:
