@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--share", type=float, default=0.25, help="of the seen pairs; 0 is the usual training")
     options = parser.parse_args()
-    trainer = HoldingOut(Cache(options.cache), options.runs, read_settings(assignments=options.set))
+    trainer = HoldingOut.of(Cache(options.cache), options.runs, read_settings(assignments=options.set))
     epochs = {
         f"epoch {epoch['epoch']}": ", ".join(
             f"{key} {epoch[key] or 0:.2f}" for key in ("loss", "seen", "unseen", "auc")

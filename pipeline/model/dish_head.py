@@ -147,6 +147,14 @@ class DishHead(Head):
             logs, off_menu, vectors = map(np.concatenate, zip(*batches))
             yield adapt(logs, vectors), off_menu
 
+    def look_like_ours(self) -> dict[str, bool]:
+        model, marked = self.model, {key: each for key, each in self.corrections.items() if each.label == NO_DISH}
+        if not marked:
+            return {}
+        vectors = model.context.numbers(np.stack([unpack(photo.vector) for photo in marked.values()]))
+        familiarity = (model.evidence(model.by_backbone(vectors)) @ self._prototypes[1].T).amax(1)
+        return dict(zip(marked, (familiarity >= model.familiarity_of(model.context.config.menu.keep)).tolist()))
+
     def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
         return expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
 

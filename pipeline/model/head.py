@@ -76,10 +76,6 @@ class Head(ABC):
         """Whether the method itself scores a dish that training did not know."""
         return False
 
-    @classmethod
-    def check_off_menu(cls) -> None:
-        """Refuse photos of what is not ours, if this head cannot learn from them."""
-
     @abstractmethod
     def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
         """The `outputs`, with the probabilities as logarithms.
@@ -106,6 +102,10 @@ class Head(ABC):
     @abstractmethod
     def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """[N] how far an export's probabilities are from giving this head's answer; 0 where they give it."""
+
+    def look_like_ours(self) -> dict[str, bool]:
+        """For each photo that was marked as not ours, whether it would be familiar but for such marks."""
+        return {}
 
     @cached_property
     def dishes(self) -> list[Dish]:

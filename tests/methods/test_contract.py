@@ -105,13 +105,13 @@ class Operations(TorchDispatchMode):
 
 
 @every_stage_with_steps
-def test_a_step_moves_no_value_to_or_from_the_host(project, stage):
+def test_a_step_moves_no_value_to_or_from_the_host(project, stage, monkeypatch):
     """Such a step could not be captured as a CUDA graph."""
     trainer = Trainer.of(Cache(project.cache), project.runs, project.settings)
     method, examples = trainer.build(stage), trainer.examples(trainer.manifest.rows("train"))
     truth, steps = examples.truth(trainer.manifest.vocabulary.seen), []
 
-    def descend(method, loss, schedule, partners=None, shortlist=None):
+    def descend(method, loss, data, schedule, partners=None, shortlist=None):
         rows = plan_epoch(truth, 4, 0, 0, partners)[0]
         features, right = next(examples.source.batches(method.reads, [rows])), method.context.numbers(truth[rows])
         for operations in (Operations(), Operations()):  # The first step may fill caches.
@@ -120,7 +120,9 @@ def test_a_step_moves_no_value_to_or_from_the_host(project, stage):
         steps.append(operations.names)
         return Fit()
 
-    method.fit(TrainingData(examples, None, descend))
+    for module in ("salientfusion", "hdaoe"):
+        monkeypatch.setattr(f"pipeline.methods.{module}.model.descend", descend)
+    method.fit(TrainingData(examples, None))
     (names,) = steps
     assert {"_log_softmax", "_log_softmax_backward_data"} <= names
     assert not names & {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "_unique2"}

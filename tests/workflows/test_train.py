@@ -11,6 +11,7 @@ from pipeline.config import Schedule
 from pipeline.encoders import clip
 from pipeline.features.cache import Cache
 from pipeline.methods import loop
+from pipeline.methods.base import TrainingData
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion.prompts import OutputPrompts
 from pipeline.methods.scorer import Scorer
@@ -30,12 +31,14 @@ def fitted(project, stage, checkpoint, schedule, validate=None, settings=None):
     method.start()
     if stage == "fusion":
         method.prompts.fix()
-    before, truth = (
+    before, partners = (
         {name: value.clone() for name, value in method.state_dict().items()},
-        examples.truth(trainer.manifest.vocabulary.seen),
+        getattr(method, "partners", None),
     )
-    partners = getattr(method, "partners", None)
-    progress = loop.descend(method, method.loss, examples.source, truth, schedule, 0, partners, validate, checkpoint)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "validate", lambda *_: validate())
+        data = TrainingData(examples, examples.subset([0]) if validate else None, checkpoint)
+        progress = loop.descend(method, method.loss, data, schedule, partners)
     return method, before, examples.source, progress
 
 

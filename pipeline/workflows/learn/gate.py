@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.scoring.metrics import Difference, difference, f1_share
@@ -13,7 +13,7 @@ MARGIN = 2.0
 DOUBT_MARGIN = 5.0
 """The same for the share of our own photos that look unfamiliar to it."""
 FEW = 5
-"""Losing fewer photos or right answers of a dish than this is ordinary."""
+"""Fewer lost photos, lost answers or odd marks than this are ordinary."""
 MANY_CORRECTIONS = 30
 
 
@@ -44,6 +44,8 @@ class Standing:
     """The dishes that somebody took off its menu."""
     fit: str = ""
     """Equal for two models that differ only in their menus' changes."""
+    not_ours: Mapping[str, bool] = field(default_factory=dict)
+    """For each photo that was marked as not ours, whether it looks like one of the menu's dishes."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Verdict:
 
 def judge(live: Standing | None, new: Standing) -> Verdict:
     """Both answer the earlier photos, which keep their earlier labels: the new labels may be wrong."""
-    reasons = [*_missing_dishes(live, new), *_missing_photos(live, new)] if live else []
+    reasons = [*_missing_dishes(live, new), *_missing_photos(live, new), *_wrong_marks(live, new)] if live else []
     pairs = _on_both_menus(live, new) if live else []
     if live and (reason := _cannot_judge(live, new, len(pairs))):
         reasons.append(reason)
@@ -105,6 +107,16 @@ def _missing_photos(live: Standing, new: Standing) -> Iterator[str]:
     )
     if lost >= MANY_CORRECTIONS and 2 * lost > corrections:
         yield f"{lost} of the {corrections} corrections that the live model learned from are gone."
+
+
+def _wrong_marks(live: Standing, new: Standing) -> Iterator[str]:
+    """Now and then a stranger looks like ours, and teaching that is the point. Many at once are our own food."""
+    marked = [familiar for digest, familiar in new.not_ours.items() if digest not in live.not_ours]
+    if sum(marked) >= FEW and 2 * sum(marked) > len(marked):
+        yield (
+            f'{sum(marked)} of the {len(marked)} photos that were newly marked "Not ours" look like your own dishes, '
+            "which would then be turned away. Take the wrong marks back."
+        )
 
 
 def _on_both_menus(live: Standing, new: Standing) -> list[tuple[Answer, Answer]]:

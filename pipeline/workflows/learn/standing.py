@@ -34,7 +34,7 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
                 rows[graded.on_menu], known.lists, known.turned_away.tolist()
             ):
                 answers[digests[row]] = sorted(shown), sorted(answered), unfamiliar
-    return Measured(dishes=dishes, answers=answers)
+    return Measured(dishes=dishes, answers=answers, not_ours=evaluator.head.look_like_ours() if answers else {})
 
 
 def _splits(manifest: Manifest) -> list[str]:

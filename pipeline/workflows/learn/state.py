@@ -40,6 +40,7 @@ class Measured(BaseModel, frozen=True):
     dishes: list[Line]
     answers: dict[str, tuple[list[int], list[int], bool]]
     """For each photo's digest: the places of the dishes shown and answered, and whether it was unfamiliar."""
+    not_ours: dict[str, bool]
 
     def standing(self, name: Callable[[Line], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
         names = list(map(name, self.dishes))
@@ -47,7 +48,9 @@ class Measured(BaseModel, frozen=True):
             digest: Answer(frozenset(names[i] for i in shown), frozenset(names[i] for i in answered), unfamiliar)
             for digest, (shown, answered, unfamiliar) in self.answers.items()
         }
-        return Standing({name: line.photos for name, line in zip(names, self.dishes)}, answers, removed, fit)
+        return Standing(
+            {name: line.photos for name, line in zip(names, self.dishes)}, answers, removed, fit, self.not_ours
+        )
 
 
 class Served(BaseModel, frozen=True):

@@ -93,7 +93,7 @@ def test_wrong_taps_on_not_ours_are_refused(learn):
     learn("corrections")
     for photo in tiny.save_menu(Path("new"), photos=2, start=50).glob("*/*"):
         tap("off-menu", photo)
-    assert 'Check what was marked "Not ours"' in learn("corrections", status=1, as_json=False)
+    assert 'newly marked "Not ours" look like your own' in learn("corrections", status=1, as_json=False)
 
 
 def test_a_few_validation_photos_do_not_blind_the_gate(learn):

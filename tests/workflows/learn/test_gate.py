@@ -75,6 +75,13 @@ def test_five_points_more_of_our_photos_may_be_doubted(more, refused):
     assert ("Not ours" in reasons(model(unfamiliar=range(100)), model(unfamiliar=range(100 + more)))) == refused
 
 
+@pytest.mark.parametrize(("ours", "strangers", "refused"), [(4, 0, False), (5, 4, True), (5, 5, False)])
+def test_many_marks_on_photos_that_look_like_ours_are_refused(ours, strangers, refused):
+    earlier = dict.fromkeys("abcdefgh", True)
+    marks = earlier | {str(n): n < ours for n in range(ours + strangers)}
+    assert ("newly marked" in reasons(model(not_ours=earlier), model(not_ours=marks))) == refused
+
+
 def test_a_dish_may_vanish_only_if_it_was_removed_or_rested_on_a_few_corrections():
     live, new = model(), having(model(), d0=None)
     assert "photos of 1 dishes are gone: d0." in reasons(live, new)
