@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from pipeline.cli import common
-from pipeline.utils.seal import check_overwrite
+from pipeline.utils.checksums import check_overwrite
 
 SHOWN_FOR_RECEIPT = 10
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pipeline.cli import common
-from pipeline.utils.seal import check_overwrite
+from pipeline.utils.checksums import check_overwrite
 
 WEAKEST = 10
 DETAILS = ("dishes", "coverage", "turned_away", "intervals")

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from pipeline.encoders.backbones import load_image_encoder
 from pipeline.encoders.description import Backbone
 from pipeline.encoders.runtime import start_session
+from pipeline.utils.checksums import seal, unseal
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import PipelineError, first_line
 from pipeline.utils.files import user_cache, write_bytes
 from pipeline.utils.process import cores
-from pipeline.utils.seal import seal, unseal
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from pipeline.features import shard
 from pipeline.features.shard import FORMAT_VERSION, Rows
+from pipeline.utils.checksums import is_ours, refuse_to_replace
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import UNFINISHED, locked, read_json, try_lock, write_json
-from pipeline.utils.seal import is_ours, refuse_to_replace
 
 MERGE_AT = 8
 

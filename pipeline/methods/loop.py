@@ -26,9 +26,9 @@ from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.scorer import Scorer
 from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.metrics import Metrics, auc_or_accuracy, measure
+from pipeline.utils.checksums import seal, unseal
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, write_bytes
-from pipeline.utils.seal import seal, unseal
 
 CHECKPOINTS = "checkpoint*.safetensors"
 WARM_UP = 3

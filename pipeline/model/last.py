@@ -5,9 +5,9 @@ import logging
 import os
 from pathlib import Path
 
+from pipeline.utils.checksums import is_ours
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked, write_json
-from pipeline.utils.seal import is_ours
 
 log = logging.getLogger(__name__)
 

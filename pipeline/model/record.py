@@ -13,9 +13,9 @@ from pipeline.methods.registry import STAGES
 from pipeline.model.upgrade import upgraded_record
 from pipeline.scoring.calibration import Calibration
 from pipeline.scoring.metrics import Metrics
+from pipeline.utils.checksums import has_seal, is_whole, seal
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import json_bytes
-from pipeline.utils.seal import has_seal, is_whole, seal
 
 FORMAT_VERSION = 4
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."

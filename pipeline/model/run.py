@@ -22,10 +22,10 @@ from pipeline.methods.registry import method_class
 from pipeline.model.last import run_in
 from pipeline.model.record import FORMAT_VERSION, RETRAIN, Record
 from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors, with_held_out_scores
+from pipeline.utils.checksums import is_ours
 from pipeline.utils.digests import digest_bytes, digest_file, digest_value
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
-from pipeline.utils.seal import is_ours
 
 RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
 PHOTOS = "menu-photos"

@@ -15,9 +15,9 @@ from pipeline.data.manifest import spelling_key
 from pipeline.encoders.description import Frame
 from pipeline.encoders.runtime import start_session
 from pipeline.scoring.prediction import Dish
+from pipeline.utils.checksums import GRAPH_MARK, SEAL_BYTES, has_seal, is_whole, is_whole_graph, seal
 from pipeline.utils.errors import Damaged, PipelineError, first_line
 from pipeline.utils.process import cores
-from pipeline.utils.seal import GRAPH_MARK, SEAL_BYTES, has_seal, is_whole, is_whole_graph, seal
 
 FORMAT_VERSION = 2
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"

@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from pipeline.utils.checksums import seal
 from pipeline.utils.errors import PipelineError, ReadOnly, Unwritable
-from pipeline.utils.seal import seal
 
 log = logging.getLogger(__name__)
 

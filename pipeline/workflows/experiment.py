@@ -16,9 +16,9 @@ from pipeline.features.catalog import find_dataset
 from pipeline.methods.registry import STAGES, check_settings
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import intervals, measure, paired_difference
+from pipeline.utils.checksums import check_overwrite, seal
 from pipeline.utils.errors import choose
 from pipeline.utils.files import json_bytes, write_files
-from pipeline.utils.seal import check_overwrite, seal
 from pipeline.workflows.evaluator import Evaluator, Protocol
 from pipeline.workflows.report.plots import COLOURS, Line, chart
 from pipeline.workflows.train import train

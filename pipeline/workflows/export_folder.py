@@ -9,9 +9,9 @@ from pathlib import Path
 import onnx
 
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_our_graph, read_graph
+from pipeline.utils.checksums import check_overwrite, refuse_to_replace, seal
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, locked, write_files
-from pipeline.utils.seal import check_overwrite, refuse_to_replace, seal
 
 SWAP = ".pipeline-swap"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
-from pipeline.utils.seal import SEAL_BYTES, has_seal
+from pipeline.utils.checksums import SEAL_BYTES, has_seal
 
 WRITERS = {
     "metrics": (["evaluate", "--run", "RUN", "--out", "out/x"], "out/x"),

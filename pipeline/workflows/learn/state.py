@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.data.manifest import Label
 from pipeline.model.last import LEARNED, STATE
+from pipeline.utils.checksums import check_overwrite, refuse_to_replace, seal
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes
-from pipeline.utils.seal import check_overwrite, refuse_to_replace, seal
 from pipeline.workflows.learn.gate import Answer, Photos, Standing
 
 FORMAT_VERSION = 2

@@ -16,9 +16,9 @@ from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import FIGURES, main_figures
+from pipeline.utils.checksums import seal
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import write_bytes
-from pipeline.utils.seal import seal
 from pipeline.workflows.collection import restore_features
 from pipeline.workflows.comparison import compare_on, in_words
 from pipeline.workflows.evaluator import Evaluator, Report, curve_points
