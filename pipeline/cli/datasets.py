@@ -48,7 +48,7 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     ]
     common.emit(report, as_json, "\n".join(lines))
     if receipt:
-        write_json(receipt, {"digest": digest}, "receipt")
+        write_json(receipt, {"digest": digest})
     elif problems:
         raise SystemExit(1)
 

@@ -99,10 +99,10 @@ def evaluate(
     if curve and not evaluator.head.ranks_classes:
         raise click.UsageError("A run of `locate` has no seen-unseen curve. Leave out --curve.")
     if curve:
-        write_json(curve, curve_points(evaluator.top_candidates(split)[1]), "curve")
+        write_json(curve, curve_points(evaluator.top_candidates(split)[1]))
     metrics = {key: value for key, value in whole.items() if detailed or key not in DETAILS}
     if out:
-        write_json(out, metrics, "metrics")
+        write_json(out, metrics)
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
     lines = [
         ", ".join([opened.record.stage, where, *marks]),

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pipeline.encoders.backbones import load_image_encoder
 from pipeline.encoders.description import Backbone
 from pipeline.encoders.runtime import start_session
-from pipeline.utils.checksums import seal, unseal
+from pipeline.utils.checksums import DIGEST_BYTES, has_right_digest, with_digest
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import PipelineError, first_line
 from pipeline.utils.files import user_cache, write_bytes
@@ -97,8 +97,8 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
     """The graph of `load()(pixels, *arguments)`, from `pixels` to `output0` and so on. It is made once a machine."""
     path = user_cache() / "graphs" / digest_value([VERSION, identity, size, int8, arguments])
     with suppress(OSError):
-        if graph := unseal("graph", path.read_bytes()):
-            return graph
+        if has_right_digest(content := path.read_bytes()):
+            return content[:-DIGEST_BYTES]
     log.info("Converting a model to ONNX%s; later commands reuse it", " in int8" if int8 else "")
     model, pixels = load().eval().requires_grad_(False), sample_pixels(size)
     names = [f"output{index}" for index in range(len(model(pixels[:1], *arguments)))]
@@ -108,7 +108,7 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
 
         graph = quantize(graph, [{"pixels": part.numpy()} for part in pixels.split(1)])
     with suppress(OSError, PipelineError):  # Keeping it only saves time.
-        write_bytes(path, seal("graph", graph))
+        write_bytes(path, with_digest(graph))
     return graph
 
 

@@ -29,7 +29,7 @@ class ShardSet:
     def create(self, recipe: dict[str, Any]) -> None:
         """Create the folder, with a note of how its rows are made."""
         if not (self.folder / "recipe.json").exists():
-            write_json(self.folder / "recipe.json", recipe, "recipe")
+            write_json(self.folder / "recipe.json", recipe)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Cache:
         self.root.mkdir(parents=True, exist_ok=True)
         with locked(self.root / "writer.lock"):
             if not self.exists():
-                write_json(self._format, {"format_version": FORMAT_VERSION}, "cache")
+                write_json(self._format, {"format_version": FORMAT_VERSION})
             yield
 
     @contextmanager

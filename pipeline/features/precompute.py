@@ -112,7 +112,7 @@ def encode(
                 features.header.shelves[each.name]: digest_value(features.keys[each.name]) for each in work.wanted
             }
     if receipt:
-        write_json(receipt, digests, "receipt")
+        write_json(receipt, digests)
     if report.flags["flat"]:
         log.warning("The depth model gave a flat map for %d photos; check depth.model", report.flags["flat"])
     faults = {image: str(report.faults.get(image) or prints[image].fault) for image in features.skipped}

@@ -26,7 +26,7 @@ from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.scorer import Scorer
 from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.metrics import Metrics, auc_or_accuracy, measure
-from pipeline.utils.checksums import seal, unseal
+from pipeline.utils.checksums import DIGEST_BYTES, has_right_digest, with_digest
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, write_bytes
 
@@ -211,7 +211,7 @@ def descend(
         nonlocal saved_at
         if checkpoint:
             state = stepper.state() | {f"best/{name}": weights for name, weights in best.items()}
-            write_bytes(checkpoint, seal("checkpoint", json_bytes(asdict(progress), None) + tensor_bytes(state)))
+            write_bytes(checkpoint, with_digest(json_bytes(asdict(progress), None) + tensor_bytes(state)))
         saved_at = time.monotonic()
 
     def review(mean_loss: float | None, seconds: float) -> None:
@@ -281,10 +281,10 @@ def validate(method: Method, val: Examples, shortlist: int | None) -> Metrics:
 def _resume(checkpoint: Path | None) -> tuple[dict[str, Tensor], Progress] | None:
     if not (checkpoint and checkpoint.exists()):
         return None
-    if not (content := unseal("checkpoint", checkpoint.read_bytes())):
+    if not has_right_digest(content := checkpoint.read_bytes()):
         log.warning("%s is damaged, so training starts from the beginning", checkpoint)
         return None
-    notes, tensors = content.split(b"\n", 1)
+    notes, tensors = content[:-DIGEST_BYTES].split(b"\n", 1)
     state, progress = load(tensors), Progress(**json.loads(notes))
     log.info("Resuming after epoch %d, step %d", progress.epoch, progress.step)
     return state, progress

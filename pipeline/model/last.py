@@ -5,9 +5,9 @@ import logging
 import os
 from pathlib import Path
 
-from pipeline.utils.checksums import is_ours
+from pipeline.utils.checksums import is_ours, with_checksum
 from pipeline.utils.errors import Damaged, PipelineError
-from pipeline.utils.files import locked, write_json
+from pipeline.utils.files import locked, write_bytes
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _read(runs: Path) -> dict[str, str]:
         return {}
     if not is_ours(path, "last"):
         raise Damaged(f"{path} is damaged, or is not ours. Move it away, and name the run with --run or train again.")
-    return json.loads(path.read_bytes())
+    return {stage: folder for stage, folder in json.loads(path.read_bytes()).items() if stage != "checksum"}
 
 
 def note_last(runs: Path, stage: str, folder: Path) -> None:
@@ -54,7 +54,8 @@ def note_last(runs: Path, stage: str, folder: Path) -> None:
     runs.mkdir(parents=True, exist_ok=True)
     with locked(runs / "last.lock"):
         others = {name: each for name, each in _read(runs).items() if name != stage}
-        write_json(runs / "last.json", others | {stage: os.path.relpath(folder.resolve(), runs.resolve())}, "last")
+        place = os.path.relpath(folder.resolve(), runs.resolve())
+        write_bytes(runs / "last.json", with_checksum(others | {stage: place}))
 
 
 def last_folders(runs: Path) -> dict[str, Path]:

@@ -13,9 +13,8 @@ from pipeline.methods.registry import STAGES
 from pipeline.model.upgrade import upgraded_record
 from pipeline.scoring.calibration import Calibration
 from pipeline.scoring.metrics import Metrics
-from pipeline.utils.checksums import has_seal, is_whole, seal
+from pipeline.utils.checksums import has_right_checksum, has_seal, with_checksum
 from pipeline.utils.errors import Damaged, PipelineError
-from pipeline.utils.files import json_bytes
 
 FORMAT_VERSION = 4
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
@@ -76,22 +75,20 @@ class Record(Stored):
     """The digest of `model.safetensors`. Format 1 has none."""
 
     def as_bytes(self) -> bytes:
-        return seal("run", json_bytes(self.model_dump(mode="json"), indent=None))
+        return with_checksum(self.model_dump(mode="json"), indent=None)
 
     @classmethod
     def load(cls, path: Path) -> "Record":
         content = path.read_bytes()
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            saved, whole = json.loads(content), is_whole("run", content)
-            if (version := saved["format_version"]) > FORMAT_VERSION and (whole or not has_seal(content)):
+            version, whole = (saved := json.loads(content))["format_version"], has_right_checksum(saved)
+            if version > FORMAT_VERSION and (whole or not ("checksum" in saved or has_seal(content))):
                 raise PipelineError(
                     f"The run {path.parent} has format version {version}; this release reads {FORMAT_VERSION}. "
                     "Upgrade pipeline."
                 )
-            saved = saved if whole else upgraded_record(saved, content)
-            if saved and version < 4:  # Such a run doubts no photo for its look, and goes on answering as it did.
-                saved["settings"]["menu"] = {"keep": 0.9, "sure": None} | saved["settings"].get("menu", {})
-            record = cls.model_validate(saved)
+            fields = {key: value for key, value in saved.items() if key != "checksum"}
+            record = cls.model_validate(fields if whole else upgraded_record(saved, content))
             words = record.vocabulary
             if record.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
                 return record

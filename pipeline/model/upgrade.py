@@ -18,6 +18,7 @@ from pipeline.methods.base import Method
 from pipeline.methods.closed_form import ClosedForm
 from pipeline.methods.registry import method_class
 from pipeline.methods.settings import BestSettings
+from pipeline.utils.checksums import has_right_seal, has_seal
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import Damaged
 
@@ -26,10 +27,25 @@ ESTIMATED = "centre|whitening|sums|text_centre|slope|intercept"
 
 
 def upgraded_record(saved: Any, content: bytes) -> Any:
-    """The fields of today's record, or None if the file is damaged. Format 2 begins with the digest of the rest."""
-    if saved["format_version"] == 2:
-        opening = f'{{"checksum": "{saved.pop("checksum")}", '.encode()
-        return saved if opening == f'{{"checksum": "{digest_bytes(content[len(opening) :])}", '.encode() else None
+    """The fields of today's `run.json`, from the content of an earlier one. None if that is damaged."""
+    match saved["format_version"]:
+        case 1:
+            saved = _from_format_1(saved)
+        case 2:  # It begins with the digest of the rest.
+            opening = f'{{"checksum": "{saved.pop("checksum")}", '.encode()
+            if opening != f'{{"checksum": "{digest_bytes(content[len(opening) :])}", '.encode():
+                return None
+        case 3:  # An editor that trims lines takes its seal away, and leaves it whole.
+            if has_seal(content) and not has_right_seal("run", content):
+                return None
+        case _:
+            return None
+    # These runs make no photo unsure for its look, and go on answering as they did.
+    saved["settings"]["menu"] = {"keep": 0.9, "sure": None} | saved["settings"].get("menu", {})
+    return saved
+
+
+def _from_format_1(saved: Any) -> Any:
     words, fitted = saved.pop("vocabulary"), saved.pop("fitted")
     words["labels"], names = words.pop("pairs"), {Label(*label): name for label, name in saved["names"]}
     named = fitted.get("names")

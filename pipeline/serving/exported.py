@@ -15,17 +15,14 @@ from pipeline.data.manifest import spelling_key
 from pipeline.encoders.description import Frame
 from pipeline.encoders.runtime import start_session
 from pipeline.scoring.prediction import Dish
-from pipeline.utils.checksums import GRAPH_MARK, SEAL_BYTES, has_seal, is_whole, is_whole_graph, seal
+from pipeline.utils.checksums import DIGEST_BYTES, MARK, SEAL_BYTES, has_right_digest, has_right_seal, has_seal
 from pipeline.utils.errors import Damaged, PipelineError, first_line
 from pipeline.utils.process import cores
 
 FORMAT_VERSION = 2
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"
-
-
-def sealed_graph(graph: bytes) -> bytes:
-    """To protobuf, the seal is the model's `doc_string`."""
-    return seal("export", graph + bytes([0x32, SEAL_BYTES]))
+GRAPH_MARK = bytes([0x32, DIGEST_BYTES]) + MARK
+"""A graph ends in this and its digest. To protobuf, that is the model's `doc_string`."""
 
 
 def read_graph(path: Path) -> bytes:
@@ -33,7 +30,7 @@ def read_graph(path: Path) -> bytes:
         raise PipelineError(
             f"{path.parent} holds no {path.name}. Write one with `pipeline export --out {path.parent}`."
         )
-    if not (is_whole("export", content := path.read_bytes()) or is_whole_graph(content)):
+    if not (has_right_digest(content := path.read_bytes(), GRAPH_MARK) or has_right_seal("export", content)):
         raise Damaged(f"{path} is damaged, or is no export of ours. Run `pipeline export` again.")
     return content
 

@@ -1,84 +1,107 @@
-"""The one way to tell whether a file is ours, and whole: its last line is a digest of its kind and all before it.
+"""Tell whether a file is ours, and whole. A command replaces only a file that it wrote and nobody has edited.
 
-The digest is written in spaces and tabs. JSON, which has no comments, then stays JSON, and a page looks the same.
+A record in JSON has the field `checksum`, which ignores white space. A page, a table or a binary file ends in its
+digest. Figures in JSON have neither, since programs read them whole: they are known by their keys and their layout.
 """
 
 import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline.utils.errors import PipelineError
+from pipeline.utils.files import json_bytes
 
+MARK = b"pipeline sha256 "
+DIGEST_BYTES = len(MARK) + 64
+LARGEST = 2**28
+SEAL = re.compile(rb"[ \t]{96}\n")
 SEAL_BYTES = 97
+"""Earlier releases ended each file with a seal: 96 bits of its digest, as spaces and tabs."""
 
 METRICS = {"seen", "unseen", "hm", "auc", "attr", "obj"}
-NOTES = "top1 top5 hm_fixed intervals ece dishes coverage turned_away photos unmatched skipped cross_validated names"
+MORE_METRICS = (
+    "top1 top5 f1 whole map50 hm_fixed intervals ece dishes coverage turned_away photos unmatched skipped against "
+    "cross_validated names transductive feasibility"
+).split()
 KEYS = {
     "cache": {"format_version"},
     "run": {"format_version", "stage", "vocabulary"},
+    "learned": {"format_version", "stamp", "rolled_back"},
     "table": {"title", "dataset", "backbone", "rows"},
     "description": {"format_version", "size", "resize", "labels"},
 }
-GRAPH_MARK = b"\x32\x50pipeline sha256 "
-
-LARGEST = 2**28
 
 
-def seal(kind: str, content: bytes) -> bytes:
-    return content + _digest(kind, content)
+def with_checksum(record: dict[str, Any], indent: int | None = 2) -> bytes:
+    return json_bytes(record | {"checksum": _checksum(json.loads(json.dumps(record)))}, indent)
 
 
-def is_whole(kind: str, sealed: bytes) -> bool:
-    return sealed[-SEAL_BYTES:] == _digest(kind, memoryview(sealed)[:-SEAL_BYTES])
+def has_right_checksum(record: dict[str, Any]) -> bool:
+    return record.get("checksum") == _checksum({key: value for key, value in record.items() if key != "checksum"})
 
 
-def unseal(kind: str, sealed: bytes) -> bytes | None:
-    """The content, or None if it is not as it was written."""
-    return sealed[:-SEAL_BYTES] if is_whole(kind, sealed) else None
+def _checksum(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def with_digest(content: bytes, mark: bytes = MARK) -> bytes:
+    return content + mark + hashlib.sha256(content).hexdigest().encode()
+
+
+def has_right_digest(content: bytes, mark: bytes = MARK) -> bool:
+    end = len(mark) + 64
+    return content[-end:] == mark + hashlib.sha256(memoryview(content)[:-end]).hexdigest().encode()
+
+
+def with_digest_comment(kind: str, markup: bytes) -> bytes:
+    """For HTML, SVG and Markdown."""
+    return markup + f"\n<!-- pipeline {kind} {hashlib.sha256(markup).hexdigest()[:32]} -->\n".encode()
 
 
 def has_seal(content: bytes) -> bool:
-    """Whether a file ends in a seal, even one that no longer fits."""
-    return bool(re.fullmatch(rb"[ \t]+\n", content[-SEAL_BYTES:]))
+    return bool(SEAL.fullmatch(content[-SEAL_BYTES:]))
 
 
-def _digest(kind: str, content: bytes | memoryview) -> bytes:
-    (digest := hashlib.sha256(kind.encode())).update(content)
-    return f"{int.from_bytes(digest.digest()[:12]):096b}\n".translate(str.maketrans("01", " \t")).encode()
-
-
-def looks_like(kind: str, content: bytes) -> bool:
-    if kind == "report":
-        return b'<p class="kicker">pipeline report</p>' in content
-    try:
-        saved = json.loads(content)
-        match kind:
-            case "metrics":
-                return saved.keys() - {*NOTES.split(), "transductive", "feasibility"} == METRICS
-            case "curve":
-                return isinstance(saved, list) and all(point.keys() == {"seen", "unseen"} for point in saved)
-            case "receipt":
-                entries = (f"{key} {value}" for key, value in saved.items())
-                return all(re.fullmatch(r"(digest|[\w-]+-[0-9a-f]{16}) [0-9a-f]{32}", entry) for entry in entries)
-            case "last":
-                return all(f"/{stage}-" in str(folder) for stage, folder in saved.items())
-        return KEYS[kind] <= saved.keys()
-    except (ValueError, AttributeError, RecursionError, KeyError):
-        return False
-
-
-def is_whole_graph(graph: bytes) -> bool:
-    """An export of format 1 ends in a mark and the digest of all before it."""
-    end = len(GRAPH_MARK) + 64
-    return graph[-end:] == GRAPH_MARK + hashlib.sha256(memoryview(graph)[:-end]).hexdigest().encode()
+def has_right_seal(kind: str, content: bytes) -> bool:
+    (digest := hashlib.sha256(kind.encode())).update(memoryview(content)[:-SEAL_BYTES])
+    bits = f"{int.from_bytes(digest.digest()[:12]):096b}\n"
+    return content[-SEAL_BYTES:] == bits.translate(str.maketrans("01", " \t")).encode()
 
 
 def is_ours(path: Path, kind: str) -> bool:
     if not (path.is_file() and path.stat().st_size <= LARGEST):
         return False
-    return is_whole(kind, content) if has_seal(content := path.read_bytes()) else looks_like(kind, content)
+    if has_seal(content := path.read_bytes()):
+        return has_right_seal(kind, content)
+    markup, comment, _ = content.rpartition(b"\n<!-- pipeline ")
+    if comment:
+        return content == with_digest_comment(kind, markup)
+    with suppress(ValueError, AttributeError, RecursionError, KeyError):
+        saved = json.loads(content)
+        if not _has_our_keys(kind, saved):
+            return False
+        if "checksum" in saved and kind != "run":
+            return has_right_checksum(saved)
+        return kind in KEYS.keys() - {"table"} or content == json_bytes(saved)
+    return False
+
+
+def _has_our_keys(kind: str, saved: Any) -> bool:
+    match kind:
+        case "metrics":
+            return saved.keys() - MORE_METRICS == METRICS
+        case "curve":
+            return isinstance(saved, list) and all(point.keys() == {"seen", "unseen"} for point in saved)
+        case "receipt":
+            entries = (f"{key} {value}" for key, value in saved.items())
+            return all(re.fullmatch(r"(digest|[\w-]+-[0-9a-f]{16}) [0-9a-f]{32}", entry) for entry in entries)
+        case "last":
+            return "checksum" in saved or all(f"/{stage}-" in str(folder) for stage, folder in saved.items())
+    return KEYS[kind] <= saved.keys()
 
 
 def refuse_to_replace(path: Path) -> None:

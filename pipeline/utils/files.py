@@ -15,7 +15,6 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.utils.checksums import seal
 from pipeline.utils.errors import PipelineError, ReadOnly, Unwritable
 
 log = logging.getLogger(__name__)
@@ -98,9 +97,8 @@ def json_bytes(value: Any, indent: int | None = 2) -> bytes:
     return (json.dumps(value, indent=indent) + "\n").encode()
 
 
-def write_json(path: Path, value: Any, kind: str) -> None:
-    """`kind` says what the file is, to a later command that would replace it."""
-    write_bytes(path, seal(kind, json_bytes(value)))
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, json_bytes(value))
 
 
 def read_json(path: Path) -> Any:

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +15,7 @@ from pipeline.features.catalog import find_dataset
 from pipeline.methods.registry import STAGES, check_settings
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import intervals, measure, paired_difference
-from pipeline.utils.checksums import check_overwrite, seal
+from pipeline.utils.checksums import check_overwrite, with_digest_comment
 from pipeline.utils.errors import choose
 from pipeline.utils.files import json_bytes, write_files
 from pipeline.workflows.evaluator import Evaluator, Protocol
@@ -126,9 +125,8 @@ def run_table(
     """Runs are shared by content, so rows that have stages in common train them once, across tables too."""
     table, cache = choose("table", name, experiments.tables), Cache(root)
     paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "svg")}
-    for kind, path in paths.items():
-        if not (kind != "json" and _from_unsealed_table(path, paths["json"], table)):
-            check_overwrite(path, "table")
+    for path in paths.values():
+        check_overwrite(path, "table")
     measured: list[MeasuredRow] = []
     top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
     with cache.reading():
@@ -161,22 +159,10 @@ def run_table(
     backbone = "+".join(features.backbone.name for features in dataset)
     whole = MeasuredTable(title=table.title, dataset=manifest.name, backbone=backbone, rows=measured)
     text = markdown(whole, worlds, table.columns, table.against)
-    files = {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True)), paths["md"]: text.encode()}
-    files |= {paths["svg"]: plot(whole, worlds, table.sweep).encode()} if table.sweep else {}
-    write_files({path: seal("table", content) for path, content in files.items()})
+    pages = {"md": text} | ({"svg": plot(whole, worlds, table.sweep)} if table.sweep else {})
+    files = {paths[kind]: with_digest_comment("table", page.encode()) for kind, page in pages.items()}
+    write_files(files | {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True))})
     return whole, text
-
-
-def _from_unsealed_table(path: Path, figures: Path, table: Table) -> bool:
-    """Whether a file is what an earlier release made of the figures beside it."""
-    with suppress(OSError, ValueError):
-        old, text = MeasuredTable.model_validate_json(figures.read_bytes()), path.read_text()
-        worlds = [world for world in table.worlds if any(world in row.worlds for row in old.rows)]
-        return text in (
-            markdown(old, worlds, table.columns, table.against),
-            table.sweep and plot(old, worlds, table.sweep),
-        )
-    return False
 
 
 def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[float]) -> dict[str, Summary]:

@@ -25,7 +25,8 @@ from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.serving.exported import KEY, Description, Exported, Resize, sealed_graph
+from pipeline.serving.exported import GRAPH_MARK, KEY, Description, Exported, Resize
+from pipeline.utils.checksums import with_digest
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows.export_folder import check_export_folder, publish
@@ -99,7 +100,7 @@ def prepare(
     graph = build_graph(head, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
     try:
-        content = sealed_graph(graph.SerializeToString())
+        content = with_digest(graph.SerializeToString(), GRAPH_MARK)
     except (ValueError, EncodeError) as error:
         raise PipelineError(
             "This export is past the 2 GB that one ONNX file holds. Use --int8 or fewer dishes."

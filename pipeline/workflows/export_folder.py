@@ -9,9 +9,9 @@ from pathlib import Path
 import onnx
 
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_our_graph, read_graph
-from pipeline.utils.checksums import check_overwrite, refuse_to_replace, seal
+from pipeline.utils.checksums import check_overwrite, refuse_to_replace, with_checksum
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.files import json_bytes, locked, write_files
+from pipeline.utils.files import locked, write_files
 
 SWAP = ".pipeline-swap"
 
@@ -50,7 +50,7 @@ def live_graph(out: Path, name: str = GRAPH) -> bytes | None:
 
 
 def description_bytes(description: Description) -> bytes:
-    return seal("description", json_bytes(description.model_dump(exclude_none=True)))
+    return with_checksum(description.model_dump(exclude_none=True))
 
 
 def publish(out: Path, graph: bytes, description: Description, beside: Mapping[str, bytes] | None = None) -> None:

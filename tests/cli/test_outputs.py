@@ -1,6 +1,7 @@
 """A command replaces only what it wrote, and replaces it whole or not at all."""
 
 import errno
+import hashlib
 import json
 import resource
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
-from pipeline.utils.checksums import SEAL_BYTES, has_seal
+from pipeline.utils.checksums import has_seal
 
 WRITERS = {
     "metrics": (["evaluate", "--run", "RUN", "--out", "out/x"], "out/x"),
@@ -91,14 +92,23 @@ def test_an_output_that_the_user_edited_is_kept(project, cli, writer):
     assert target.read_bytes() == edited
 
 
-@pytest.mark.parametrize("writer", ["metrics", "curve", "receipt", "table"])
-def test_an_output_of_an_earlier_release_is_replaced(project, cli, writer):
+@pytest.mark.parametrize("writer", ["metrics", "curve", "receipt", "report"])
+def test_an_output_that_an_earlier_release_sealed_is_replaced(project, cli, writer):
     line, target = command(project, writer)
+    target.parent.mkdir()
+    bits = f"{int.from_bytes(hashlib.sha256(writer.encode() + b'[1]').digest()[:12]):096b}"
+    target.write_text("[1]" + bits.replace("0", " ").replace("1", "\t") + "\n")
     cli(*line)
-    for path, content in contents("out").items():
-        path.write_bytes(content[:-SEAL_BYTES])
-    cli(*line)
-    assert has_seal(target.read_bytes())
+    assert not has_seal(target.read_bytes())
+
+
+def test_a_run_survives_an_editor_that_lays_its_record_out_anew_but_not_a_changed_value(canteen):
+    path = shutil.copytree(canteen.train("best"), Path("run")) / "run.json"
+    path.write_text(json.dumps(record := json.loads(path.read_text()), indent=4, sort_keys=True))
+    assert len(api.Recognizer.load("run").menu) == 4
+    path.write_text(json.dumps(record | {"best_epoch": 1}))
+    with pytest.raises(api.PipelineError, match="damaged"):
+        api.Recognizer.load("run")
 
 
 def test_one_kind_of_output_does_not_replace_another(project, cli):

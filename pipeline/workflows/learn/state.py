@@ -14,9 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.data.manifest import Label
 from pipeline.model.last import LEARNED, STATE
-from pipeline.utils.checksums import check_overwrite, refuse_to_replace, seal
+from pipeline.utils.checksums import check_overwrite, refuse_to_replace, with_checksum
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.files import json_bytes
 from pipeline.workflows.learn.gate import Answer, Photos, Standing
 
 FORMAT_VERSION = 2
@@ -100,7 +99,7 @@ class State(BaseModel, frozen=True):
         return cls.model_validate(saved)
 
     def as_bytes(self) -> bytes:
-        return seal("learned", json_bytes(self.model_dump(mode="json"), indent=None))
+        return with_checksum(self.model_dump(mode="json"), indent=None)
 
     def having(self, **fields: object) -> "State":
         return self.model_copy(update=fields)

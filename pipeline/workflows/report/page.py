@@ -16,7 +16,7 @@ from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import FIGURES, main_figures
-from pipeline.utils.checksums import seal
+from pipeline.utils.checksums import with_digest_comment
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import write_bytes
 from pipeline.workflows.collection import restore_features
@@ -81,7 +81,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
             unmeasured=[dish.name for dish in dishes if dish.name not in measured],
             gallery=gallery,
         )
-    write_bytes(out, seal("report", page.encode(errors="replace")))
+    write_bytes(out, with_digest_comment("report", page.encode(errors="replace")))
 
 
 def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
