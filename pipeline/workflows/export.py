@@ -35,6 +35,7 @@ from pipeline.workflows.results import Export
 log = logging.getLogger(__name__)
 
 CHECKED, FEW_CHECKED, LARGEST = 16, 4, 2**31
+CLOSE = 0.05
 NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 """An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
 
@@ -81,9 +82,7 @@ def prepare(
         )
     head = make_head(model, menu)
     frame, dishes = input_frame(head), head.dishes
-    # The cache's int8 features came from the very graph that is exported. Then only the head is new, and it is exact.
-    same_encoder = int8 and len(model.pooled) == 1 and run.dataset[model.pooled[0].backbone].precision == "int8"
-    pictures, rows = _check_photos(run, photos, FEW_CHECKED if same_encoder else CHECKED)
+    pictures, rows = _check_photos(run, photos)
     description = Description(
         size=frame.size,
         resize=Resize.of(frame),
@@ -106,9 +105,18 @@ def prepare(
             "This export is past the 2 GB that one ONNX file holds. Use --int8 or fewer dishes."
         ) from error
     del graph
-    found = Exported(content).run(np.stack([frame.cut(load_image(picture))[0] for picture in pictures]))[0]
-    agreement, shift = _compare(head, found, _expected(run, head, pictures, rows, cache))
-    return content, description, Export(str(out), len(content), len(pictures), agreement, shift)
+    exported = Exported(content)
+
+    def both(count: int) -> tuple[np.ndarray, np.ndarray]:
+        pixels = np.stack([frame.cut(load_image(picture))[0] for picture in pictures[:count]])
+        return exported.run(pixels)[0], _expected(run, head, pictures[:count], rows[:count], cache)
+
+    # If the cache's features came from the very encoder that is exported, a few photos that agree closely are enough.
+    same_encoder = bool(rows) and int8 and all(run.dataset[spec.backbone].precision == "int8" for spec in model.pooled)
+    found, expected = both(FEW_CHECKED if same_encoder else len(pictures))
+    if len(found) < len(pictures) and (len(model.pooled) > 1 or abs(found - expected).max() > CLOSE):
+        found, expected = both(len(pictures))
+    return content, description, Export(str(out), len(content), len(found), *_compare(head, found, expected))
 
 
 def _graph_bytes(backbone: Backbone, int8: bool) -> int:
@@ -116,7 +124,7 @@ def _graph_bytes(backbone: Backbone, int8: bool) -> int:
     return 12 * backbone.blocks * backbone.hidden_width**2 * (1 if int8 else 4)
 
 
-def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> tuple[list[str], list[int]]:
+def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[str], list[int]]:
     """Readable photos to check on. If they are the dataset's own, also their rows."""
     images = run.dataset.manifest.images if given is None else list(map(str, expand(given)))
     rows: list[int] = []
@@ -124,7 +132,7 @@ def _check_photos(run: Run, given: Iterable[Path | str] | None, count: int) -> t
         with suppress(Unreadable):
             load_image(images[row])
             rows.append(row)
-        if given is None and len(rows) == count:
+        if given is None and len(rows) == CHECKED:
             break
     if not rows:
         raise PipelineError("An export is checked on real photos, and none could be read. Give some with --photos DIR.")
