@@ -41,8 +41,6 @@ def _shared_folder(name: str, text: str) -> Decorator:
 
 
 cache_option = _shared_folder("cache", "The cache folder.")
-unused_cache_option = click.option("--cache", hidden=True, expose_value=False)
-"""Lets a script give the same flags to every command."""
 runs_option = _shared_folder("runs", "The folder of runs.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 dataset_options = several(

@@ -64,7 +64,6 @@ def learn(
 @click.command()
 @click.argument("out", metavar="DIR", type=common.EXISTING_FOLDER)
 @common.runs_option
-@common.unused_cache_option
 def rollback(out: Path, runs: Path) -> None:
     """Go back to the model that `learn` last replaced in DIR. Doing it again undoes that."""
     from pipeline.workflows.learn.rollback import rollback

@@ -18,7 +18,7 @@ CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "
 if TYPE_CHECKING:
     from pipeline.model.recognizer import Recognizer
 
-options = common.several(common.run_options, common.settings_options, common.unused_cache_option, common.json_option)
+options = common.several(common.run_options, common.settings_options, common.json_option)
 
 
 @click.command()
@@ -35,7 +35,6 @@ options = common.several(common.run_options, common.settings_options, common.unu
 @common.map_options
 @common.settings_options
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@common.unused_cache_option
 @common.json_option
 def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **given: Any) -> None:
     """Recognise photos, or all the photos in folders. Exits with 1 if none could be read."""

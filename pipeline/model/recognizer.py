@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,14 +19,6 @@ from pipeline.scoring.transduction import check_size
 from pipeline.utils.errors import PipelineError
 
 PHOTOS_AT_ONCE = 64
-
-
-class Pair(NamedTuple):
-    attribute: str
-    object: str
-
-    def __str__(self) -> str:
-        return " ".join(self).strip()
 
 
 class Recognizer:
@@ -60,21 +52,13 @@ class Recognizer:
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """The (attribute, object) of each of those."""
-        return [Pair(dish.attribute, dish.object) for dish in self.menu]
+        """The (attribute, object) of each dish on the menu."""
+        return [(dish.attribute, dish.object) for dish in self.menu]
 
-    def add(
-        self,
-        dish: tuple[str, str] | str,
-        photos: Picture | Iterable[Picture] = (),
-        *,
-        masks: Path | str | None = None,
-        depth_maps: Path | str | None = None,
-    ) -> None:
+    def add(self, dish: tuple[str, str] | str, photos: Picture | Iterable[Picture] = ()) -> None:
         """Add a dish by its name or as (attribute, object), with example photos if you have some.
 
-        The words need not be in the vocabulary. A dish that is already known can be given more photos. Examples
-        need no masks or depth maps, so those two arguments are not read.
+        The words need not be in the vocabulary. A dish that is already known can be given more photos.
         """
         with self._lock:
             self._editor.add(dish, photos)
