@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from pipeline.methods.best.blend import with_rivals
 from pipeline.methods.best.ingredients import INGREDIENTS
-from pipeline.methods.best.stacking import Component, HoldOut, stack
+from pipeline.methods.best.stacking import Component, IngredientFolds, stack
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import measure
 from pipeline.workflows.train import Trainer
@@ -32,7 +32,9 @@ class Redraws:
         labels, truth = self.labels, self.truth
         rows = torch.arange(len(labels))
         classes = {place: replace(each, rows=rows) for place, each in self.best.classes(labels).items()}
-        hold_out = HoldOut(components, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2)
+        hold_out = IngredientFolds(
+            components, self.best.ridges, self.vectors, classes, classes, *[torch.from_numpy(truth)] * 2
+        )
         self.owners, self.rounds = (
             [component for component in components for _ in INGREDIENTS[component.ingredient].scores],
             [],

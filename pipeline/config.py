@@ -172,7 +172,7 @@ class Config(Section):
     def section(self, kind: type[S]) -> S:
         return kind.parse((self.model_extra or {}).get(kind.key, {}), within=kind.key)
 
-    def having(self, *layers: Mapping[str, Any]) -> "Config":
+    def updated(self, *layers: Mapping[str, Any]) -> "Config":
         return build(self.model_dump(), *layers)
 
 

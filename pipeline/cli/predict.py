@@ -57,21 +57,15 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     if given["save"]:
         recognizer.save()
     maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
-    predictions, any_read = (
-        recognizer.stream(pictures, top=top, transductive=given["transductive"], only=only, **maps),
-        False,
-    )
+    predictions = recognizer.stream(pictures, top=top, transductive=given["transductive"], only=only, **maps)
+    header, any_read = (*CSV_HEADER, "box") if recognizer.locates else CSV_HEADER, False
     for place, prediction in enumerate(predictions):
         any_read |= not prediction.error
         if as_json:
             click.echo(("[" if place == 0 else ", ") + json.dumps(prediction.as_json()), nl=False)
         elif as_csv:
-            click.echo(
-                common.printable(
-                    sheet.as_csv([(*CSV_HEADER, *["box"] * recognizer.locates)] * (place == 0) + _cells(prediction))
-                ),
-                nl=False,
-            )
+            rows = [header, *_cells(prediction)] if place == 0 else _cells(prediction)
+            click.echo(common.printable(sheet.as_csv(rows)), nl=False)
         else:
             click.echo(common.printable(_lines(prediction)))
     if as_json:
@@ -117,7 +111,8 @@ def _cells(found: "Prediction") -> list[tuple[Any, ...]]:
 
 
 def _lines(found: "Prediction") -> str:
-    note = f"error: {found.error}" if found.error else "not on the menu" if found.off_menu else "unsure" * found.unsure
+    doubt = "not on the menu" if found.off_menu else "unsure" if found.unsure else ""
+    note = f"error: {found.error}" if found.error else doubt
     named = [(each.probability, each.name) for each in found.top]
     if found.items is not None:
         named = [(item.probability, f"{item.name} at {item.box}") for item in found.items]
@@ -149,7 +144,8 @@ def _change(given: dict[str, Any], change: Callable[["Recognizer"], object] | No
         dishes = recognizer.menu
     changed = set(dishes) - set(before) if change else set(dishes)
     rows = [(d.name, d.photos, f"{d.attribute} {d.object}" if d.attribute else "") for d in dishes if d in changed]
-    table = [common.columns([("dish", "photos", "composition" * any(row[2] for row in rows)), *rows])] if rows else []
+    header = ("dish", "photos", "composition" if any(composition for *_, composition in rows) else "")
+    table = [common.columns([header, *rows])] if rows else []
     common.emit(list(map(asdict, dishes)), given["as_json"], "\n".join([*table, f"The menu has {len(dishes)} dishes."]))
 
 

@@ -12,7 +12,7 @@ from pipeline.data.images import list_images
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.named import benchmark
 from pipeline.data.readers.layout import LABEL_FILES
-from pipeline.data.readers.own import latest_words, read_own
+from pipeline.data.readers.own import read_own, without_overruled
 from pipeline.data.splitting import with_split
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.process import in_project
@@ -60,7 +60,7 @@ def label_files(config: Config) -> list[str]:
     return [path for path in paths if path and os.path.isabs(path) and os.path.isfile(path)]
 
 
-def suggested(dataset: str | None, root: str | None = None) -> Settings:
+def dataset_defaults(dataset: str | None, root: str | None = None) -> Settings:
     """What a named dataset changes in the defaults."""
     if dataset not in NAMED:
         return {}
@@ -74,11 +74,11 @@ def read_dataset(
     cache: Path,
     strict: bool = True,
     prints: Fingerprints | None = None,
-    settle: Callable[[Manifest], Manifest] | None = None,
+    resolve_corrections: Callable[[Manifest], Manifest] | None = None,
 ) -> Manifest:
     """The rows of `config.dataset`. Unless `strict` is off, a row that cannot be understood is an error.
 
-    `settle` may change or drop corrections, before they overrule anything.
+    `resolve_corrections` may change or drop corrections, before they overrule anything.
     """
     if not config.dataset:
         raise PipelineError(f"Name a dataset with --dataset: {', '.join(NAMED)}, a label table or a folder.")
@@ -96,9 +96,9 @@ def read_dataset(
         manifest = read_own(path, config.data)
     if manifest.corrected:
         prints.refresh(manifest.images)
-        manifest = settle(manifest) if settle else manifest
+        manifest = resolve_corrections(manifest) if resolve_corrections else manifest
         digests = [prints[image].digest for image in manifest.images]
-        manifest = latest_words(manifest, digests, Copies(dict(zip(digests, manifest.images)), cache))
+        manifest = without_overruled(manifest, digests, Copies(dict(zip(digests, manifest.images)), cache))
     check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind in ("bad-row", "bad-box")]):
         raise BadRows(bad)

@@ -202,7 +202,7 @@ def _converted(picture: Image.Image, step: int) -> Image.Image:
 
 def _white(brightest: float, fractional: bool) -> float:
     """Cameras keep 10, 12 or 14 bits in a 16-bit file without saying so. The brightest pixel shows how many."""
-    peaks = [1.0] * fractional + [2.0**bits - 1 for bits in (8, 10, 12, 14, 16)]
+    peaks = ([1.0] if fractional else []) + [2.0**bits - 1 for bits in (8, 10, 12, 14, 16)]
     return next((peak for peak in peaks if brightest <= peak), brightest)
 
 

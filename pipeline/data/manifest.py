@@ -133,7 +133,7 @@ class Vocabulary:
         attributes, objects = (sorted({label[side] for label in labels}) for side in (0, 1))
         return cls(attributes, objects, seen, labels)
 
-    def widened(self, labels: Sequence[Label]) -> "Vocabulary":
+    def extended(self, labels: Sequence[Label]) -> "Vocabulary":
         """For `labels`: these attributes and objects in their places, followed by any new ones."""
         attributes = dict.fromkeys([*self.attributes, *(label.attribute for label in labels)])
         objects = dict.fromkeys([*self.objects, *(label.object for label in labels)])
@@ -211,7 +211,9 @@ class Manifest:
         return [row for row, split in enumerate(self.splits) if split in splits]
 
     def portions_of(self, row: int) -> list[Portion]:
-        return self.portions[row] if self.portions else [Portion(self.labels[row])] * (self.labels[row] != NO_DISH)
+        if self.portions:
+            return self.portions[row]
+        return [] if self.labels[row] == NO_DISH else [Portion(self.labels[row])]
 
     def shown(self, row: int) -> list[Label]:
         """The dishes in a photo."""

@@ -26,6 +26,7 @@ class Standardize(nn.Module):
 
 
 def backbone_advice(failed: str) -> str:
+    """What to try when the backbone of that name cannot be loaded."""
     other = "clip-l14" if "siglip" in failed.lower() else "siglip-b16"
     return (
         f"To go on, give a local folder with --backbone DIR, or choose another backbone such as --backbone {other}. "

@@ -57,10 +57,10 @@ def trace(model: nn.Module, call: Callable[..., Any], inputs: Mapping[str, Tenso
             )
     except RuntimeError as error:
         raise PipelineError(f"This model cannot be written as one ONNX graph: {first_line(error)}") from error
-    return _mended(out.getvalue())
+    return _valid_onnx(out.getvalue())
 
 
-def _mended(graph: bytes) -> bytes:
+def _valid_onnx(graph: bytes) -> bytes:
     """The exporter keeps a `permute` that counts axes from the end, which ONNX does not allow.
 
     It also wraps `scatter_reduce` in tests for a scalar, which ours never is, and which warn at every load.

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 CHUNK_TOKENS = 12_288
 
 
-def spoken(label: str) -> str:
+def as_prompt(label: str) -> str:
     """A label as a text tower should read it: `Faux.Fur` is "faux fur". SigLIP would delete a hyphen outright."""
     return " ".join(re.sub(r"[-_.]", " ", label).lower().split())
 
@@ -27,7 +27,7 @@ def tokenize(tower: TextTower, parts: Sequence[str]) -> list[list[int]]:
 
     Some tokenizers keep a space as part of the next token, so a part must not be tokenised on its own.
     """
-    words = [spoken(part) for part in parts]
+    words = [as_prompt(part) for part in parts]
     sentence = " ".join(filter(None, words))
     tokens = tower.tokenize(sentence[: 50 * tower.longest])
     if len(tokens) > tower.longest:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data.datasets import backbone_names, label_files, read_dataset, suggested, with_absolute_paths
+from pipeline.data.datasets import backbone_names, dataset_defaults, label_files, read_dataset, with_absolute_paths
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
@@ -42,7 +42,7 @@ def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:
         config = build(earlier, asked, {"dataset": last.settings.dataset})
         log.info("Using the last dataset, %s: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
         return config
-    return build(suggested(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
+    return build(dataset_defaults(asked.get("dataset"), asked.get("data", {}).get("root")), asked)
 
 
 def find_dataset(
@@ -67,7 +67,7 @@ def find_dataset(
     if every_backbone and not names:
         by_backbone += _other_backbones(known, CachedDataset(by_backbone))
     found = CachedDataset(by_backbone)
-    config = config.having({"backbone": found.backbone_setting})
+    config = config.updated({"backbone": found.backbone_setting})
     log.info("Using %s from the cache: %s, views %s", config.dataset, config.backbone, ",".join(config.views))
     if changed := Fingerprints(cache.root).changed(dict(zip(first.manifest.images, first.digests))):
         log.warning("Photos have changed since `pipeline precompute`; run it again to use them: %s", some(changed))
@@ -101,7 +101,7 @@ def _find_features(
         features = CachedFeatures.load(path)
         before = features.header.settings
         inherited = {k: v for k, v in fixed_settings(before).items() if k != "data" or dataset == before.dataset}
-        config = build(suggested(dataset), inherited, asked, {"dataset": dataset})
+        config = build(dataset_defaults(dataset), inherited, asked, {"dataset": dataset})
         same_labels = (config.dataset, config.data) == (before.dataset, before.data)
         if not manifest and same_labels and table_digests(config).items() <= features.tables.items():
             return features, config
@@ -112,7 +112,7 @@ def _find_features(
                 manifest.keep([row for row, image in enumerate(manifest.images) if image in held])
             )
             header = features.header.model_copy(
-                update={"settings": before.having({"dataset": dataset, "data": config.data.model_dump()})}
+                update={"settings": before.updated({"dataset": dataset, "data": config.data.model_dump()})}
             )
             return replace(features, header=header, tables=table_digests(config)), config
         fewest = min(absent, fewest or absent, key=len)
@@ -143,7 +143,7 @@ def _other_backbones(known: Mapping[Path, Header], dataset: CachedDataset) -> li
 
 def _differences(recorded: Config, asked: Settings) -> Iterator[str]:
     """What was asked of `precompute` that it was not run with. Labels do not count: they can be read again."""
-    had, wanted = fixed_settings(recorded), fixed_settings(recorded.having(asked))
+    had, wanted = fixed_settings(recorded), fixed_settings(recorded.updated(asked))
     for section in SECTIONS[2:]:
         have, want = had[section], wanted[section]
         pairs = (

@@ -30,6 +30,7 @@ from pipeline.utils.process import cores
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ANY_NUMBER = 2**30
 VIT_L_ACTIVATIONS = 257 * 1024
 
 Arrays = dict[str, Tensor]
@@ -57,7 +58,7 @@ class Models:
     def __init__(self, hardware: Hardware, compiled: bool = False, int8: bool = False) -> None:
         self.hardware, self.compiled, self.int8 = hardware, compiled, int8
         self._loaded: dict[str, Any] = {}
-        self._most_photos = 2**30
+        self._most_photos = ANY_NUMBER
         self._compiled_for = 0
 
     def get(self, identity: Any, load: Callable[[], T]) -> T:

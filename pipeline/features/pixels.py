@@ -111,7 +111,7 @@ class PhotoEncoder:
         backbone = find_again(features.backbone, config.backbone)
         if spec == FeatureSpec(spec.backbone):
             return Pooled(Encoding(backbone, Pixels(backbone.frame), features.precision))
-        config = config.having({"views": ["original", spec.view], "precision": features.header.settings.precision})
+        config = config.updated({"views": ["original", spec.view], "precision": features.header.settings.precision})
         plan = make_plan(config, backbone, features.precision, format_1=not features.header.precision)
         wanted, extractor = features.header.shelves[spec.extractor], plan.get(spec.extractor)
         if not extractor or (wanted != extractor.id and wanted != format_1_ids(config, backbone, plan)[extractor.id]):

@@ -98,7 +98,7 @@ def encode(
         backbones = [find_backbone(name) for name in names]
         if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
             backbones = [replace(each, frame=each.frame.whole) for each in backbones]
-        works = [_work(cache, config.having({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
+        works = [_work(cache, config.updated({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
         for work in works:
             report.add(_fill(cache, work, scanned, shard_size, hardware))
         dataset, digests = (
@@ -107,7 +107,7 @@ def encode(
         )
         for work, features in reversed(list(zip(works, dataset))):  # The first is recorded last, and so is the newest.
             record(cache, features)
-            _tidy(cache, work.wanted, shard_size)
+            _merge_and_clean(cache, work.wanted, shard_size)
             digests |= {
                 features.header.shelves[each.name]: digest_value(features.keys[each.name]) for each in work.wanted
             }
@@ -137,10 +137,10 @@ def encode_like(
     hardware = Hardware.find(main.compute.device, main.precision)
     with cache.writing():
         views = sorted({"original", *(spec.view for spec in reads)})
-        scanned = scan_files(manifest, main.having({"views": views}), Fingerprints(cache.root))
+        scanned = scan_files(manifest, main.updated({"views": views}), Fingerprints(cache.root))
         for place in {spec.backbone for spec in reads}:
             own = [spec for spec in reads if spec.backbone == place]
-            config = configs[place].having(
+            config = configs[place].updated(
                 {"views": ["original", *(spec.view for spec in own)], "compute.scheduler": None}
             )
             backbone, only = find_again(dataset[place].backbone, config.backbone), [spec.extractor for spec in own]
@@ -255,7 +255,7 @@ def _cached_features(cache: Cache, work: Work, scanned: Scan, together: list[str
     return CachedFeatures(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
 
 
-def _tidy(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:
+def _merge_and_clean(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:
     for extractor in extractors:
         shards = cache.shard_set(extractor.id)
         for path in shards.damaged:

@@ -115,7 +115,7 @@ def check_space(folder: Path, tasks: Sequence[Task], config: Config, backbone: B
     options = []
     for grid, dtype in SMALLER:
         if (grid or 0) <= backbone.grid:
-            plan = make_plan(config.having({"tokens": {"grid": grid, "dtype": dtype}}), backbone, config.precision)
+            plan = make_plan(config.updated({"tokens": {"grid": grid, "dtype": dtype}}), backbone, config.precision)
             size = MARGIN * sum(plan[name].row_bytes * count for name, count in rows.items())
             if size <= free:
                 options.append(

@@ -48,8 +48,8 @@ class TextEncoder:
     def refuse_long(self, prompt: str) -> None:
         """For a text that someone has just typed, and can shorten. A dataset's label is cut instead."""
         if (
-            digest_value(text.spoken(prompt)) not in self.memory
-            and len(self.tower.tokenize(text.spoken(prompt))) > self.tower.longest
+            digest_value(text.as_prompt(prompt)) not in self.memory
+            and len(self.tower.tokenize(text.as_prompt(prompt))) > self.tower.longest
         ):
             raise PipelineError(
                 f"The prompt '{prompt[:200]}' is longer than the {self.tower.longest} tokens that the text tower "
@@ -60,7 +60,7 @@ class TextEncoder:
         """Unit features [texts, D]."""
         if len(texts) > KEPT_AT_ONCE:
             return self._encode(texts)
-        keys = [digest_value(text.spoken(entry)) for entry in texts]
+        keys = [digest_value(text.as_prompt(entry)) for entry in texts]
         if new := {key: entry for key, entry in zip(keys, texts) if key not in self.memory}:
             self.memory |= (
                 self._through_store(new) if self._store else dict(zip(new, self._encode([*new.values()]).cpu()))

@@ -61,7 +61,7 @@ class Context:
             own = features.header.settings
             fixed = fixed_settings(own) | {"views": [view for view in config.views if view in own.views]}
             text = TextEncoder(features.backbone, hardware, texts, name)
-            settings = config.having(fixed if place else {}, {"backbone": name})
+            settings = config.updated(fixed if place else {}, {"backbone": name})
             backbones.append(RunBackbone(place, features.backbone, text, settings))
         return cls(vocabulary or dataset.manifest.vocabulary, hardware, backbones)
 

@@ -46,7 +46,7 @@ class Prototypes(ClassMeans):
     """How much photos vary within a class, as a multiple of how much the classes' means vary."""
 
     usual: Tensor
-    """The median of 1 less the cosine between what is `residual` to a photo and to its nearest."""
+    """The median of 1 less the cosine between a photo's `residual` and the nearest other one."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -78,7 +78,10 @@ class Prototypes(ClassMeans):
         return torch.linalg.svd(means, full_matrices=False).Vh[: min(len(means) - 1, means.shape[1] // 8)]
 
     def residual(self, whitened: Tensor) -> Tensor:
-        """Unit vectors without the directions that tell dishes apart. Only a copy shares much of the rest."""
+        """Unit vectors without the directions that tell dishes apart.
+
+        What remains describes the photo and not the dish, so it is similar only for copies of one photo.
+        """
         return F.normalize(whitened - whitened @ self._shared.T @ self._shared, dim=-1)
 
     def directions(self, labels: Sequence[Label], added: Mapping[int, Tensor] | None = None) -> Tensor:

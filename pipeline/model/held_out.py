@@ -21,9 +21,10 @@ log = logging.getLogger(__name__)
 
 MOST_SCORES = 4_000_000
 """Of more held-out photos × classes than this, a sample of the photos is kept, and calibrates the run."""
+ALWAYS_FAMILIAR = -1e9
 UNJUDGED = Calibrated(
     plain=Calibration(threshold=ALWAYS_UNSURE),
-    menu=MenuFit(temperature=0.1, familiarity=[-1e9] * 101),
+    menu=MenuFit(temperature=0.1, familiarity=[ALWAYS_FAMILIAR] * 101),
     cross_validated=True,
 )
 """With nothing to hold out, every answer is unsure."""

@@ -82,7 +82,7 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
         editor.make(change)
     except PipelineError as error:
         menu.make(change.model_copy(update={"waiting": True, "backbones": ""}))
-        yield from [] if was_waiting else [f"{change.action} {change.name!r} was not taken over. {error}"]
+        yield from [] if was_waiting else [f"{change.action} {change.name!r} was not carried over. {error}"]
     for digest, path in zip(corrections, photos):
         if path.is_file():
             menu.keep_photo(digest, path)
@@ -96,8 +96,8 @@ def _take(change: Change, label: Label, earlier: Run, old: Menu, editor: Editor)
 
 
 def shown_by_photo(manifest: Manifest, digests: Sequence[str], corrections: bool = True) -> Shown:
-    corrected = manifest.corrected or [False] * len(manifest)
-    return {digest: manifest.shown(row) for row, digest in enumerate(digests) if corrections or not corrected[row]}
+    left_out = set() if corrections else set(manifest.corrections)
+    return {digest: manifest.shown(row) for row, digest in enumerate(digests) if row not in left_out}
 
 
 def renamed_labels(before: Shown, now: Shown) -> dict[Label, Label]:

@@ -64,9 +64,9 @@ def without(
 
 def corrected_rows(manifest: Manifest) -> list[int]:
     """A dataset's corrections, and its photos of what is not on the menu."""
-    corrected = manifest.corrected or [False] * len(manifest)
+    corrected = set(manifest.corrections)
     return [
-        row for row, split in enumerate(manifest.splits) if split == OFF_MENU or (corrected[row] and split == "train")
+        row for row, split in enumerate(manifest.splits) if split == OFF_MENU or (row in corrected and split == "train")
     ]
 
 

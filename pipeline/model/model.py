@@ -88,7 +88,7 @@ class Model:
             raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
         if record.method_version > method_class(record.stage).version:
             raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
-        config = run.config.having(with_absolute_paths(settings or {}))
+        config = run.config.updated(with_absolute_paths(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
         context = Context.of(config, run.dataset, texts, record.vocabulary)
         for backbone in context.backbones:

@@ -56,7 +56,7 @@ class Run:
         write_files({path / name: content for name, content in files.items()})
         return cls(path, record)
 
-    def pointing_at(self, dataset: CachedDataset) -> "Run":
+    def with_dataset(self, dataset: CachedDataset) -> "Run":
         """Note where its photos, backbones and cached rows are now, if they have moved."""
         with suppress(Damaged):
             if [features.as_json() for features in self.dataset] == [features.as_json() for features in dataset]:
@@ -70,7 +70,7 @@ class Run:
 
     def with_thresholds(self, thresholds: Mapping[str, float | None]) -> "Run":
         """They stay in memory until `save_record`."""
-        settings = self.record.settings.having({"menu": thresholds})
+        settings = self.record.settings.updated({"menu": thresholds})
         return Run(self.path, self.record.model_copy(update={"settings": settings}))
 
     def save_record(self) -> None:
@@ -125,12 +125,15 @@ class Run:
         return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
 
     def copy_to(self, folder: Path) -> None:
-        """Copy the run and its menu, whole or not at all. It must have taken over any menu that the folder has."""
+        """Copy the run and its menu, whole or not at all. It must have inherited any menu that the folder has."""
         if folder.resolve() != self.path.resolve():
             folder.mkdir(parents=True, exist_ok=True)
             for photo in self.path.glob(f"{PHOTOS}/*"):
                 link_or_copy(photo, folder / PHOTOS / photo.name)
-            datasets, menu = map(_dataset_file, range(len(self.dataset.by_backbone))), [MENU] * has_menu(self.path)
+            datasets, menu = (
+                map(_dataset_file, range(len(self.dataset.by_backbone))),
+                [MENU] if has_menu(self.path) else [],
+            )
             names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
             write_files({folder / name: (self.path / name).read_bytes() for name in names})
             (folder / ADDITIONS).unlink(missing_ok=True)

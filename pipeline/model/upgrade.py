@@ -136,7 +136,7 @@ class Best1(ClosedForm):
             parts = [self.context.text.embed([t.replace("{}", str(text)) for text in texts]) for t in templates]
             return F.normalize(torch.stack(parts).sum(0), dim=-1)
 
-        words = self.context.vocabulary.widened(labels)
+        words = self.context.vocabulary.extended(labels)
         by_object = ensemble(settings.object_templates, words.objects)[[place for _, place in words.number(labels)]]
         return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
 

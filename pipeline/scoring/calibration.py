@@ -1,5 +1,7 @@
 """Score photos with a fit that never saw them, and turn such scores into probabilities."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -25,7 +27,7 @@ def score_held_out(
     truth: np.ndarray,
     groups: Sequence[str],
     folds: int,
-    most: int = 2**62,
+    most: int = sys.maxsize,
     whole_classes: bool = False,
     dealt: np.ndarray | None = None,
 ) -> list[T]:
@@ -42,7 +44,7 @@ def score_held_out(
         held = (dealt == fold) | (whole_classes & (by_class == fold))
         asked = np.flatnonzero(held & (whole_classes | np.isin(truth, truth[~held])))
         if len(asked) and not held.all():
-            results.append(fit_and_score(np.flatnonzero(~held), asked[:: -(-len(asked) // most)]))
+            results.append(fit_and_score(np.flatnonzero(~held), asked[:: math.ceil(len(asked) / most)]))
     return results
 
 
@@ -83,19 +85,18 @@ def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
     """
     if (shown.sum(1) > 1).sum() >= ENOUGH_TRAYS:
         scores, shown = scores[shown.sum(1) != 1], shown[shown.sum(1) != 1]
-    several, doubt = float(shown.sum(1).max() > 1), 1 / (shown.size + 2)
+    has_bias, doubt = shown.sum(1).max() > 1, 1 / (shown.size + 2)
     targets = np.where(shown, 1 - doubt, doubt)
 
     def loss(both: np.ndarray) -> float:
-        logits = (scores + several * both[0]) / np.exp(both[1])
+        logits = (scores + (both[0] if has_bias else 0)) / np.exp(both[1])
         return float((np.logaddexp(0, logits) - targets * logits).sum() + both @ both / 2)
 
     bias, log_temperature = scipy.optimize.minimize(loss, [0, 0]).x.tolist()
-    probabilities = scipy.special.expit((scores + several * bias) / np.exp(log_temperature))
+    bias = bias if has_bias else 0.0
+    probabilities = scipy.special.expit((scores + bias) / np.exp(log_temperature))
     right = ((probabilities >= LIKELY) == shown).all(1)
-    return Calibration(
-        several * bias, float(np.exp(log_temperature)), _threshold(tray_confidence(probabilities), right)
-    )
+    return Calibration(bias, float(np.exp(log_temperature)), _threshold(tray_confidence(probabilities), right))
 
 
 def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:

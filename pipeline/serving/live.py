@@ -78,6 +78,6 @@ class LiveExport:
         portions = about.trays and OFF_MENU not in spelt.values()
         dishes = [spelt[spelling_key(name)] for name in names] if portions else list(spelt.values())
         if not 0 < len(dishes) <= (MOST_ON_A_TRAY if portions else 1):
-            many = f", or up to {MOST_ON_A_TRAY} times for the dishes of a tray" * about.trays
+            many = f", or up to {MOST_ON_A_TRAY} times for the dishes of a tray" if about.trays else ""
             raise PipelineError(f"Give the form field 'dish' once, with a name or with {OFF_MENU}{many}.")
         return dishes

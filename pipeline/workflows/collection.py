@@ -124,7 +124,7 @@ def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Rep
 
 
 def warn_if_turned_away(graded: Graded, keep: float) -> None:
-    """Far more means twice the expected share, and three standard deviations above it."""
+    """Warn if the share of our photos that is turned away is twice the expected one, and 3 deviations above it."""
     flags, share = graded.turned_away[graded.on_menu], 1 - keep
     if flags.sum() > max(2 * share * len(flags), share * len(flags) + 3 * (len(flags) * share * keep) ** 0.5, 2):
         log.warning(

@@ -85,7 +85,7 @@ class Trainer:
         return method_class(stage).build(self.context).to(self.hardware.device)
 
     def run(self, stage: str, force: bool = False) -> Run:
-        """Fit a stage after any earlier ones. Each takes over the menu of the runs before it, and becomes the last."""
+        """Fit a stage after any earlier ones. Each inherits the menu of the runs before it, and becomes the last."""
         self.prepare(stage)
         parent = self.run(name) if (name := method_class(stage).parent) else None
         run = self.fit(stage, parent, self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name), force)
@@ -140,7 +140,7 @@ class Trainer:
             log.warning("%s", str(error).partition(" Restore")[0])
             return None
         log.info("%s is already trained: %s", run.record.stage, folder)
-        return run.pointing_at(self.dataset)
+        return run.with_dataset(self.dataset)
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
         started, manifest, words = time.monotonic(), self.manifest, self.manifest.vocabulary
@@ -161,7 +161,7 @@ class Trainer:
             stage=stage,
             method_version=method_class(stage).version,
             id=identity,
-            settings=self.config.having(resolved_sections(stage, self.config)),
+            settings=self.config.updated(resolved_sections(stage, self.config)),
             backbones=[entry.backbone for entry in self.dataset],
             vocabulary=words,
             names=list(manifest.names.items()),

@@ -16,7 +16,7 @@ from pipeline.data.named import food101
 from pipeline.data.named.lexicon import find_ingredient, find_method
 from pipeline.data.named.vireo172 import SHAPE
 from pipeline.data.splitting import with_split
-from pipeline.encoders.text import spoken
+from pipeline.encoders.text import as_prompt
 from pipeline.utils.errors import PipelineError
 from tests import tiny
 
@@ -207,7 +207,7 @@ def test_the_fields_layout_trains_with_either_spelling_of_its_folders(plain, cli
     with_lists = read(str(root))
     shutil.rmtree(root / "compositional-split-natural")
     assert (read(str(root)).images, read(str(root)).vocabulary) == (with_lists.images, with_lists.vocabulary)
-    assert spoken("Faux.Fur") == "faux fur"
+    assert as_prompt("Faux.Fur") == "faux fur"
 
 
 def test_metadata_is_never_unpickled(tmp_path):

@@ -21,7 +21,7 @@ from pipeline.methods.best.ingredients import (
     Words,
     even_sample,
 )
-from pipeline.methods.best.stacking import HoldOut, ScoredPhotos, helps, stack
+from pipeline.methods.best.stacking import IngredientFolds, ScoredPhotos, helps, stack
 from pipeline.methods.class_means import ClassMeans, Ridges
 from pipeline.methods.scorer import Scorer
 from pipeline.model.model import Model
@@ -170,8 +170,8 @@ def test_words_take_the_steps_of_torchs_adam(drawn):
 
 
 def test_its_folds_hold_out_whole_classes_to_imitate_unseen_ones(project, monkeypatch):
-    fold, held = HoldOut.fold, []
-    monkeypatch.setattr(HoldOut, "fold", lambda self, *rows: held.append(fold(self, *rows)) or held[-1])
+    fold, held = IngredientFolds.fold, []
+    monkeypatch.setattr(IngredientFolds, "fold", lambda self, *rows: held.append(fold(self, *rows)) or held[-1])
     project.train("best", runs=Path("runs"))
     whole = [set(each.truth[each.unseen[each.truth]].tolist()) for each in held]
     assert [len(each) for each in whole] == [2] * 4 and len(set().union(*whole)) == 8

@@ -50,7 +50,9 @@ def test_predict_scores_a_photo_as_the_cache_does(project, stage, tmp_path):
     photos = evaluation_set(manifest, "real", "val")
     cached = np.exp(Evaluator(run, Cache(project.cache), Protocol(world="real")).log_probabilities(photos))[:5]
     copied = shutil.copytree(run.path, tmp_path / "copied")
-    predictions = api.Recognizer.load(copied).predict([manifest.images[row] for row in photos.rows[:5]], top=99)
+    predictions = api.Recognizer.load(copied, settings={"menu.sure": None}).predict(
+        [manifest.images[row] for row in photos.rows[:5]], top=99
+    )
     for prediction, expected in zip(predictions, cached, strict=True):
         found = {(guess.attribute, guess.object): guess.probability for guess in prediction.top}
         assert [found[label[:2]] for label in photos.labels] == pytest.approx(expected, abs=5e-3)

@@ -159,7 +159,9 @@ def test_the_examples_in_the_docs_run(fresh, monkeypatch):
     from pipeline.data import datasets
 
     # The examples name no models, so they get the small ones in place of the defaults.
-    monkeypatch.setattr("pipeline.features.catalog.suggested", lambda *_: datasets.with_absolute_paths(fresh.settings))
+    monkeypatch.setattr(
+        "pipeline.features.catalog.dataset_defaults", lambda *_: datasets.with_absolute_paths(fresh.settings)
+    )
     for name in ("lunch.jpg", "mapo/1.jpg", "mapo/2.jpg"):
         tiny.draw(Path(name), seed=len(name))
     scope, examples = {}, re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.DOTALL)

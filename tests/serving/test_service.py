@@ -47,7 +47,14 @@ def test_it_answers_as_the_commands_do(service, canteen, soup, cli):
     assert found["top"][0] == pytest.approx(expected["top"][0], abs=0.01) and len(found["top"]) == 4
     assert service.get("/menu").json() == cli("menu", "list", *run)
     assert service.get("/healthz").json()["status"] == "ok"
-    assert set(service.get("/openapi.json").json()["paths"]) == {"/", "/healthz", "/menu", "/predict", "/corrections"}
+    assert set(service.get("/openapi.json").json()["paths"]) == {
+        "/",
+        "/healthz",
+        "/menu",
+        "/predict",
+        "/corrections",
+        "/corrections/{id}",
+    }
     assert {c.laddr.ip for c in psutil.Process(service.process.pid).net_connections()} == {"127.0.0.1"}
 
 

@@ -69,7 +69,9 @@ def test_random_labels_are_reported_at_chance(plain):
 
 def test_the_off_menu_threshold_is_judged_on_photos_that_did_not_set_it(canteen, monkeypatch):
     run, fit, used = canteen.train("best"), held_out.fit_calibration, []
-    monkeypatch.setattr(held_out, "fit_calibration", lambda parts, *rest: used.append(parts) or fit(parts, *rest))
+    monkeypatch.setattr(
+        "pipeline.model.dish_head.fit_calibration", lambda parts, *rest: used.append(parts) or fit(parts, *rest)
+    )
     found = canteen.evaluate(run, detailed=True)
     assert [len(parts) for parts in used] == [4] * 5 and len({id(part) for parts in used for part in parts}) == 5
     interval = binomtest(round(found["top1"] * 0.32), 32).proportion_ci(method="wilson")
@@ -103,7 +105,8 @@ def test_the_stored_answers_of_format_2_follow_the_menu_too(canteen, caplog):
     saved, tensors = run.tensors("held_out"), run._tensors
     best = (saved["scores"].double() / run.record.calibrated.plain.temperature).softmax(1).topk(3)
     old = {"answers.rows": saved["rows"], "answers.choices": best.indices, "answers.probabilities": best.values}
-    Run.write(Path("old"), run.record, run.dataset, old | {k: v for k, v in tensors.items() if "held_out" not in k})
+    old |= {key: value for key, value in tensors.items() if "held_out" not in key}
+    Run.write(Path("old"), run.record.model_copy(update={"format_version": 2}), run.dataset, old)
     recognizer = Recognizer.load("old")
     recognizer.remove("soup")
     recognizer.save()

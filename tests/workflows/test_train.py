@@ -137,7 +137,7 @@ def test_every_setting_of_a_method_and_its_version_count_towards_its_identity(pr
     method = trainer.build(stage)
 
     def identity(settings):
-        return run_identity(stage, method, trainer.config.having(settings), trainer.cache, trainer.dataset, None)
+        return run_identity(stage, method, trainer.config.updated(settings), trainer.cache, trainer.dataset, None)
 
     numbers = {
         f"{section.key}.{key}": not value

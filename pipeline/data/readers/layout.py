@@ -128,9 +128,8 @@ def read_folders(root: Path, images: Sequence[str], layout: str) -> Listing:
         else:
             listing.rows.append(Row(image, (own[0], own[1], ""), split))
     kinds = dict.fromkeys("<attribute>/<object>/" if row.written[0] else "<dish>/" for row in listing.rows)
-    listing.layout = f"folders named {' and '.join(kinds)}" + ", with a folder for each split" * any(
-        s for s, _ in splits.values()
-    )
+    listing.layout = f"folders named {' and '.join(kinds)}"
+    listing.layout += ", with a folder for each split" if any(split for split, _ in splits.values()) else ""
     listing.layout += f". These folders are no labels: {some(sorted(skipped))}" if skipped else ""
     if left_out:
         message = f"{len(left_out)} photos are in no folder of a dish or a split, so are left out: {some(left_out)}."

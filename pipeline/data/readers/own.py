@@ -27,7 +27,7 @@ SEVERAL_FROM = 0.1
 
 
 def read_own(path: Path, data: Data) -> Manifest:
-    """The photos of `data.also` follow as corrections, the latest last. `latest_words` drops what they overrule."""
+    """The photos of `data.also` follow as corrections, the latest last. `without_overruled` drops what they overrule."""
     listing = _read(path, data)
     table = str(*listing.tables) if len(listing.tables) == 1 and not data.also and listing.rows[0].line else None
     for later in _read_later([Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)]):
@@ -45,7 +45,7 @@ def read_own(path: Path, data: Data) -> Manifest:
     return replace(manifest, draw=Draw(os.path.abspath(base))) if composed else manifest
 
 
-def latest_words(manifest: Manifest, digests: Sequence[str], copies: Copies) -> Manifest:
+def without_overruled(manifest: Manifest, digests: Sequence[str], copies: Copies) -> Manifest:
     """Without the rows that a later correction overrules: those of its very file, and copies that disagree with it."""
     rows_of, overruled = defaultdict[str, list[int]](list), set[int]()
     for row, digest in enumerate(digests):
@@ -153,7 +153,7 @@ def _describe(listing: Listing, folder: Path, data: Data) -> list[Path]:
         if name != label or name in pairs
     }:
         listing.rows = [row._replace(written=described.get(row.written, row.written)) for row in listing.rows]
-    return used + [Path(data.compositions or "")] * bool(pairs)
+    return [*used, Path(data.compositions)] if data.compositions and pairs else used
 
 
 def _check_names(listing: Listing) -> None:

@@ -166,7 +166,7 @@ def _one_hot(path: Path, implied: str, listing: Listing) -> Cells:
     for line, cells in rows:
         shown = [("", "", written[i]) for i in dishes if flags[cells[i].lower()]]
         listing.several |= len(shown) > 1
-        shown = shown or [NOTHING] * bool(dishes)
+        shown = shown or ([NOTHING] if dishes else [])
         yield (
             line,
             cells[image or 0],

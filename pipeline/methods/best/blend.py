@@ -14,7 +14,7 @@ from pipeline.data.manifest import Label, Vocabulary
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.best.ingredients import INGREDIENTS, ClassTexts, Ingredient, Prior
-from pipeline.methods.best.stacking import Component, HoldOut, ScoredPhotos, helps, spreads, stack
+from pipeline.methods.best.stacking import Component, IngredientFolds, ScoredPhotos, helps, spreads, stack
 from pipeline.methods.class_means import Ridges
 from pipeline.methods.settings import BestSettings
 from pipeline.scoring.calibration import score_held_out
@@ -60,7 +60,7 @@ class Wording(nn.Module):
         return [PLAIN] if self.subject < 0 else [PLAIN, f"{PLAIN}, a type of {SUBJECTS[self.subject]}"]
 
     def classes(self, labels: Sequence[Label]) -> ClassTexts:
-        words, numbers = self.context.vocabulary.widened(labels), self.context.numbers
+        words, numbers = self.context.vocabulary.extended(labels), self.context.numbers
         places = numbers(words.number(labels))
         templates = self.settings.templates or self._own
         texts, objects = (
@@ -68,8 +68,8 @@ class Wording(nn.Module):
             self._embed(self.settings.object_templates or self._own, words.objects),
         )
         attributes = self._embed([PLAIN if self.subject < 0 else f"{PLAIN} {SUBJECTS[self.subject]}"], words.attributes)
-        leaning = F.normalize(texts + self.settings.object_weight * objects[places[:, 1]], dim=-1)
-        return ClassTexts(texts, leaning, attributes, objects, places, self.context.seen_rows(labels))
+        towards_objects = F.normalize(texts + self.settings.object_weight * objects[places[:, 1]], dim=-1)
+        return ClassTexts(texts, towards_objects, attributes, objects, places, self.context.seen_rows(labels))
 
 
 def with_rivals(labels: list[Label]) -> list[Label]:
@@ -151,7 +151,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         # Only rounds that hold pairs which do not exist can say what plausibility adds.
         tried = [each for each in self.components if each.ingredient != "plausibility" or labels != data.labels]
         truth, column = data.train.truth(words.seen), numbers(data.train.truth(labels))
-        hold_out = HoldOut(
+        hold_out = IngredientFolds(
             tried, self.ridges, vectors, self.classes(words.seen), self.classes(labels), numbers(truth), column
         )
 
@@ -193,8 +193,8 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             shared = expected / len({component.spec for component in components})
             weights, losses = stack(rounds, allowed, shared)
             # A split takes photos from the very classes that it tests. That must not count against common classes.
-            if (perverse := is_prior & (weights.sum(0) < 0)).any():
-                return stack(rounds, allowed & ~perverse, shared)
+            if (negative := is_prior & (weights.sum(0) < 0)).any():
+                return stack(rounds, allowed & ~negative, shared)
             return weights, losses
 
         groups = (

@@ -24,8 +24,8 @@ class ClassTexts:
 
     texts: Tensor
     """[P, D]"""
-    leaning: Tensor
-    """[P, D] the same texts, leaning towards their objects', which say most about how a class looks."""
+    towards_objects: Tensor
+    """[P, D] the same texts, towards_objects towards their objects', which say most about how a class looks."""
     attributes: Tensor
     """[A, D] the texts of the words."""
     objects: Tensor
@@ -50,7 +50,7 @@ class TrainingPhotos:
 
     @cached_property
     def estimator(self) -> ClassMeans:
-        return ClassMeans().fit(self.vectors, self.truth, self.seen.leaning, self.ridges)
+        return ClassMeans().fit(self.vectors, self.truth, self.seen.towards_objects, self.ridges)
 
 
 class Ingredient(Estimated, ABC):
@@ -105,7 +105,7 @@ class Means(Ingredient):
         return self.estimator.whiten(vectors)
 
     def encode_labels(self, classes: ClassTexts) -> Tensor:
-        return self.estimator.means(classes.leaning, lookup(self.estimator.sums, classes.rows), TEXT_PHOTOS)
+        return self.estimator.means(classes.towards_objects, lookup(self.estimator.sums, classes.rows), TEXT_PHOTOS)
 
 
 class Neighbours(Means):

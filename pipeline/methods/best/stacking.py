@@ -106,7 +106,7 @@ class Component:
 
 
 @dataclass(frozen=True)
-class HoldOut:
+class IngredientFolds:
     components: Sequence[Component]
     ridges: Ridges
     vectors: Features

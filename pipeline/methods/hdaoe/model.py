@@ -155,7 +155,7 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         return base + settings.beta * total(self.sdde(f, self.embeddings), settings.losses) if settings.losses else base
 
     def encode_labels(self, labels: Sequence[Label]) -> WordEmbeddings:
-        known, words = self.context.vocabulary, self.context.vocabulary.widened(labels)
+        known, words = self.context.vocabulary, self.context.vocabulary.extended(labels)
         attributes = self._prototypes(0, words.attributes[len(known.attributes) :])
         objects = self._prototypes(1, words.objects[len(known.objects) :])
         places = self.context.numbers(words.number(labels))

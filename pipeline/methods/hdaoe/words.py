@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.encoders.text import spoken
+from pipeline.encoders.text import as_prompt
 from pipeline.utils.errors import PipelineError
 
 
@@ -16,9 +16,9 @@ def word_vectors(path: Path, labels: Sequence[str], aliases: Mapping[str, str]) 
 
     `aliases` says what to look up in place of a label, or of one of its words.
     """
-    instead = {spoken(word): spoken(alias) for word, alias in aliases.items()}
+    instead = {as_prompt(word): as_prompt(alias) for word, alias in aliases.items()}
     texts = {
-        label: instead.get(spoken(label)) or " ".join(instead.get(w, w) for w in spoken(label).split())
+        label: instead.get(as_prompt(label)) or " ".join(instead.get(w, w) for w in as_prompt(label).split())
         for label in labels
     }
     parts = {label: text.split() for label, text in texts.items()}

@@ -88,7 +88,7 @@ class PatchLabels(NamedTuple):
 class Mixture(Estimated):
     """A Gaussian for each dish and one for all else, with one covariance, fitted by expectation-maximisation.
 
-    A dish's part can claim patches only in photos that list the dish. So what all photos share, such as the plate,
+    A dish's part can take patches only in photos that list the dish. So what all photos share, such as the plate,
     falls to the background, and what tells a dish's photos from the others falls to the dish.
     """
 

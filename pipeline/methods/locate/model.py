@@ -129,7 +129,7 @@ class Locate(Method[Tensor, Tensor], Estimated):
 
     def weights_with(self, examples: Tensor, place: int) -> Tensor:
         """[D + 1] of the trained dish at `place`, or with -1 of a new one, after some results of `example`."""
-        mixture, count = self.mixture, self.photos[place] * (place >= 0)
+        mixture, count = self.mixture, self.photos[place] if place >= 0 else 0
         mean = (count * mixture.means[place] + self.patches(examples).sum(0)) / (count + len(examples))
         if count:
             return mixture.weights(mean, self._log_shares[place]) / TEMPERATURE + self.offsets[place]

@@ -138,7 +138,7 @@ class SalientFusion(Method[Texts, Visual]):
         return torch.stack(terms).sum()
 
     def encode_labels(self, labels: Sequence[Label]) -> Texts:
-        words = self.context.vocabulary.widened(labels)
+        words = self.context.vocabulary.extended(labels)
         attributes, objects, pairs = self._by_branch(self.prompts(self.prompts.listing(words)), words)
         return Texts(attributes, objects, pairs, self.context.numbers(words.number(labels)))
 

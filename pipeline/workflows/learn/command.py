@@ -42,7 +42,7 @@ def learn(
         raise PipelineError("Name a folder or a table of photos to learn from.")
     if not (photos[0].exists() or out.exists()):
         raise PipelineError(f"{photos[0]} does not exist.")
-    with alone_in(out):
+    with locked_model_folder(out):
         try:
             result = _learn(photos, out, settings, Cache(cache), runs, force, stage)
         except PipelineError as error:
@@ -54,7 +54,7 @@ def learn(
 
 
 @contextmanager
-def alone_in(out: Path) -> Iterator[None]:
+def locked_model_folder(out: Path) -> Iterator[None]:
     """Refuse a folder in which we would replace a user's file. Then keep any other `learn` or `rollback` out of it."""
     check_export_folder(out)
     check_graph_overwrite(out / PREVIOUS)
@@ -98,10 +98,10 @@ def _learn(
     _present(named, folder.state)  # A folder of an earlier release has only now told what it was learned from.
     result = Update(folder, config, cache).run(stage, force)
     if result.refusal and folder.state.live:
-        folder.save(folder.state.having(sources=sorted({*folder.state.sources, *also})))
+        folder.save(folder.state.updated(sources=sorted({*folder.state.sources, *also})))
     elif not result.refusal and (live := folder.state.live):
         folder.save(
-            folder.state.having(sources=also, figure=result.figure, top1=result.after, stamp=_stamp(inputs, out, live))
+            folder.state.updated(sources=also, figure=result.figure, top1=result.after, stamp=_stamp(inputs, out, live))
         )
     return result
 

@@ -24,7 +24,7 @@ SLIPS = 0.2
 
 
 class Corrections:
-    """`settle` serves `read_dataset`, and leaves what it found in the attributes."""
+    """`resolve` serves `read_dataset`, and leaves what it found in the attributes."""
 
     def __init__(self, folder: ModelFolder, config: Config, prints: Fingerprints, cache: Path) -> None:
         self._live, self._previous, self._prints, self._cache = folder.live, folder.previous, prints, cache
@@ -37,7 +37,7 @@ class Corrections:
         self.overruled: set[str] = set()
         """The digests of the menu's photos that a later correction contradicts."""
 
-    def settle(self, manifest: Manifest) -> Manifest:
+    def resolve(self, manifest: Manifest) -> Manifest:
         digests = [self._prints[image].digest for image in manifest.images]
         if self._live:
             dataset = self._live.run.dataset

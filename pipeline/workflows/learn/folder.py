@@ -40,7 +40,7 @@ class Kept:
 
 
 class ModelFolder:
-    """Use it only while `alone_in` holds the folder."""
+    """Use it only while `locked_model_folder` holds the folder."""
 
     def __init__(self, out: Path, runs: Path) -> None:
         """A model that `export`, or an earlier release, put there is taken in, if its run is in `runs`."""
@@ -50,11 +50,11 @@ class ModelFolder:
             earlier = live_graph(out, PREVIOUS)
             previous = self._take_in(describe(earlier), runs, live.run) if earlier else None
             sources = self.state.sources or self._open(live).run.config.data.also
-            self.state = self.state.having(live=live, previous=previous, sources=sources, run="")
+            self.state = self.state.updated(live=live, previous=previous, sources=sources, run="")
             self.forget(live, self.state.undone)
             self.save(self.state)
         elif self.description and self.state.live and self.is_known:  # `export` may have served later changes.
-            self.state = self.state.having(live=_as_exported(self._open(self.state.live), self.description))
+            self.state = self.state.updated(live=_as_exported(self._open(self.state.live), self.description))
         self.live = self._open(self.state.live) if self.state.live else None
         self.previous = self._open(self.state.previous) if self.state.previous else None
 

@@ -101,7 +101,7 @@ class State(BaseModel, frozen=True):
     def as_bytes(self) -> bytes:
         return with_checksum(self.model_dump(mode="json"), indent=None)
 
-    def having(self, **fields: object) -> "State":
+    def updated(self, **fields: object) -> "State":
         return self.model_copy(update=fields)
 
     @property

@@ -89,14 +89,16 @@ class Update:
 
     def _fit(self, stage: str | None) -> tuple[Run, int]:
         """A run with no changes to its menu, and how many photos had to be encoded."""
-        manifest = read_dataset(self.config, self.cache.root, prints=self.prints, settle=self.corrections.settle)
+        manifest = read_dataset(
+            self.config, self.cache.root, prints=self.prints, resolve_corrections=self.corrections.resolve
+        )
         dataset, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
         trays = manifest.portions or (self.folder.description and self.folder.description.trays)
         stages = [stage or ("locate" if trays else "best")]
         while parent := method_class(stages[0]).parent:
             stages.insert(0, parent)
         # The thresholds play no part in fitting. Left at their defaults, they stay out of the run's identity.
-        config = self.config.having({"backbone": dataset.backbone_setting, "menu": MenuSettings().thresholds})
+        config = self.config.updated({"backbone": dataset.backbone_setting, "menu": MenuSettings().thresholds})
         runs: list[Run] = []
         with self.cache.reading():
             trainer = Trainer(self.cache, self.folder.out / LEARNED, dataset, config)
@@ -109,7 +111,7 @@ class Update:
     def _with_menu(self, fitted: Run) -> tuple[Run, Menu]:
         """The menu is read once, so the gate and the export see the same one, whatever is changed meanwhile."""
         if self.live and self.live.run.record.id == fitted.record.id:
-            run = self.live.run.pointing_at(fitted.dataset)
+            run = self.live.run.with_dataset(fitted.dataset)
         else:
             run = self.folder.copy_in(fitted)
         inherit_menu(run, self.earlier_runs, self.compute, self.undone)
@@ -144,7 +146,7 @@ class Update:
         run = live.run
         if run.record.format_version < 4 and run.record.stage == "locate":  # Format 3 dealt trays to other folds.
             with self.cache.reading():
-                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.dataset, run.config.having(self.compute))
+                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.dataset, run.config.updated(self.compute))
                 run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)
         return measure(run, live.served_menu, self.cache, self.compute)
 
@@ -179,7 +181,7 @@ class Update:
         unchanged = bool(state.live and served.is_same_model(state.live) and folder.is_known)
         if unchanged and state.live and folder.graph and folder.description:
             publish(folder.out, folder.graph, folder.description)  # Its description may need mending.
-            folder.save(state.having(live=served.model_copy(update={"since": state.live.since})))
+            folder.save(state.updated(live=served.model_copy(update={"since": state.live.since})))
         else:
             graph, description, _ = prepare(
                 run, folder.out, served.precision == "int8", None, self.cache.root, {}, menu
@@ -188,13 +190,13 @@ class Update:
             if live and folder.graph and live.run.path == run.path:  # The run stays live, so a copy stands for it.
                 previous = live.served.model_copy(update={"run": folder.copy_in(live.run).path.name})
             served = served.model_copy(update={"since": time.time()})
-            folder.replace(graph, description, state.having(live=served, previous=previous, rolled_back=""), attempt)
+            folder.replace(graph, description, state.updated(live=served, previous=previous, rolled_back=""), attempt)
             unchanged = False
         run.save_record()
-        self._let_go(run)
+        self._delete_old_runs(run)
         return not unchanged
 
-    def _let_go(self, run: Run) -> None:
+    def _delete_old_runs(self, run: Run) -> None:
         """Delete the runs that no rollback can reach. A change that was saved to one meanwhile is taken first."""
         unused = list(self.folder.unused_runs())
         for earlier in (each for each in self.earlier_runs if each.path != run.path):
