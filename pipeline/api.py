@@ -105,7 +105,7 @@ def learn(
 
 def rollback(out: Path | str, *, runs: Path | str = "runs") -> None:
     """Put back the model that `learn` last replaced in `out`."""
-    from pipeline.workflows.learn.rollback import rollback
+    from pipeline.workflows.learn.command import rollback
 
     rollback(Path(out), Path(runs))
 

@@ -66,7 +66,7 @@ def learn(
 @common.runs_option
 def rollback(out: Path, runs: Path) -> None:
     """Go back to the model that `learn` last replaced in DIR. Doing it again undoes that."""
-    from pipeline.workflows.learn.rollback import rollback
+    from pipeline.workflows.learn.command import rollback
 
     rollback(out, runs)
 

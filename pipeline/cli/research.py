@@ -82,8 +82,7 @@ def evaluate(
     folder, settings = common.find_run(stage, run, runs, model), common.gather(config, assignments)
     from pipeline.model.run import Run
     from pipeline.utils.files import write_json
-    from pipeline.workflows.comparison import in_words
-    from pipeline.workflows.evaluate import evaluate
+    from pipeline.workflows.evaluate import evaluate, in_words
     from pipeline.workflows.evaluator import Protocol, curve_points
 
     opened, protocol, rival = (

@@ -5,7 +5,7 @@ from pathlib import Path
 from pipeline.config import Config, Settings
 from pipeline.data.images import list_images
 from pipeline.data.manifest import Manifest, Problem, Shape
-from pipeline.data.readers.compositions import compose, read_compositions
+from pipeline.data.readers.class_names import compose, read_compositions
 from pipeline.data.readers.sheet import read_rows
 from pipeline.utils.errors import PipelineError, first_line
 from pipeline.utils.files import read_text

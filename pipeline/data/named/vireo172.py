@@ -13,7 +13,7 @@ from pipeline.config import Config, Settings
 from pipeline.data.images import list_images
 from pipeline.data.manifest import Manifest, Problem, Shape
 from pipeline.data.named.lexicon import find_ingredient, find_method, main_ingredient
-from pipeline.data.readers.compositions import compose, read_compositions
+from pipeline.data.readers.class_names import compose, read_compositions
 from pipeline.data.readers.sheet import as_csv
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import PipelineError

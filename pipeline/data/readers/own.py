@@ -12,8 +12,7 @@ from pipeline.data.corrections import RECORD, holds_stored_photos, read_correcti
 from pipeline.data.fingerprints import Copies
 from pipeline.data.images import list_images
 from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
-from pipeline.data.readers.class_names import find_class_names, is_number, read_class_names
-from pipeline.data.readers.compositions import read_compositions
+from pipeline.data.readers.class_names import find_class_names, is_number, read_class_names, read_compositions
 from pipeline.data.readers.labels import NOTHING, Listing, Row, labelled
 from pipeline.data.readers.layout import LABEL_FILES, read_layout
 from pipeline.utils.errors import PipelineError, some
@@ -27,7 +26,7 @@ SEVERAL_FROM = 0.1
 
 
 def read_own(path: Path, data: Data) -> Manifest:
-    """The photos of `data.also` follow as corrections, the latest last. `without_overruled` drops what they overrule."""
+    """The photos of `data.also` follow as corrections, the latest last. `without_overruled` then applies them."""
     listing = _read(path, data)
     table = str(*listing.tables) if len(listing.tables) == 1 and not data.also and listing.rows[0].line else None
     for later in _read_later([Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)]):

@@ -1,6 +1,7 @@
-"""`pipeline learn`."""
+"""`pipeline learn` and `pipeline rollback`. A night on which nothing has changed imports no torch."""
 
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ from pipeline.utils.files import locked, write_bytes
 from pipeline.utils.journal import Journal
 from pipeline.utils.version import VERSION
 from pipeline.workflows.check import check
-from pipeline.workflows.export_folder import check_export_folder, check_graph_overwrite
+from pipeline.workflows.export_folder import check_export_folder, check_graph_overwrite, describe, live_graph
 from pipeline.workflows.learn.state import HISTORY, PREVIOUS, Attempt, Served, State, history_with, read_history
 from pipeline.workflows.results import Learned
 
@@ -136,3 +137,29 @@ def _stamps(backbone: str) -> list[int]:
     """When the files of a backbone on disk last changed."""
     paths = [Path(name.rpartition(":")[2]) for name in backbone.split("+")]
     return [each.stat().st_mtime_ns for path in paths if path.exists() for each in (path, *sorted(path.glob("*")))]
+
+
+def rollback(out: Path, runs: Path) -> None:
+    """The two models change places, so a second rollback undoes the first."""
+    from pipeline.workflows.learn.folder import ModelFolder
+
+    if not (out / PREVIOUS).exists():
+        raise PipelineError(f"{out} holds no earlier model. `pipeline learn` keeps one when it replaces a model.")
+    with locked_model_folder(out):
+        if not (graph := live_graph(out, PREVIOUS)):
+            raise PipelineError(f"{out / PREVIOUS} is damaged, so there is no earlier model to go back to.")
+        folder, description = ModelFolder(out, runs), describe(graph)
+        left, back = folder.state.live, folder.state.previous
+        undoes_a_rollback = folder.state.rolled_back == description.run
+        state = folder.state.updated(
+            live=back and back.model_copy(update={"since": time.time()}),
+            previous=left,
+            rolled_back=folder.description.run if folder.description and not undoes_a_rollback else "",
+            stamp="",
+        )
+        if back:
+            folder.forget(back, state.undone)
+        attempt = Attempt(verdict="rolled back", run=description.run, menu=description.labels)
+        folder.replace(graph, description, state, attempt)
+        note_model(out, runs)
+        log.info("%s holds the earlier model again, with %d dishes", out, len(description.labels))

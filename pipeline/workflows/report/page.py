@@ -20,7 +20,7 @@ from pipeline.utils.checksums import with_digest_comment
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import write_bytes
 from pipeline.workflows.collection import restore_features
-from pipeline.workflows.comparison import compare_on, in_words
+from pipeline.workflows.evaluate import compare_on, in_words
 from pipeline.workflows.evaluator import Evaluator, Report, curve_points
 from pipeline.workflows.report.gallery import Gallery
 from pipeline.workflows.report.plots import COLOURS, Line, chart
