@@ -33,10 +33,5 @@ install: $(VENV)/installed
 # torch and torchvision are resolved in one go, since a mismatched pair does not import.
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-ifdef CPU
-	$(VENV)/bin/python -m pip install --quiet uv
-	$(VENV)/bin/uv pip install --quiet --python $(VENV) --torch-backend cpu --editable '.[dvc,serve,dev]'
-else
 	$(VENV)/bin/python -m pip install --quiet --editable '.[dvc,serve,dev]'
-endif
 	touch $@

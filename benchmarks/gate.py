@@ -164,8 +164,9 @@ def main() -> None:
     parts = {part.__name__: part for part in (days, mistakes, trays, copies)}
     parser = menu_parser(__doc__)
     parser.add_argument("--part", choices=parts, default="days")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first draw")
     options = parser.parse_args()
-    photos, first = Photos(options.cache, read_settings(assignments=options.set)), 100 * options.tune
+    photos, first = Photos(options.cache, read_settings(assignments=options.set)), options.first + 100 * options.tune
     with support.scratch() as folder:
         support.show(parts[options.part](photos, range(first, first + options.draws), folder), options.json)
 

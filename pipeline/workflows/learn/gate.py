@@ -62,7 +62,8 @@ class Verdict:
 
 def judge(live: Standing | None, new: Standing) -> Verdict:
     """Both answer the earlier photos, which keep their earlier labels: the new labels may be wrong."""
-    reasons = [*_missing_dishes(live, new), *_missing_photos(live, new), *_wrong_marks(live, new)] if live else []
+    checks = (_missing_dishes, _missing_photos, _wrong_marks, _wrong_lists)
+    reasons = [reason for check in checks for reason in check(live, new)] if live else []
     pairs = _on_both_menus(live, new) if live else []
     if live and (reason := _cannot_judge(live, new, len(pairs))):
         reasons.append(reason)
@@ -116,6 +117,18 @@ def _wrong_marks(live: Standing, new: Standing) -> Iterator[str]:
         yield (
             f'{sum(marked)} of the {len(marked)} photos that were newly marked "Not ours" look like your own dishes, '
             "which would then be turned away. Take the wrong marks back."
+        )
+
+
+def _wrong_lists(live: Standing, new: Standing) -> Iterator[str]:
+    """A model that needs correcting still finds some of a tray's dishes. If it finds only others, the list is wrong."""
+    added = [answer for digest, answer in new.answers.items() if digest not in live.answers]
+    trays = [answer for answer in added if len(answer.answered) > 1 and answer.shown <= live.dishes.keys()]
+    contradicted = sum(not answer.answered & answer.shown for answer in trays)
+    if contradicted > 1 and 2 * contradicted >= len(trays):
+        yield (
+            f"On {contradicted} of the {len(trays)} new trays, the model sees several dishes and none of those that "
+            "are listed. Check the latest corrections."
         )
 
 

@@ -82,6 +82,13 @@ def test_many_marks_on_photos_that_look_like_ours_are_refused(ours, strangers, r
     assert ("newly marked" in reasons(model(not_ours=earlier), model(not_ours=marks))) == refused
 
 
+@pytest.mark.parametrize(("wrong", "partly", "refused"), [(1, 0, False), (2, 2, True), (2, 3, False)])
+def test_new_trays_whose_lists_share_nothing_with_what_is_seen_are_refused(wrong, partly, refused):
+    listed = [{"d3"}] * wrong + [{"d1", "d3"}] * partly + [{"a new dish"}] * 3
+    trays = {f"new {n}": Answer(frozenset(dishes), frozenset(["d1", "d2"])) for n, dishes in enumerate(listed)}
+    assert ("none of those" in reasons(model(), replace(model(), answers=model().answers | trays))) == refused
+
+
 def test_a_dish_may_vanish_only_if_it_was_removed_or_rested_on_a_few_corrections():
     live, new = model(), having(model(), d0=None)
     assert "photos of 1 dishes are gone: d0." in reasons(live, new)
