@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The speed and memory figures that need no dataset and no download. docs/performance.md gives the other commands.
+# The speed and memory figures that need no dataset and no download. docs/results.md gives the other commands.
 set -euo pipefail
 cd "$(dirname "$0")"
 run() { printf '\n$ python %s\n' "$*"; python "$@"; }

@@ -1,4 +1,4 @@
-# What `dvc repro` runs. These override the package's defaults; docs/configuration.md lists every key.
+# What `dvc repro` runs. These override the package's defaults; docs/reference.md lists every key.
 
 dataset: demo # or food101, vireo172, mit-states, ut-zappos, cgqa, a label table, a folder
 data:

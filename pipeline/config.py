@@ -1,4 +1,4 @@
-"""The settings that all methods share, and their defaults. docs/configuration.md says what each one does.
+"""The settings that all methods share, and their defaults. docs/reference.md says what each one does.
 
 A method declares its own `Section`s, and reads them with `Config.section`.
 """

@@ -73,7 +73,7 @@ def decode_depth(content: bytes) -> np.ndarray:
 
 
 def decode_mask(content: bytes) -> np.ndarray:
-    """Which pixels [H, W] are foreground. docs/precompute.md lists the codings."""
+    """Which pixels [H, W] are foreground. docs/features.md lists the codings."""
     if content.startswith(NPY):
         return _foreground(_array(content))
     picture = upright(decode(content))

@@ -1,4 +1,4 @@
-"""What a method is given, and what it must provide. docs/architecture.md has a worked example."""
+"""What a method is given, and what it must provide. docs/contributing.md has a worked example."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

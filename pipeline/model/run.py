@@ -1,4 +1,4 @@
-"""A run folder: everything needed to evaluate or use a trained model. docs/training.md has the format."""
+"""A run folder: everything needed to evaluate or use a trained model. docs/methods.md has the format."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 SHORTLIST, SHORTLIST_FROM = 100, 2000
 Report = dict[str, Any]
-"""What `evaluate --json` prints. docs/evaluation.md lists its keys."""
+"""What `evaluate --json` prints. docs/evaluating.md lists its keys."""
 
 
 class Protocol(Section):

@@ -165,7 +165,7 @@ def test_two_backbones_give_the_mean_of_each_ones_scores(two, models, stage):
 
 
 def test_the_worked_example_in_the_docs_is_a_whole_method(project, monkeypatch, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/contributing.md").read_text(), re.DOTALL)[1]
     (tmp_path / "linear.py").write_text(source)
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
     monkeypatch.setitem(STAGES, "linear", "linear:Linear")

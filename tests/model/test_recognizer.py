@@ -164,7 +164,7 @@ def test_the_examples_in_the_docs_run(fresh, monkeypatch):
     )
     for name in ("lunch.jpg", "mapo/1.jpg", "mapo/2.jpg"):
         tiny.draw(Path(name), seed=len(name))
-    scope, examples = {}, re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.DOTALL)
+    scope, examples = {}, re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/reference.md").read_text(), re.DOTALL)
     for example in examples:
         exec(example, scope)
     assert len(examples) == 4

@@ -1,4 +1,4 @@
-"""A model folder: the export, and all that `learn` needs from yesterday. docs/daily.md has the layout."""
+"""A model folder: the export, and all that `learn` needs from yesterday. docs/canteen.md has the layout."""
 
 import re
 import shutil
