@@ -1,6 +1,5 @@
 """Each equation of the two papers, against a computation written out independently."""
 
-from dataclasses import replace
 
 import numpy as np
 import open_clip
@@ -290,6 +289,5 @@ def test_closed_form_against_numpy(make):
 
 
 def test_heads_must_divide_the_width(make):
-    context = make("fusion").context
     with pytest.raises(PipelineError, match="5 heads"):
-        method_class("fusion")(replace(context, config=build({"fusion.heads": 5})))
+        make("fusion", {"fusion.heads": 5})
