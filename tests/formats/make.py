@@ -1,4 +1,4 @@
-"""Store a small cache, its runs and an export in today's format: `python -m tests.formats.make`."""
+"""Store a small cache, its runs, an export and model folders in today's format: `python -m tests.formats.make`."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from pipeline import api
 from pipeline.features.dataset import FORMAT_VERSION as DATASET_VERSION
 from pipeline.features.shard import FORMAT_VERSION as CACHE_VERSION
 from pipeline.model.record import FORMAT_VERSION as RUN_VERSION
+from pipeline.serving.corrections import Corrections
 from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION
 from tests import tiny
 
@@ -47,6 +48,31 @@ def tray_outcome(folder, run):
     return metrics | {guess.name: guess.probability for guess in prediction.top}
 
 
+def learn_menu(folder):
+    canteen, settings = folder / "canteen", {"precision": "float32", "best.quick": True}
+    sources = [canteen / "photos", canteen / "corrections"]
+    stores = {"cache": canteen / "cache", "runs": canteen / "runs"}
+    return api.learn(sources, canteen / "model", backbone=folder / "model", settings=settings, **stores)
+
+
+def save_canteen(folder):
+    """Two nights, with corrections and changes to the menu between them. Only what must be backed up is left."""
+    canteen = folder / "canteen"
+    tiny.save_menu(canteen / "photos", 6)
+    learn_menu(folder)
+    corrections = Corrections(canteen / "corrections", 10**9)
+    for dish in ("红烧肉", "soup"):
+        corrections.store((folder / PHOTO).read_bytes(), "PNG", [dish])
+    recognizer = api.Recognizer.load(canteen / "model")
+    recognizer.rename("soup", "Broth")
+    recognizer.add("brown fox", photos=folder / "images/green/ring")
+    recognizer.withdraw(folder / "images/green/ring/0.png")
+    recognizer.save()
+    assert learn_menu(folder).replaced
+    for name in ("cache", "runs"):
+        shutil.rmtree(canteen / name)
+
+
 def main(folder=Path("/tmp/project")):
     assert not ARCHIVE.exists(), "A released format never changes."
     (folder / "maps").mkdir(parents=True)
@@ -75,7 +101,9 @@ def main(folder=Path("/tmp/project")):
         folder / "trays/yolo", folder / "learned", cache=folder / "trays/cache", runs=folder / "runs", settings=quick
     )
     (folder / "trays.json").write_text(json.dumps(tray_outcome(folder, Path(trays.run))))
-    shutil.rmtree(folder / "runs/.texts")
+    save_canteen(folder)
+    for texts in list(folder.rglob(".texts")):
+        shutil.rmtree(texts)
     expected = {str(run.relative_to(folder)): outcome(folder, run) for run in runs}
     (folder / "expected.json").write_text(json.dumps(expected))
     shutil.make_archive(str(ARCHIVE).removesuffix(".tar.xz"), "xztar", folder)

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
+from pipeline.data.corrections import recorded
 from pipeline.serving.exported import Exported
 from pipeline.serving.live import LiveExport
-from pipeline.workflows.learn.state import State
+from pipeline.workflows.learn.state import State, read_history
 from tests import tiny
-from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, outcome, tray_outcome
+from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, learn_menu, outcome, tray_outcome
 
 ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
 
@@ -52,11 +53,28 @@ def test_a_stored_export_answers_as_it_did(archive, tmp_path):
 )
 def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
     unpack(archive, tmp_path)
-    (run,), expected = tmp_path.glob("runs/*/locate-*"), json.loads((tmp_path / "trays.json").read_text())
+    (run,) = *tmp_path.glob("runs/*/locate-*"), *tmp_path.glob("learned/learned/runs/locate-*")
+    expected = json.loads((tmp_path / "trays.json").read_text())
     assert tray_outcome(tmp_path, run) == pytest.approx(expected, abs=0.01)
     found = LiveExport(tmp_path / "learned", 10**6).predict((tmp_path / TRAY).read_bytes(), "", 9)
     assert [g.probability for g in found.top] == pytest.approx([expected[g.name] for g in found.top], abs=0.02)
-    assert found.items and Path(State.load(tmp_path / "learned").run).name == run.name
+    state = State.load(tmp_path / "learned")
+    assert found.items and Path(state.live.run if state.live else state.run).name == run.name
+
+
+@pytest.mark.parametrize(
+    "archive", [path for path in ARCHIVES if not re.search("run-[123]", path.name)], ids=lambda path: path.name
+)
+def test_a_stored_model_folder_goes_on_with_its_menu_corrections_and_history(archive, tmp_path):
+    unpack(archive, tmp_path)
+    model, photo = tmp_path / "canteen/model", (tmp_path / PHOTO).read_bytes()
+    assert [each.dishes for each in recorded(tmp_path / "canteen/corrections")] == [["soup"], ["红烧肉"]]
+    tiny.draw(tmp_path / "canteen/photos/soup/new.png", *tiny.MENU["soup"], seed=99)
+    assert learn_menu(tmp_path).replaced
+    menu = {dish.name: dish.photos for dish in Exported.open(model).description.dishes}
+    assert menu == {"Pho Bò": 6, "红烧肉": 6, "Fish & <Chips>": 6, "Broth": 8, "brown fox": 1}
+    assert LiveExport(model, 10**6).predict(photo, "", 1).top[0].name == "Broth"
+    assert [(night.verdict, night.photos) for night in read_history(model)] == [("replaced", n) for n in (24, 25, 26)]
 
 
 def test_a_model_folder_that_kept_its_run_elsewhere_goes_on(tmp_path, cli):
