@@ -4,9 +4,12 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: run test test-oldest lint install benchmarks
 
+# DVC refuses a dvc.lock that git ignores. So between runs, one that is not committed is kept in results/.
 run: install
+	[ -e dvc.lock ] || [ ! -e results/dvc.lock ] || mv results/dvc.lock .
 	dvc repro
 	dvc metrics show
+	[ -n "$$(git ls-files dvc.lock)" ] || mv dvc.lock results/
 
 test: install
 	pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
