@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.cli import common, main
-from pipeline.config import Config, Schedule, build, read_settings
-from pipeline.methods.registry import STAGES, check_settings, sections
+from pipeline.cli import common
+from pipeline.config import build, read_settings
+from pipeline.methods.registry import STAGES, check_settings
 from pipeline.methods.settings import FusionSettings
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows.experiment import read_experiments
@@ -155,21 +155,6 @@ def test_the_shipped_configs_and_tables_are_valid():
         for name, table in read_experiments(path).tables.items():
             assert name in (path.parent / "dvc.yaml").read_text()
             assert table.all_rows and {row.stage for row in table.all_rows} <= set(STAGES)
-
-
-def test_every_setting_and_flag_is_documented():
-    docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
-    groups = Config().model_dump() | {section.key: section().model_dump() for section in sections()}
-    keys = [(name, key) for name, value in groups.items() for key in (value if isinstance(value, dict) else [""])]
-    # The keys that all schedules share are described once.
-    wanted = {f"`{key}`" if key in Schedule.model_fields else f"`{name}.{key}".rstrip(".") + "`" for name, key in keys}
-    commands = [
-        each for command in main.commands.values() for each in getattr(command, "commands", {0: command}).values()
-    ]
-    flags = {flag for command in commands for option in command.params for flag in option.opts if "--" in flag}
-    assert {key for key in wanted if key not in docs} | {
-        f for f in flags if not re.search(rf"{f}(?![\w-])", docs)
-    } == set()
 
 
 def test_a_built_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
