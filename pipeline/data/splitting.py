@@ -78,7 +78,7 @@ def with_split(manifest: Manifest, draw: Draw, seed: int, digests: Sequence[str]
 def _choose(
     pairs: Sequence[Label], unseen: int, seen: int, generator: random.Random
 ) -> tuple[list[Label], list[Label]]:
-    """Up to `unseen` pairs to hold out, and about `seen` others that cover their words."""
+    """Up to `unseen` pairs to hold out, and about `seen` others in which their words occur."""
     best: tuple[list[Label], list[Label]] = ([], [])
     for _ in range(max(1, min(ATTEMPTS, 200_000 // len(pairs)))):
         order = generator.sample(pairs, len(pairs))
@@ -92,16 +92,16 @@ def _choose(
             else:
                 rest.append(pair)
         needed_attributes, needed_objects = {pair.attribute for pair in held}, {pair.object for pair in held}
-        cover = set()
+        needed_pairs = set()
         for pair in sorted(rest, key=lambda pair: pair.object not in needed_objects):
             if pair.attribute in needed_attributes or pair.object in needed_objects:
                 needed_attributes.discard(pair.attribute)
                 needed_objects.discard(pair.object)
-                cover.add(pair)
-        training = sorted(sorted(rest, key=lambda pair: pair not in cover)[: max(seen, len(cover))])
+                needed_pairs.add(pair)
+        training = sorted(sorted(rest, key=lambda pair: pair not in needed_pairs)[: max(seen, len(needed_pairs))])
         if (len(held), -len(training)) > (len(best[0]), -len(best[1])):
             best = held, training
-        if len(held) == unseen and len(cover) <= seen:
+        if len(held) == unseen and len(needed_pairs) <= seen:
             break
     return best
 

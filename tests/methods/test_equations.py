@@ -1,6 +1,5 @@
 """Each equation of the two papers, against a computation written out independently."""
 
-
 import numpy as np
 import open_clip
 import pytest

@@ -189,7 +189,7 @@ def _guesses(path: Path, listing: Listing) -> Cells:
     for image, own in groupby(rows, key=lambda row: row[1][0]):
         (line, (*_, attribute, object_, name)), *others = own
         if (usual := named.get((attribute, object_))) and spelling_key(usual) == spelling_key(name):
-            yield line, image, [(attribute, object_ * bool(attribute), name)], None, ""
+            yield line, image, [(attribute, object_ if attribute else "", name)], None, ""
             continue
         # The words and the name disagree, so one was edited. A first guess never stands among the others too.
         unedited = set(named.values()) - {cells[-1] for _, cells in others}
