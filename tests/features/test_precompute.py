@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import namedtuple
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
 from pipeline.data import fingerprints
+from pipeline.encoders.backbones import find_backbone
 from pipeline.features import graph, text
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
@@ -317,10 +318,11 @@ def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm)
     )
 
 
-@pytest.mark.parametrize("key", ["image_mean", "image_std"])
-def test_another_mean_or_deviation_is_another_feature(plain, models, key):
-    own = {"backbone": shutil.copytree(models / "vit", Path("vit").absolute())}
-    plain.precompute(own)
-    path = Path("vit/preprocessor_config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {key: [0.5, 0.5, 0.4]}))
-    assert plain.precompute(own).computed == {"tokens-original": 88}
+@pytest.mark.parametrize("key", ["mean", "std"])
+def test_another_mean_or_deviation_is_another_feature(plain, monkeypatch, key):
+    """open_clip keeps these apart from a checkpoint, so the weights' digest does not tell."""
+    plain.precompute()
+    monkeypatch.setattr(
+        "pipeline.features.precompute.find_backbone", lambda name: replace(find_backbone(name), **{key: [0.4] * 3})
+    )
+    assert plain.precompute().computed == {"tokens-original": 88}

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, log_loss, roc_curve
@@ -23,7 +23,7 @@ from pipeline.features.cache import Cache
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine
 from pipeline.model.run import Run
 from pipeline.model.tray_head import Fold, deal_trays
-from pipeline.scoring.calibration import calibrate_trays
+from pipeline.scoring.calibration import Calibration, calibrate_trays
 from pipeline.scoring.graded import GradedTrays, Shown, map50
 from pipeline.scoring.prediction import Answers, FoundPortion, find_portions
 from pipeline.serving.exported import Exported
@@ -236,6 +236,20 @@ def test_the_calibration_of_trays_finds_the_true_odds_and_parts_right_from_wrong
     right = ((probabilities >= 0.5) == shown).all(1)
     wrongly_sure, rightly_sure, cuts = roc_curve(right, (0.5 + abs(probabilities - 0.5)).min(1))
     assert found.threshold == pytest.approx(cuts[(rightly_sure - wrongly_sure).argmax()], abs=1e-3)
+
+
+def test_predict_gives_the_probabilities_of_the_calibration_that_was_fitted(trays, monkeypatch):
+    def log_odds(calibration, runs):
+        monkeypatch.setattr("pipeline.model.tray_head.calibrate_trays", lambda *_: calibration)
+        settings = {"dataset": trays.folder / "lists.csv", "locate": {"steps": 0, "folds": 2}}
+        recognizer = api.Recognizer.load(trays.train("locate", settings, runs=Path(runs)))
+        (found,) = recognizer.predict(tiny.draw_tray(Path("tray.png"), [PHO, FISH], 999))
+        return logit([guess.probability for guess in found.top]), found.unsure
+
+    plain, unsure = log_odds(Calibration(bias=0, temperature=100, threshold=0.5), "plain")
+    moved, all_unsure = log_odds(Calibration(bias=30, temperature=200, threshold=1), "moved")
+    assert moved == pytest.approx((100 * plain + 30) / 200, abs=1e-3)
+    assert (unsure, all_unsure) == (False, True)
 
 
 def test_a_tray_is_as_sure_as_its_least_sure_dish_whether_that_is_there_or_not():
