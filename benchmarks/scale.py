@@ -9,6 +9,7 @@ import numpy as np
 import support
 
 from pipeline import api
+from pipeline.serving.corrections import Corrections
 
 
 def menu_and_predict(adds: int, counts: tuple[int, int]) -> dict[str, float]:
@@ -48,6 +49,20 @@ def menu_and_predict(adds: int, counts: tuple[int, int]) -> dict[str, float]:
     return result
 
 
+def corrections(count: int) -> dict[str, float]:
+    """Storing one correction after another, among 24 dishes."""
+    with support.scratch() as folder:
+        store, times = Corrections(folder, 10**10), []
+        for number in range(count):
+            started = time.perf_counter()
+            store.store(f"photo {number}".encode(), "JPEG", [f"dish {number % 24}"])
+            times.append(1000 * (time.perf_counter() - started))
+    return {
+        "first 100 corrections, ms each": np.median(times[:100]),
+        f"last 100 of {count} corrections, ms each": np.median(times[-100:]),
+    }
+
+
 def main() -> None:
     parser = support.parser(__doc__)
     parser.add_argument("--photos", type=int, default=1000, help="1× for precompute")
@@ -55,7 +70,7 @@ def main() -> None:
     parser.add_argument("--idle-photos", type=int, default=100_000)
     parser.add_argument("--menu-only", action="store_true")
     options = parser.parse_args()
-    result = menu_and_predict(5000, (2000, 20_000))
+    result = menu_and_predict(5000, (2000, 20_000)) | corrections(20_000)
     if options.menu_only:
         support.show(result, options.json)
         return
