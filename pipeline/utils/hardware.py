@@ -30,11 +30,15 @@ def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[
 
 @cache
 def why_gpu_fails() -> str | None:
-    """Why a GPU that torch sees cannot compute. A build leaves out the kernels of the oldest GPUs, and the newest."""
+    """Why a GPU that torch sees cannot compute. It may be full, or too old or too new for this build's kernels."""
     try:
         (torch.ones(2, device="cuda") * 2).sum().item()
     except RuntimeError as error:
-        return f"this build of torch cannot run on it ({first_line(error)})"
+        if "out of memory" in str(error):  # With no room even for a context, it is not an OutOfMemoryError.
+            return "its memory is full. nvidia-smi shows which programs hold it"
+        if "no kernel image" in str(error):
+            return f"this build of torch cannot run on it ({first_line(error)})"
+        return f"it does not compute ({first_line(error)})"
     return None
 
 

@@ -1,6 +1,7 @@
 """Machines as users have them: containers with a quota, and GPUs that do not work."""
 
 import logging
+import re
 import subprocess
 import sys
 import threading
@@ -33,17 +34,26 @@ def test_a_containers_quota_counts(monkeypatch, tmp_path, files, expected):
     assert process.cores() == expected
 
 
-def test_a_gpu_that_torch_was_not_built_for_is_not_chosen(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (RuntimeError("CUDA error: no kernel image is available"), "this build of torch cannot run on it"),
+        (RuntimeError("CUDA error: out of memory"), "its memory is full"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"), "its memory is full"),
+        (RuntimeError("CUDA error: device is busy"), "it does not compute (CUDA error: device is busy)"),
+    ],
+)
+def test_a_gpu_that_cannot_compute_is_not_chosen_and_the_cause_is_named(monkeypatch, caplog, error, cause):
     def fail(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available")
+        raise error
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", fail)
     monkeypatch.setattr(hardware, "why_gpu_fails", hardware.why_gpu_fails.__wrapped__)
     monkeypatch.setattr(hardware, "log", logging.getLogger("test"))
     (found := Hardware.find()).announce("auto")
-    assert found.device.type == "cpu" and "no kernel image" in caplog.text
-    with pytest.raises(PipelineError, match="cannot run on it"):
+    assert found.device.type == "cpu" and cause in caplog.text
+    with pytest.raises(PipelineError, match=re.escape(cause)):
         Hardware.find("cuda")
 
 
