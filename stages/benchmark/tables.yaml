@@ -104,12 +104,16 @@ tables:
         printed:
           ut-zappos: {closed: {auc: 18.8, hm: 34.6, seen: 52.1, unseen: 49.3}}
           mit-states: {closed: {auc: 13.5, hm: 29.8, seen: 34.4, unseen: 47.6}}
-      - {label: CSP, stage: csp}
+      - label: CSP
+        stage: csp
+        printed:
+          ut-zappos: {closed: {auc: 33.0}}
+      # Troika's own closed-world figures, with adapters. For UT-Zappos, SalientFusion's table has its open-world row.
       - label: Troika
         stage: troika
         printed:
-          ut-zappos: {closed: {auc: 33.0, hm: 47.8, seen: 66.4, unseen: 61.2}}
-          mit-states: {closed: {auc: 20.8, hm: 38.3, seen: 48.8, unseen: 50.7}}
+          ut-zappos: {closed: {auc: 41.7, hm: 54.6}}
+          mit-states: {closed: {auc: 22.1, hm: 39.3}}
       - label: SalientFusion
         stage: debias
         printed:
