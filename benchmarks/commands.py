@@ -5,9 +5,8 @@ import time
 import numpy as np
 import support
 
-from pipeline.config import Data
-from pipeline.data.fingerprints import Fingerprints
-from pipeline.data.readers.own import read_own
+from pipeline.config import build
+from pipeline.data.datasets import read_dataset
 
 IMAGES, ATTRIBUTES, OBJECTS, SEEN = 12_995, 115, 245, 1262
 
@@ -35,7 +34,7 @@ def main() -> None:
         rows = (f"images/{i}.jpg,method {i % 16},ingredient {i % 117}\n" for i in range(1_000_000))
         (folder / "labels.csv").write_text("image,attribute,object\n" + "".join(rows))
         started = time.perf_counter()
-        read_own(folder / "labels.csv", Data(), Fingerprints(folder))
+        read_dataset(build({"dataset": folder / "labels.csv"}), folder)
         result["read and split a million rows, s"] = time.perf_counter() - started
 
         rows = (f"{i}.jpg,a{i},o{i}\n" for i in range(1_000_000))
