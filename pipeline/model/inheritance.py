@@ -42,7 +42,7 @@ def inherit_menu(
                 taken[KINDS[change.action]] += not editor.menu.history[-1].waiting
             editor.menu.save()
             log.info(
-                "Took over the menu of %s: %s",
+                "Inherited the menu of %s: %s",
                 earlier.path,
                 some(f"{n} {kind}" for kind, n in (+taken).items()) or "nothing fits",
             )
