@@ -3,6 +3,7 @@
 import io
 import json
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -111,6 +112,15 @@ def save_depth(folder):
     save_preprocessing(folder)
 
 
+def draw_truncated(tensor, mean, std, low, high, generator=None):
+    """Versions of torch draw these in different ways, and a seed must give the same models in all."""
+    tensor.data.normal_(mean, std)
+    while not tensor.is_meta and (outside := (tensor < low) | (tensor > high)).any():
+        tensor.data[outside] = torch.empty_like(tensor).normal_(mean, std)[outside]
+    return tensor
+
+
+@patch("torch.nn.init._no_grad_trunc_normal_", draw_truncated)
 def save_models(folder):
     torch.manual_seed(0)
     for name, save in {"clip": save_clip, "siglip": save_siglip, "vit": save_vit, "depth": save_depth}.items():

@@ -30,7 +30,8 @@ def test_help_and_usage_errors_import_nothing_heavy(arguments):
 
 
 def test_training_on_a_cpu_does_not_import_the_compiler(canteen, tmp_path):
-    where = ["--cache", canteen.cache, "--runs", tmp_path, "--set", "compute.device=cpu"]
+    canteen.train("debias", runs=tmp_path)  # It stores the texts. Some versions of transformers import the compiler.
+    where = ["--cache", canteen.cache, "--runs", tmp_path, "--seed", "1", "--set", "compute.device=cpu"]
     line = [sys.executable, "-X", "importtime", "-m", "pipeline", "train", "--stage", "debias", *where]
     result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0 and "pipeline.methods.loop" in result.stderr

@@ -1,6 +1,7 @@
 """Models as users really have them, each against its own library's output."""
 
 import json
+import logging
 import zipfile
 from pathlib import Path
 
@@ -149,7 +150,8 @@ def test_depth_is_preprocessed_as_its_own_processor_does(dpt, picture, options, 
     assert description.near == near
 
 
-def test_a_prompt_that_is_too_long_is_cut_with_a_warning_that_names_it(models, caplog):
+def test_a_prompt_that_is_too_long_is_cut_with_a_warning_that_names_it(models, caplog, monkeypatch):
+    monkeypatch.setattr(text, "log", logging.getLogger("test"))
     tower = load_text_tower(find_backbone(str(models / "clip")), CPU)
     _, long, longer = text.embed(tower, ["soup", *("a photo of grandma's" + " x" * count for count in (50, 60))])
     close(long, longer)
