@@ -60,7 +60,7 @@ def with_split(manifest: Manifest, draw: Draw, seed: int, digests: Sequence[str]
             placed[unit] = min(role[pair], placed.get(unit, role[pair]))
     for index, (pair, images) in enumerate(photos.items()):
         order = sorted(
-            images - placed.keys(),
+            (image for image in images if image not in placed),
             key=lambda image: xxhash.xxh3_64_intdigest(os.fsencode(image.removeprefix(draw.base)), seed),
         )
         share = max(1, round(len(order) * (0.2 if shape else HELD_OUT)))
