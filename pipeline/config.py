@@ -3,7 +3,9 @@
 A method declares its own `Section`s, and reads them with `Config.section`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -242,26 +244,20 @@ def _parse(text: str, source: str) -> Any:
 
 
 def _check_size(text: str) -> None:
-    """Measure the document as it would be with its aliases written out, without writing them out."""
-    named: dict[str | None, tuple[int, int]] = {}
-    opened: list[tuple[str | None, int]] = []
-    total, deepest = 0, [0]
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            named.pop(event.anchor, None)
-            opened.append((event.anchor, total))
-            deepest.append(len(opened))
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), reached = opened.pop(), deepest.pop()
-            named[anchor], deepest[-1] = (total - before, reached - len(opened)), max(deepest[-1], reached)
-        elif isinstance(event, yaml.ScalarEvent):
-            named[event.anchor] = 1, 0
-            total += 1
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in named:
-                raise ValueError(f"the alias *{event.anchor} refers to itself, or to nothing")
-            size, depth = named[event.anchor]
-            total, deepest[-1] = total + size, max(deepest[-1], len(opened) + depth)
-        if total > MOST_VALUES or deepest[-1] > DEEPEST:
-            raise ValueError(f"it is past the limit of {MOST_VALUES:,} values, nested {DEEPEST} deep")
+    """Measure the document level by level, as it would be with its aliases written out, before it is built."""
+    with suppress(RecursionError):
+        level, room = [yaml.compose(text, yaml.SafeLoader)], MOST_VALUES
+        for _ in range(DEEPEST + 1):
+            room -= len(level)
+            if room < 0:
+                break
+            level = list(islice(chain.from_iterable(map(_children, level)), room + 1))
+            if not level:
+                return
+    raise ValueError(f"it is past the limit of {MOST_VALUES:,} values, nested {DEEPEST} deep")
+
+
+def _children(node: yaml.Node | None) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
