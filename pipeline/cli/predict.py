@@ -11,12 +11,10 @@ import click
 from pipeline.cli import common
 
 if TYPE_CHECKING:
+    from pipeline.model.recognizer import Recognizer
     from pipeline.scoring.prediction import Prediction
 
 CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "error", "name", "off_menu")
-
-if TYPE_CHECKING:
-    from pipeline.model.recognizer import Recognizer
 
 options = common.several(common.run_options, common.settings_options, common.json_option)
 

@@ -1,4 +1,4 @@
-"""Choose the kind of head for a stage or a model. Nothing else asks which kind a run has."""
+"""Choose the kind of head for a stage or a model."""
 
 import math
 from collections.abc import Sequence

@@ -162,7 +162,7 @@ class Trainer:
             method_version=method_class(stage).version,
             id=identity,
             settings=self.config.updated(resolved_sections(stage, self.config)),
-            backbones=[entry.backbone for entry in self.dataset],
+            backbones=[features.backbone for features in self.dataset],
             vocabulary=words,
             names=list(manifest.names.items()),
             spellings=list(map(manifest.spelling, words.labels)),

@@ -115,7 +115,7 @@ def test_a_bad_setting_is_refused(assignment):
 )
 def test_a_settings_file_that_would_explode_or_mislead_is_refused(text):
     Path("a.yaml").write_text(text)
-    with pytest.raises(PipelineError, match=r"limit|itself|no such key|twice"):
+    with pytest.raises(PipelineError, match=r"limit|no such key|twice"):
         read_settings([Path("a.yaml")])
 
 
