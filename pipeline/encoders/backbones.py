@@ -25,8 +25,13 @@ NAMES = {
     "siglip-b16": "google/siglip-base-patch16-224",
     "siglip2-b16": "google/siglip2-base-patch16-224",
     "dinov2-s14": "facebook/dinov2-small",
+    "dinov2-s14-336": "facebook/dinov2-small",
+    "dinov2-b14": "facebook/dinov2-base",
+    "dinov2-b14-336": "facebook/dinov2-base",
     "vit-b16": "google/vit-base-patch16-224",
 }
+ENLARGED = {"dinov2-s14-336": 336, "dinov2-b14-336": 336}
+"""These see the whole photo at so many pixels. DINOv2 was trained at several sizes, and trays need the finer grid."""
 
 
 def find_backbone(name: str) -> Backbone:
@@ -52,7 +57,11 @@ def find_backbone(name: str) -> Backbone:
         folder = Path(weights.path)
         is_clip = (folder / "open_clip_config.json").exists()
         family = "open_clip" if is_clip else read_json(folder / "config.json")["model_type"]
-        return choose("kind of backbone", family, FAMILIES).describe(name, weights)
+        backbone = choose("kind of backbone", family, FAMILIES).describe(name, weights)
+    if size := ENLARGED.get(short):
+        frame = replace(backbone.frame.whole, size=size)
+        return replace(backbone, frame=frame, grid=backbone.grid * size // backbone.frame.size)
+    return backbone
 
 
 def find_again(backbone: Backbone, name: str | None = None) -> Backbone:
