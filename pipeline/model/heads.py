@@ -15,7 +15,7 @@ from pipeline.model.head import Head
 from pipeline.model.item import unpack
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.model.tray_head import TrayHead
+from pipeline.model.first_tray_head import TrayHead
 from pipeline.utils.errors import PipelineError
 
 

@@ -22,7 +22,7 @@ from pipeline.data.manifest import Label, Portion
 from pipeline.features.cache import Cache
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine
 from pipeline.model.run import Run
-from pipeline.model.tray_head import Fold, deal_trays
+from pipeline.model.first_tray_head import Fold, deal_trays
 from pipeline.scoring.calibration import Calibration, calibrate_trays
 from pipeline.scoring.graded import GradedTrays, Shown, map50
 from pipeline.scoring.prediction import Answers, FoundPortion, find_portions
@@ -240,7 +240,7 @@ def test_the_calibration_of_trays_finds_the_true_odds_and_parts_right_from_wrong
 
 def test_predict_gives_the_probabilities_of_the_calibration_that_was_fitted(trays, monkeypatch):
     def log_odds(calibration, runs):
-        monkeypatch.setattr("pipeline.model.tray_head.calibrate_trays", lambda *_: calibration)
+        monkeypatch.setattr("pipeline.model.first_tray_head.calibrate_trays", lambda *_: calibration)
         settings = {"dataset": trays.folder / "lists.csv", "locate": {"steps": 0, "folds": 2}}
         recognizer = api.Recognizer.load(trays.train("locate", settings, runs=Path(runs)))
         (found,) = recognizer.predict(tiny.draw_tray(Path("tray.png"), [PHO, FISH], 999))

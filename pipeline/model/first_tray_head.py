@@ -15,7 +15,7 @@ from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
 from pipeline.data.splitting import deal_folds, units
 from pipeline.features.source import Features, FeatureSource, FeatureSpec
 from pipeline.methods.base import Examples, Method
-from pipeline.methods.locate.model import NEVER, Locate
+from pipeline.methods.locate.patch_dishes import NEVER, Locate
 from pipeline.methods.scorer import Scorer
 from pipeline.methods.settings import LocateSettings
 from pipeline.model.head import Finished, Head, Refit
