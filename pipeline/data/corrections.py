@@ -131,7 +131,7 @@ def read_corrections(folder: Path) -> Listing:
     for name, paths in copies.items():
         rows = _rows_of(paths, entries[name])
         listing.rows += rows
-        listing.several |= len({row.written for row in rows}) > 1
+        listing.several |= len(rows) > 1
     if loose:
         message = f"{len(loose)} photos are in no folder of a dish, so are left out: {some(loose)}."
         listing.problems.append(Problem("unlabelled", message))

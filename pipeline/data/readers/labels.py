@@ -106,8 +106,9 @@ def labelled(name: str, listing: Listing, table: str | None) -> Manifest:
     if listing.several:
         for row in rows:
             own = portions.setdefault(row.image, [])
-            if row.written in labels and (portion := Portion(labels[row.written], row.box)) not in own:
-                own.append(portion)
+            # A dish that is listed again is a second portion. A box that is given again is the same one.
+            if row.written in labels and not (row.box and Portion(labels[row.written], row.box) in own):
+                own.append(Portion(labels[row.written], row.box))
         rows = list({row.image: row for row in rows}.values())
     manifest = Manifest(
         name,
