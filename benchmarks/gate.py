@@ -112,14 +112,14 @@ def mistakes(photos: Photos, seeds: range, folder: Path) -> dict:
 
 
 def trays(photos: Photos, seeds: range, folder: Path) -> dict:
-    """F1 on the test plates says what each verdict was worth."""
+    """The bills of the test plates say what each verdict was worth."""
     manifest, result = photos.manifest, {}
     several = [row for row in manifest.rows("train") if len(manifest.shown(row)) > 1]
     for seed in seeds:
         rows = (generator := np.random.default_rng(seed)).permutation(several)
         canteen, later = Canteen(photos, rows[:TRAYS], folder / str(seed)), rows[TRAYS:]
         test, menu = canteen.table("test.csv", manifest.rows("test")), list(manifest.photos_by_name())
-        live = api.evaluate(canteen.folder / "model", on=test, cache=photos.cache.root)["f1"]
+        live = api.evaluate(canteen.folder / "model", on=test, cache=photos.cache.root)["bill"]
         for day, own in enumerate(later[: 3 * TRAYS_A_DAY].reshape(3, -1)):
             lacking = {row: [dish for dish in menu if dish not in canteen.dishes(row)] for row in own}
             lists = {
@@ -129,7 +129,7 @@ def trays(photos: Photos, seeds: range, folder: Path) -> dict:
             }
             for kind, corrections in lists.items():
                 found = canteen.trial(corrections)
-                new = api.evaluate(found.run, on=test, cache=photos.cache.root)["f1"]
+                new = api.evaluate(found.run, on=test, cache=photos.cache.root)["bill"]
                 result[f"draw {seed}, day {day}, {kind}"] = (
                     f"{'refused' if found.refusal else 'passed'}; held out {found.before:.1f} to {found.after:.1f}, "
                     f"and the test plates {live:.1f} to {new:.1f}"

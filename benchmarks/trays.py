@@ -1,116 +1,134 @@
-"""`locate` on the cafeteria's plates: from lists, from single dishes and from boxes, as means over seeds.
+"""Bills, as means over seeds, on the cafeteria's plates or on the folder that `bowls.py` wrote.
 
-The folder holds `plates.csv` and `voc/`. `--tune` tries other settings, and reads no test photo.
+With `--split val` no test photo is read, and that is how the settings were chosen. For the plates, it means
+cross-validation on the training and validation plates.
 """
 
 import argparse
 import csv
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import support
-from serve import service
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
 from pipeline import api
-from pipeline.config import read_settings
+from pipeline.config import build, read_settings
+from pipeline.data.datasets import read_dataset
+from pipeline.data.manifest import Box
 from pipeline.data.readers.sheet import as_csv
-from pipeline.features.cache import Cache
-from pipeline.features.source import FeatureSpec
-from pipeline.methods.settings import LocateSettings
-from pipeline.model.run import Run
-from pipeline.workflows.evaluator import Evaluator
+from pipeline.workflows.learn.command import DEFAULTS, TRAY_BACKBONES
 
-TRIED = {
-    "width": (192, 512),
-    "mixture_width": (64, 384),
-    "damping": (0.1, 3.0),
-    "smoothing": (0.05, 0.4),
-    "ridge": (0.1, 2.0),
-    "rounds": (16,),
-    "lr": (0.003, 0.03),
-    "dropout": (0.0, 0.5),
-    "agreement": (0.0, 5.0),
-}
-EXAMPLES, SHRINKS = 3, (0.0, 0.5, 2.0)
+FIGURES = ("bill", "unattended", "unattended_right", "f1", "whole", "map50")
+EXAMPLES = 5
 
 
-class Plates:
-    def __init__(self, options, scratch: Path) -> None:
-        self.options, self.scratch, self.settings = options, scratch, read_settings(assignments=options.set)
-        self.settings |= {"backbone": options.backbone, "views": ["original"], "precision": "int8"}
-        with (options.folder / "plates.csv").open() as file:
-            self.rows = [(options.folder / r["image"], r["labels"], r["split"]) for r in csv.DictReader(file)]
-        self.singles = [row for row in self.rows if row[2] == "train" and "|" not in row[1]]
-        api.precompute(options.folder / "voc", cache=options.cache, settings=self.settings)
+@dataclass(frozen=True)
+class Tray:
+    image: str
+    portions: list[tuple[str, Box]]
 
-    def table(self, name: str, rows: list) -> Path:
-        (path := self.scratch / f"{name}.csv").write_text(as_csv([("image", "labels", "split"), *rows]))
-        return path
+    @property
+    def dishes(self) -> list[str]:
+        return [name for name, _ in self.portions]
 
-    def train(self, dataset: Path, stage: str = "locate", **more) -> Path:
-        return api.train(
-            stage, dataset=dataset, cache=self.options.cache, runs=self.scratch / "runs", settings=self.settings | more
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch, self.folder = options, scratch, options.folder
+        self.settings = DEFAULTS | {"backbone": options.backbone} | read_settings(assignments=options.set)
+        self.plates = (self.folder / "plates.csv").exists()
+
+    def read(self, folder: str) -> list[Tray]:
+        manifest = read_dataset(build({"dataset": str(self.folder / folder)}), self.options.cache)
+        portions = (manifest.portions_of(row) for row in range(len(manifest)))
+        return [Tray(image, [(str(label), box) for label, box in own]) for image, own in zip(manifest.images, portions)]
+
+    def split(self) -> tuple[list[Tray], list[Tray]]:
+        """The trays to learn from, and those to ask about. With none of those, it is cross-validated."""
+        if not self.plates:
+            return self.read("train"), self.read(self.options.split)
+        with (self.folder / "plates.csv").open() as file:
+            tested = {str(self.folder / row["image"]) for row in csv.DictReader(file) if row["split"] == "test"}
+        trays = self.read("voc")
+        asked = [tray for tray in trays if tray.image in tested and self.options.split == "test"]
+        return [tray for tray in trays if tray.image not in tested], asked
+
+    def write(self, trays: list[Tray], boxes: bool = True) -> Path:
+        """The plates' lists name each dish once, as `plates.csv` does. Those of the bowls give counts."""
+        (folder := self.scratch / f"trays-{len(list(self.scratch.iterdir()))}").mkdir()
+        if not boxes:
+            rows = [(tray.image, "|".join(sorted(set(tray.dishes)) if self.plates else tray.dishes)) for tray in trays]
+            (folder / "lists.csv").write_text(as_csv([("image", "labels"), *rows]))
+            return folder / "lists.csv"
+        names = sorted({name for tray in trays for name in tray.dishes})
+        (folder / "classes.txt").write_text("\n".join(names))
+        for number, tray in enumerate(trays):
+            (folder / f"{number}.jpg").symlink_to(tray.image)
+            lines = (
+                f"{names.index(name)} {(left + right) / 2} {(top + bottom) / 2} {right - left} {bottom - top}"
+                for name, (left, top, right, bottom) in tray.portions
+            )
+            (folder / f"{number}.txt").write_text("\n".join(lines))
+        return folder
+
+    def train(self, dataset: Path, seed: int) -> tuple[Path, float]:
+        """A run, and the seconds that training took after the photos were encoded."""
+        stores, settings = {"cache": self.options.cache, "runs": self.scratch / "runs"}, self.settings | {"seed": seed}
+        api.precompute(dataset, cache=self.options.cache, settings=self.settings)
+        started = time.perf_counter()
+        return api.train("locate", dataset=dataset, settings=settings, **stores), time.perf_counter() - started
+
+    def evaluate(self, run: Path, trays: list[Tray], boxes: bool = True) -> dict:
+        on = self.write(trays, boxes) if trays else None
+        return api.evaluate(run, on=on, cache=self.options.cache, detailed=True)
+
+    def bills(self, seed: int) -> Iterator[tuple[str, float | None]]:
+        (known, asked), boxes = self.split(), not self.options.lists
+        run, seconds = self.train(self.write(known, boxes), seed)
+        found = self.evaluate(run, asked, boxes)
+        yield from ((key, found.get(key)) for key in FIGURES)
+        yield "training, s", seconds
+        if self.plates or not boxes:
+            return
+        yield (
+            "strange trays stopped",
+            100 - self.evaluate(run, self.read(f"{self.options.split}-strange"))["unattended"],
         )
+        (photos,) = (self.folder / "added").iterdir()
+        yield from self._added(run, photos.name, [photos], asked + self.read(f"{self.options.split}-added"))
 
-    def evaluate(self, run: Path, **options) -> dict:
-        return api.evaluate(run, cache=self.options.cache, **options)
+    def left_out(self, dish: str, seed: int) -> Iterator[tuple[str, float | None]]:
+        """A run that has seen no plate with a dish meets it as a stranger, and is then given a few photos of it."""
+        known, asked = self.split()
+        photos = [tray.image for tray in known if tray.dishes == [dish]][:EXAMPLES]
+        asked = asked or [tray for tray in known if dish in tray.dishes and len(tray.dishes) > 1]
+        run, _ = self.train(self.write([tray for tray in known if dish not in tray.dishes]), seed)
+        strange = api.Recognizer.load(run).predict([tray.image for tray in asked if dish in tray.dishes][:40])
+        yield "strange trays with an unknown box", 100 * np.mean([bool(each.unknown) for each in strange])
+        yield from self._added(run, dish, photos, asked)
 
+    def _added(self, run: Path, dish: str, photos: list, asked: list[Tray]) -> Iterator[tuple[str, float]]:
+        def f1_by_dish() -> dict[str, float]:
+            return {each["name"]: each["f1"] for each in self.evaluate(run, asked)["dishes"] if each["photos"]}
 
-def pooled_baseline(plates: Plates, run: Path) -> list[float]:
-    """A logistic regression for each dish on the pooled vector, with its penalty and threshold from validation."""
-    evaluator, sets = Evaluator(Run.open(run), Cache(plates.options.cache)), {}
-    manifest = evaluator.manifest
-    shown = MultiLabelBinarizer().fit_transform([list(map(str, manifest.shown(row))) for row in range(len(manifest))])
-    vectors = evaluator.source(np.arange(len(manifest))).read(FeatureSpec(0)).numpy()
-    train, val, test = map(manifest.rows, ("train", "val", "test"))
-    vectors = StandardScaler().fit(vectors[train]).transform(vectors)
-    for penalty in (0.01, 0.1, 1):
-        model = OneVsRestClassifier(LogisticRegression(C=penalty, max_iter=300)).fit(vectors[train], shown[train])
-        sets |= {(penalty, cut): model.predict_proba(vectors) > cut for cut in (0.1, 0.2, 0.3, 0.4, 0.5)}
-    best = max(sets.values(), key=lambda found: f1_score(shown[val], found[val], average="micro"))
-    return [100 * f1_score(shown[test], best[test], average="micro"), 100 * (best == shown)[test].all(1).mean()]
-
-
-def added_dish(plates: Plates, dish: str, asked: Path, shrinks: tuple) -> list[float]:
-    """Its F1, in a run that has seen no photo of it, once a few are added to the menu."""
-    run = plates.train(plates.table(f"without {dish}", [row for row in plates.rows if dish not in row[1].split("|")]))
-    recognizer = api.Recognizer.load(run)
-    recognizer.add(dish, [row[0] for row in plates.singles if row[1] == dish][:EXAMPLES])
-    recognizer.save()
-    found = (plates.evaluate(run, on=asked, detailed=True, settings={"locate.shrink": each}) for each in shrinks)
-    return [each["f1"] for report in found for each in report["dishes"] if each["name"] == dish]
-
-
-def service_ratio(plates: Plates, runs: list[Path]) -> list[float]:
-    """The median milliseconds for a photo through each run's service, and their ratio. The two take turns."""
-    folders = [
-        Path(api.export(run, plates.scratch / run.name, int8=True, cache=plates.options.cache).folder) for run in runs
-    ]
-    with service(folders[0]) as (first, _), service(folders[1]) as (second, _):
-        times = [
-            [
-                support.seconds(
-                    lambda c=c, p=row[0]: c.post("/predict", files={"photo": p.read_bytes()}).raise_for_status()
-                )
-                for c in (first, second)
-            ]
-            for row in plates.rows[:40]
-        ]
-    trays, single = 1000 * np.median(times, 0)
-    return [trays, single, trays / single]
+        before, recognizer = f1_by_dish(), api.Recognizer.load(run)
+        recognizer.add(dish, photos)
+        recognizer.save()
+        after = f1_by_dish()
+        yield "an added dish's F1", after[dish]
+        yield "change in the others' F1", np.mean([after[name] - f1 for name, f1 in before.items()])
 
 
 def tray_parser(description: str) -> argparse.ArgumentParser:
     parser = support.parser(description)
     parser.add_argument("folder", type=lambda path: Path(path).absolute())
     parser.add_argument("--cache", type=Path, default="cache")
-    parser.add_argument("--backbone", default="siglip-b16")
+    parser.add_argument("--backbone", default=TRAY_BACKBONES)
+    parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     return parser
 
@@ -118,47 +136,17 @@ def tray_parser(description: str) -> argparse.ArgumentParser:
 def main() -> None:
     parser = tray_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--tune", nargs="*", metavar="KEY", help="all the settings, or these")
-    parser.add_argument("--added", action="store_true", help="leave out each dish in turn, and add it to the menu")
-    parser.add_argument("--service", action="store_true", help="time the service beside a single-dish export")
+    parser.add_argument("--lists", action="store_true", help="learn from lists of dishes, and not from boxes")
+    parser.add_argument("--leave-out", nargs="*", default=[], metavar="DISH", help="each in turn, and then add it")
     options, figures = parser.parse_args(), defaultdict(list)
-    with support.scratch() as scratch:
-        plates = Plates(options, scratch)
-        lists, singles = plates.table("lists", plates.rows), plates.table("singles", plates.singles)
-        known = [(*row[:2], "train") for row in plates.rows if row[2] != "test"]
-        every, trays = plates.table("known", known), plates.table("trays", [r for r in known if "|" in r[1]])
-        if options.tune is not None and not options.added:
-            for key, value in [("", None), *((each, value) for each in options.tune or TRIED for value in TRIED[each])]:
-                more = {f"locate.{key}": value} if key else {}
-                found = (
-                    plates.evaluate(plates.train(every, **more)),
-                    plates.evaluate(plates.train(singles, **more), on=trays),
-                )
-                figures[f"{key}={value}: held-out F1 and whole, from lists and from singles"].append(
-                    [each[name] for each in found for name in ("f1", "whole")]
-                )
-        for seed in range(options.seeds * (options.tune is None)):
-            for name, dataset in {"lists": lists, "singles": singles, "boxes": options.folder / "voc"}.items():
-                started, run = time.perf_counter(), plates.train(dataset, seed=seed)
-                figures[f"{name}: training, s"].append(time.perf_counter() - started)
-                found = plates.evaluate(run, on=lists if name == "singles" else None)
-                if name == "boxes":
-                    figures["boxes: mAP50 on val, on test"].append(
-                        [plates.evaluate(run, split="val")["map50"], found["map50"]]
-                    )
-                else:
-                    figures[f"{name}: F1, whole"].append([found["f1"], found["whole"]])
-            if not seed:
-                figures["pooled: F1, whole"].append(pooled_baseline(plates, plates.train(lists)))
-        for dish in sorted({row[1] for row in plates.singles}) if options.added else ():
-            asked, shrinks = (lists, (LocateSettings().shrink,)) if options.tune is None else (trays, SHRINKS)
-            figures[f"F1 of a dish added with {EXAMPLES} photos, at shrink {shrinks}"].append(
-                added_dish(plates, dish, asked, shrinks)
-            )
-        if options.service:
-            runs = [plates.train(lists), plates.train(singles, "best")]
-            figures["service: ms for a tray, for one dish, and their ratio"].append(service_ratio(plates, runs))
-    support.show({name: np.mean(values, 0).round(2).tolist() for name, values in figures.items()}, options.json)
+    for seed in range(options.seeds):
+        with support.scratch() as scratch:
+            bench = Bench(options, scratch)
+            for found in [bench.left_out(dish, seed) for dish in options.leave_out] or [bench.bills(seed)]:
+                for name, value in found:
+                    figures[name] += [] if value is None else [round(float(value), 1)]
+    means = {name: [round(float(np.mean(values)), 1), values] for name, values in figures.items() if values}
+    support.show(means, options.json)
 
 
 if __name__ == "__main__":

@@ -127,3 +127,11 @@ def metrics_text(metrics: Mapping[str, Any], plain: bool = False) -> str:
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])
     return columns(rows)
+
+
+def tray_dishes(report: dict[str, Any], most: int | None = None) -> str:
+    """How often each dish is missed and invented, the worst first."""
+    dishes = sorted(report["dishes"], key=lambda dish: -dish["missed"] - dish["invented"])
+    title = "dish" if len(dishes[:most]) == len(dishes) else f"weakest dishes (--detailed has all {len(dishes)})"
+    keys = ("portions", "missed", "invented")
+    return columns([(title, *keys), *((dish["name"], *(dish[key] for key in keys)) for dish in dishes[:most])])

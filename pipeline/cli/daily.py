@@ -14,7 +14,7 @@ POSITIVE = click.IntRange(1)
 @click.command()
 @click.argument("photos", metavar="PHOTOS...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", type=common.FOLDER, required=True, help="The folder that `pipeline serve` serves.")
-@click.option("--backbone", help="[default: siglip-b16]")
+@click.option("--backbone", help="[default: siglip-b16, and for trays dinov2-s14-336 beside it]")
 @click.option("--stage", type=common.STAGE, help="[default: locate for trays, and otherwise best]")
 @click.option("--force", is_flag=True, help="Put the new model there whatever speaks against it.")
 @common.settings_options
@@ -51,14 +51,23 @@ def learn(
             for name, like in result.held_back.items()
         ),
         f"{FIGURES[result.figure].title.capitalize()} before: {before}. After: {after}.",
+        *([common.metrics_text(result.bills), common.tray_dishes(result.bills)] if result.bills else []),
+        *([_all_unsure(result.trays_needed)] if result.trays_needed else []),
         f"{out} holds the new model." if result.replaced else f"{out} is as it was.",
     ]
     if as_json:  # The summary is for whoever reads the night's log.
         click.echo(common.printable("\n".join(lines)), err=True)
-    keys = ("run", "encoded", "replaced", "before", "after")
+    keys = ("run", "encoded", "replaced", "before", "after", *(("bills", "trays_needed") if result.bills else ()))
     common.emit({key: getattr(result, key) for key in keys}, as_json, "\n".join(lines))
     if result.refusal:
         raise click.ClickException(common.printable(result.refusal))
+
+
+def _all_unsure(needed: int) -> str:
+    return (
+        "Every tray is marked unsure, because too few are known to promise that the others would be right. "
+        f"It needs at least {needed} more labelled trays that show several portions."
+    )
 
 
 @click.command()
@@ -106,7 +115,13 @@ def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json:
 @click.option("--corrections-bytes", type=POSITIVE, help="That folder's cap.  [default: 2,000 million]")
 @click.option("--allow-origin", metavar="URL", multiple=True, help="A site whose pages may call it. May be repeated.")
 def serve(
-    folder: Path, host: str, port: int, corrections: Path | None, allow_origin: tuple[str, ...], **limits: int | None
+    folder: Path,
+    host: str,
+    port: int,
+    corrections: Path | None,
+    allow_origin: tuple[str, ...],
+   
+    **limits: int | None,
 ) -> None:
     """Serve an export over HTTP, with a page to try it on. Set PIPELINE_API_KEY to require a key."""
     from pipeline.serving.gate import Limits

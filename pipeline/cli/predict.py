@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.scoring.prediction import Prediction
 
 CSV_HEADER = ("image", "rank", "attribute", "object", "probability", "unsure", "error", "name", "off_menu")
+TRAY_COLUMNS = ("box", "confidence", "unknown")
 
 options = common.several(common.run_options, common.settings_options, common.json_option)
 
@@ -56,7 +57,7 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
         recognizer.save()
     maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
     predictions = recognizer.stream(pictures, top=top, transductive=given["transductive"], only=only, **maps)
-    header, any_read = (*CSV_HEADER, "box") if recognizer.locates else CSV_HEADER, False
+    header, any_read = (*CSV_HEADER, *TRAY_COLUMNS) if recognizer.locates else CSV_HEADER, False
     for place, prediction in enumerate(predictions):
         any_read |= not prediction.error
         if as_json:
@@ -77,21 +78,12 @@ def _cells(found: "Prediction") -> list[tuple[Any, ...]]:
 
     unsure, off_menu = str(found.unsure).lower(), str(found.off_menu).lower()
     if found.items is not None:
+        bill = round(found.confidence or 0, 6), len(found.unknown or ())
+        items = [(round(item.probability, 6), item.name, " ".join(map(str, item.box))) for item in found.items]
         return [
-            (
-                found.image,
-                1,
-                "",
-                "",
-                round(item.probability, 6),
-                unsure,
-                "",
-                item.name,
-                off_menu,
-                " ".join(map(str, item.box)),
-            )
-            for item in found.items
-        ] or [(found.image, 1, "", "", "", unsure, "", OFF_MENU, off_menu, "")]
+            (found.image, 1, "", "", probability, unsure, "", name, off_menu, box, *bill)
+            for probability, name, box in items or [("", OFF_MENU, "")]  # type: ignore[list-item]
+        ]
     return [
         (
             found.image,
@@ -114,6 +106,8 @@ def _lines(found: "Prediction") -> str:
     named = [(each.probability, each.name) for each in found.top]
     if found.items is not None:
         named = [(item.probability, f"{item.name} at {item.box}") for item in found.items]
+        named += [(food.probability, f"unknown food at {food.box}") for food in found.unknown or ()]
+        note = ", ".join(filter(None, [f"confidence {found.confidence:.0%}", "unsure" if found.unsure else ""]))
     first, *others = [(f"{probability:6.1%}", name) for probability, name in named] or [("", "")]
     return common.columns([(found.image, *first, note), *(("", *cells, "") for cells in others)])
 

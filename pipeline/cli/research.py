@@ -113,15 +113,12 @@ def evaluate(
 
 
 def _details(report: dict[str, Any], every: bool) -> list[str]:
-    from pipeline.scoring.metrics import FIGURES, headline
-
-    figure = FIGURES[key := headline(report)].title
-    dishes = sorted(report["dishes"], key=lambda dish: dish[key])
+    if "bill" in report:
+        return [f"\n{common.tray_dishes(report, None if every else WEAKEST)}"]
+    dishes = sorted(report["dishes"], key=lambda dish: dish["top1"])
     shown = dishes if every else dishes[:WEAKEST]
     title = "dish" if len(shown) == len(dishes) else f"weakest dishes (--detailed has all {len(dishes)})"
-    by_dish = [(title, "photos", figure), *((dish["name"], dish["photos"], f"{dish[key]:.1f}") for dish in shown)]
-    if "coverage" not in report:
-        return [f"\n{common.columns(by_dish)}"]
+    by_dish = [(title, "photos", "top-1"), *((dish["name"], dish["photos"], f"{dish['top1']:.1f}") for dish in shown)]
     surest = [
         (f"{row['answered']:.0f}%", f"{row['top1']:.1f}", f"{row['probability']:.2f}") for row in report["coverage"]
     ]

@@ -15,6 +15,8 @@ from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import UNFINISHED, locked, read_json, try_lock, write_json
 
 MERGE_AT = 8
+CROPS, CROP_DIGEST = "crops", 24
+"""The stage of crops' vectors. A crop's key is this much of its photo's digest, and then its box."""
 
 
 class ShardSet:

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pipeline.features import shard
-from pipeline.features.cache import Cache, ShardSet
+from pipeline.features.cache import CROP_DIGEST, CROPS, Cache, ShardSet
 from pipeline.features.catalog import headers
 from pipeline.features.dataset import CachedFeatures
 from pipeline.utils.errors import PipelineError
@@ -81,7 +81,8 @@ def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[
         ]
         removals += [_file(path, f"the unfinished file {path.name}") for path in cache.unfinished()]
         for shards in cache.shard_sets():
-            removals += _removals(shards, wanted.get(shards.folder.name, set()))
+            crops = _wanted_crops(shards, wanted) if shards.recipe.get("stage") == CROPS else set()
+            removals += _removals(shards, wanted.get(shards.folder.name, crops))
         if not (removals and confirm(removals)):
             return removals, False
         with cache.without_readers() as alone:
@@ -103,6 +104,12 @@ def _wanted(paths: list[Path]) -> dict[str, set[str]]:
         for extractor, name in (*features.header.shelves.items(), *features.header.older.items()):
             wanted.setdefault(name, set()).update(features.keys[extractor])
     return wanted
+
+
+def _wanted_crops(shards: ShardSet, wanted: dict[str, set[str]]) -> set[str]:
+    """Those of the photos that are still in use."""
+    photos = {key[:CROP_DIGEST] for keys in wanted.values() for key in keys}
+    return {key for key in shards.places if key[:CROP_DIGEST] in photos}
 
 
 def _file(path: Path, what: str) -> Removal:

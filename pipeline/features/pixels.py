@@ -151,6 +151,9 @@ class PixelSource(FeatureSource):
                 if prepared := [result for result in results if not isinstance(result, Unreadable)]:
                     yield self._features(extractors, prepared)
 
+    def photo(self, place: int) -> Photo:
+        return [photo for given, photo in enumerate(self.photos) if given not in self.faults][place]
+
     def _features(self, extractors: Mapping[FeatureSpec, Extractor], prepared: Sequence[Prepared]) -> Features:
         features: Features = {}
         for place, models in enumerate(self.encoder.models):

@@ -16,6 +16,7 @@ from torch import Tensor
 from pipeline.encoders.views import dequantize
 from pipeline.features.cache import Cache
 from pipeline.features.dataset import CachedDataset
+from pipeline.features.graph import File, Photo
 from pipeline.features.shard import Rows
 from pipeline.utils.hardware import Hardware
 from pipeline.utils.process import cores
@@ -26,8 +27,11 @@ class FeatureSpec:
     backbone: int
     """The backbone's place among those of the dataset or run."""
     view: str = "original"
-    kind: Literal["pooled", "tokens", "hidden"] = "pooled"
-    """The pooled vector [B, D], all tokens [B, T, D], or the state [B, T, width] before the last `blocks` blocks."""
+    kind: Literal["pooled", "tokens", "hidden", "crops", "canvas"] = "pooled"
+    """The pooled vector [B, D], all tokens [B, T, D], or the state [B, T, width] before the last `blocks` blocks.
+
+    No source gives the last two kinds. A tray's head adds them to a batch.
+    """
     blocks: int = 0
 
     @property
@@ -37,6 +41,8 @@ class FeatureSpec:
 
 
 Features = dict[FeatureSpec, Tensor]
+CANVAS = FeatureSpec(0, kind="canvas")
+"""The photos' own pixels [B, S, S, 3]."""
 
 
 class FeatureSource(ABC):
@@ -45,6 +51,10 @@ class FeatureSource(ABC):
     @abstractmethod
     def stream(self, specs: Collection[FeatureSpec], size: int = 64) -> Iterator[Features]:
         """The features in batches of at most `size` photos."""
+
+    @abstractmethod
+    def photo(self, place: int) -> Photo:
+        """The photo behind a row of what `stream` has given."""
 
     def read(self, spec: FeatureSpec) -> Tensor:
         """One feature of all the photos."""
@@ -93,6 +103,10 @@ class ShardSource(FeatureSource):
 
     def subset(self, places: np.ndarray) -> "ShardSource":
         return ShardSource(self.cache, self.dataset, self.rows[places], self.hardware)
+
+    def photo(self, place: int) -> Photo:
+        row = self.rows[place]
+        return Photo(File(self.dataset.manifest.images[row], self.dataset.digests[row]))
 
     def hold(self, specs: Collection[FeatureSpec], budget: float) -> float:
         """Keep on the device the arrays that fit in `budget` bytes, smallest first. Returns what is left of it."""

@@ -15,6 +15,7 @@ from pipeline.config import Config, Section
 from pipeline.data.datasets import backbone_names
 from pipeline.data.manifest import Label, Portion, Vocabulary
 from pipeline.encoders.description import Backbone
+from pipeline.features.crops import CropEncoder
 from pipeline.features.dataset import CachedDataset, fixed_settings
 from pipeline.features.source import Features, FeatureSpec, ShardSource
 from pipeline.features.text import TextEncoder
@@ -34,6 +35,11 @@ class RunBackbone:
     text: TextEncoder
     config: Config
     """The run's settings, with those that this backbone's own `precompute` fixed."""
+    precision: str
+
+    @cached_property
+    def crops(self) -> CropEncoder:
+        return CropEncoder(self.description, lambda: self.text.backbone, self.precision, self.text.hardware)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Context:
             fixed = fixed_settings(own) | {"views": [view for view in config.views if view in own.views]}
             text = TextEncoder(features.backbone, hardware, texts, name)
             settings = config.updated(fixed if place else {}, {"backbone": name})
-            backbones.append(RunBackbone(place, features.backbone, text, settings))
+            backbones.append(RunBackbone(place, features.backbone, text, settings, features.precision))
         return cls(vocabulary or dataset.manifest.vocabulary, hardware, backbones)
 
     @cached_property
@@ -85,6 +91,10 @@ class Context:
     @property
     def text(self) -> TextEncoder:
         return self.backbones[0].text
+
+    @property
+    def crops(self) -> CropEncoder:
+        return self.backbones[0].crops
 
     @property
     def place(self) -> int:

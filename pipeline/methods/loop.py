@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -86,6 +86,20 @@ def descend_in_memory(
     for step in range(steps):
         optimizer.rate.fill_(rate * (1 - step / steps))
         optimizer.step(dict(zip(optimizer.parameters, gradients())))
+
+
+def minimize(
+    parameters: Iterable[Tensor], loss: Callable[[Tensor], Tensor], count: int, steps: int, rate: float, batch: int
+) -> None:
+    """On random batches of `count` rows, for `steps` or for four passes, whichever is more."""
+    tensors = [each.requires_grad_() for each in parameters]
+
+    def gradients() -> Sequence[Tensor]:
+        return torch.autograd.grad(loss(torch.randint(count, (batch,)).to(tensors[0].device)), tensors)
+
+    descend_in_memory(tensors, gradients, max(steps, 4 * count // batch) if steps else 0, rate)
+    for each in tensors:
+        each.requires_grad_(False)
 
 
 class Stepper:

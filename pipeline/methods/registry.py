@@ -22,7 +22,7 @@ STAGES = {
     "troika": "salientfusion.stages:Troika",
     "tail": "salientfusion.stages:Tail",
     "best": "best.blend:Best",
-    "locate": "locate.patch_dishes:Locate",
+    "locate": "locate.model:Locate",
     "closed-form": "closed_form:ClosedForm",
 }
 

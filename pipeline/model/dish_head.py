@@ -1,7 +1,7 @@
 """The head that chooses the one dish of a menu that a photo shows."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Label, Manifest
-from pipeline.features.source import Features, FeatureSource, FeatureSpec
+from pipeline.features.source import Features, FeatureSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.model.head import Finished, Head, Refit, as_arrays
@@ -76,8 +76,8 @@ class DishHead(Head):
             )
 
     @classmethod
-    def example_vectors(cls, model: Model) -> tuple[Sequence[FeatureSpec], Callable[[Features], Tensor]]:
-        return model.pooled, model.side_by_side
+    def example_vectors(cls, model: Model, source: FeatureSource) -> Iterator[Tensor]:
+        return map(model.side_by_side, source.stream(model.pooled))
 
     @classmethod
     def method_scores(cls, model: Model, label: Label) -> bool:

@@ -1,6 +1,6 @@
 """Changes to a menu that need a model: photos and names must be encoded before they can be added."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.data.manifest import NO_DISH, Label
 from pipeline.features.graph import Photo
 from pipeline.features.pixels import PhotoEncoder, Picture, expand, picture_name
-from pipeline.features.source import Features, FeatureSpec
+from pipeline.features.source import FeatureSource
 from pipeline.methods.scorer import Scorer
 from pipeline.model.heads import head_class
 from pipeline.model.item import pack
@@ -28,7 +28,7 @@ class Editor:
         self.encoder = PhotoEncoder(run.dataset, model.context.configs, model.context.hardware)
 
     def embed(
-        self, images: Picture | Iterable[Picture], specs: Sequence[FeatureSpec], vectors: Callable[[Features], Tensor]
+        self, images: Picture | Iterable[Picture], vectors: Callable[[Model, FeatureSource], Iterable[Tensor]]
     ) -> tuple[list[Photo], np.ndarray]:
         """The photos, and their `vectors` [N, D], which have all backbones side by side."""
         pictures, model = list(expand(images)), self.model
@@ -37,7 +37,7 @@ class Editor:
                 (0, sum(model.context.each[spec.backbone].backbone.width for spec in model.pooled)), np.float32
             )
         source = self.encoder.source(pictures)
-        parts = [vectors(features).cpu() for features in source.stream(specs)]
+        parts = [part.cpu() for part in vectors(model, source)]
         for place, fault in source.faults.items():
             raise PipelineError(f"The photo {picture_name(pictures[place], place)} cannot be used: {fault}.")
         return source.photos, torch.cat(parts).numpy()
@@ -64,7 +64,7 @@ class Editor:
         self.menu.withdraw(digests)
 
     def with_photos(self, change: Change, images: Picture | Iterable[Picture]) -> Change:
-        photos, vectors = self.embed(images, *self._head.example_vectors(self.model))
+        photos, vectors = self.embed(images, self._head.example_vectors)
         examples = {}
         for photo, vector in zip(photos, vectors):
             examples[digest := digest_bytes(content := photo.content())] = pack(vector)
@@ -75,7 +75,7 @@ class Editor:
         """A new dish's texts go into the change, so that predicting needs no text tower."""
         if change.action == "add" and not self.menu.knows(change.label):
             model = self.model
-            reads_text = any(each.context.backbone.has_text for each in model.prototypes)
+            reads_text = any(each.context.backbone.has_text for each in model.namers)
             if not (reads_text or change.examples or self._head.method_scores(model, change.label)):
                 raise PipelineError(f"This run cannot go by a name alone, so {change.name!r} needs an example photo.")
             change = change.model_copy(update={"texts": list(self._texts(change.label, change.name))})
@@ -86,7 +86,7 @@ class Editor:
         model = self.model
         memories = [backbone.text.memory for backbone in model.context.backbones]
         sizes = [len(memory) for memory in memories]
-        for prototypes in model.prototypes:
+        for prototypes in model.namers:
             if prototypes.context.backbone.has_text:
                 prototypes.context.text.refuse_long(f"a photo of {name}")
             prototypes.describe([label])

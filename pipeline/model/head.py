@@ -1,18 +1,19 @@
 """A `Head` turns features into answers over a menu. `predict`, `evaluate` and `export` all run one.
 
-There are two kinds: one chooses a dish, and one finds the dishes on a tray. Each scores, calibrates, grades and exports
+There are two kinds: one chooses a dish, and one bills a tray. Each scores, calibrates, grades and exports
 itself, so a caller need not ask which it has. `heads.py` chooses between them.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from pipeline.data.manifest import Label, Manifest
+from pipeline.encoders.description import Frame
 from pipeline.features.source import Features, FeatureSource, FeatureSpec
 from pipeline.methods.base import Examples, Method
 from pipeline.methods.scorer import finite
@@ -21,6 +22,9 @@ from pipeline.model.model import Model
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.metrics import Metrics
 from pipeline.scoring.prediction import Answers, Dish
+
+if TYPE_CHECKING:
+    from pipeline.methods.locate.apart import Apart
 
 Refit = Callable[[Examples], Method]
 """Fits a run's stage anew on other photos, for cross-validation."""
@@ -68,8 +72,8 @@ class Head(ABC):
 
     @classmethod
     @abstractmethod
-    def example_vectors(cls, model: Model) -> tuple[Sequence[FeatureSpec], Callable[[Features], Tensor]]:
-        """The features to read of the photos that a menu is given, and how they become its vectors [B, D]."""
+    def example_vectors(cls, model: Model, source: FeatureSource) -> Iterator[Tensor]:
+        """The vectors [B, D] that a menu keeps of the photos that it is given."""
 
     @classmethod
     def method_scores(cls, model: Model, label: Label) -> bool:
@@ -107,6 +111,21 @@ class Head(ABC):
         """For each photo that was marked as not ours, whether it would be familiar but for such marks."""
         return {}
 
+    @property
+    def reads(self) -> Sequence[FeatureSpec]:
+        return self.model.reads
+
+    @property
+    def frame(self) -> Frame:
+        """An export's one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
+        frames = [self.model.context.each[spec.backbone].backbone.frame for spec in self.reads]
+        return max(frames, key=lambda each: (not each.crop, each.size / (each.short_side or each.size), each.size))
+
+    @property
+    def cropper(self) -> "Apart | None":
+        """What chooses the crops that it needs encoded, if it needs any."""
+        return None
+
     @cached_property
     def dishes(self) -> list[Dish]:
         return [item.dish for item in self.items]
@@ -118,7 +137,7 @@ class Head(ABC):
 
     def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
         """The outputs for each batch of some photos."""
-        return (as_arrays(*self(features)) for features in source.stream(self.model.reads))
+        return (as_arrays(*self(features)) for features in source.stream(self.reads))
 
     def answers(self, logs: np.ndarray, *rest: np.ndarray, top: int = 5) -> Answers:
         return Answers.of(np.exp(logs), *rest, unsure_below=self.model.calibration.threshold, top=top)

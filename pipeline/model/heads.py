@@ -11,11 +11,12 @@ from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.registry import method_class
 from pipeline.model.dish_head import DishHead
+from pipeline.model.first_tray_head import FirstTrayHead
 from pipeline.model.head import Head
 from pipeline.model.item import unpack
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
-from pipeline.model.first_tray_head import TrayHead
+from pipeline.model.tray_head import TrayHead
 from pipeline.utils.errors import PipelineError
 
 
@@ -24,7 +25,9 @@ def head_for(stage: str) -> type[Head]:
 
 
 def head_class(model: Model) -> type[Head]:
-    return TrayHead if model.method.locates else DishHead if model.prototypes else Format1Head
+    if model.method.locates:
+        return FirstTrayHead if model.method.version == 1 else TrayHead
+    return DishHead if model.prototypes else Format1Head
 
 
 def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:

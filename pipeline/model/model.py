@@ -120,6 +120,12 @@ class Model:
         return self.context.vocabulary
 
     @property
+    def namers(self) -> list[Prototypes]:
+        """All that place a new dish by its name. A method that names crops has one of its own."""
+        own = (each for each in self.method.modules() if isinstance(each, Prototypes) and each.state_dict())
+        return [*self.prototypes, *own]
+
+    @property
     def calibration(self) -> Calibration:
         return self.calibrated.names.calibration if self.names and self.calibrated.names else self.calibrated.plain
 

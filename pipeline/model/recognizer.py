@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.features.pixels import MapFolders, Picture, expand, picture_name
+from pipeline.model.dish_head import DishHead
 from pipeline.model.editor import Editor
 from pipeline.model.head import Head
 from pipeline.model.heads import make_head
@@ -100,7 +101,7 @@ class Recognizer:
     def embed(self, images: Picture | Iterable[Picture]) -> np.ndarray:
         """The photos' pooled vectors [N, D] in fp32, as the backbone gives them, or several side by side."""
         with self._lock:
-            return self._editor.embed(images, self._model.pooled, self._model.side_by_side)[1]
+            return self._editor.embed(images, DishHead.example_vectors)[1]
 
     def predict(
         self,

@@ -115,7 +115,8 @@ class Run:
     def encoding(self) -> list[tuple[object, str]]:
         """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
         if method_class(self.record.stage).locates:
-            return [(features.backbone.identity, f"{features.precision} patches") for features in self.dataset]
+            kind = "crops" if self.tensors("method").get("stand_apart") else "patches"
+            return [(features.backbone.identity, f"{features.precision} {kind}") for features in self.dataset]
         used = [place for place in range(len(self.dataset.by_backbone)) if self.tensors(f"prototypes.{place}")] or [0]
         return [(self.dataset[place].backbone.identity, self.dataset[place].precision) for place in used]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from pipeline.data.manifest import Label
 from pipeline.methods.base import Method
 from pipeline.methods.closed_form import ClosedForm
+from pipeline.methods.locate.model import Locate
 from pipeline.methods.registry import method_class
 from pipeline.methods.settings import BestSettings
 from pipeline.utils.checksums import has_right_seal, has_seal
@@ -141,5 +142,15 @@ class Best1(ClosedForm):
         return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
 
 
+class Locate1(Locate):
+    """`locate` as it was: the patch scores of the finder for heaped food, and nothing else."""
+
+    version = 1
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        return self.heaped.load_state_dict(state_dict, strict, assign)
+
+
 def stored_method(stage: str, version: int) -> type[Method]:
-    return Best1 if (stage, version) == ("best", 1) else method_class(stage)
+    earlier: dict[tuple[str, int], type[Method]] = {("best", 1): Best1, ("locate", 1): Locate1}
+    return earlier.get((stage, version)) or method_class(stage)

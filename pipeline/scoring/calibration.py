@@ -10,12 +10,14 @@ import numpy as np
 import scipy
 
 from pipeline.data.splitting import deal_folds
+from pipeline.scoring.bills import log_odds
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.prediction import LIKELY, tray_confidence
 
 T = TypeVar("T")
 
-BINS, ENOUGH_TRAYS, RIGHT_ENOUGH = 15, 20, 0.97
+BINS, ENOUGH_TRAYS, RIGHT_ENOUGH, LEAST_SLOPE = 15, 20, 0.97, 0.1
+RISK = 0.2
+"""The chance that bills which are right too seldom pass for good enough, as in Clopper and Pearson's bound."""
 ALWAYS_UNSURE = 2.0
 """A threshold that no probability reaches."""
 LOWEST_CUT = 0.6
@@ -73,33 +75,44 @@ def calibrate(scores: np.ndarray, truth: np.ndarray, seen: np.ndarray) -> Calibr
     temperature = float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x))
     logs = Calibration(bias, temperature).log_probabilities(scores, seen)
     confidence, right = np.exp(logs.max(1)), logs.argmax(1) == truth
-    threshold = LOWEST_CUT if right.all() else min(_threshold(confidence, right), _enough(confidence, right))
+    threshold = LOWEST_CUT if right.all() else min(best_parting(confidence, right), _enough(confidence, right))
     return Calibration(bias, temperature, threshold)
 
 
-def calibrate_trays(scores: np.ndarray, shown: np.ndarray) -> Calibration:
-    """Platt's scaling of scores [N, P], given whether each dish is `shown`. The bias is then for every dish.
+def logistic(cues: np.ndarray, right: np.ndarray, prior: Sequence[float]) -> np.ndarray:
+    """The weights [C] of a logistic regression on cues [N, C]. With few rows they stay near the `prior`."""
+    cues = cues.astype(float)
 
-    Photos of one dish say nothing of how strong a dish is among others, so with only those the bias stays at 0,
-    and beside enough others they are left out.
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, away = cues @ weights, weights - prior
+        value = (np.logaddexp(0, logits) - right * logits).sum() + away @ away / 2
+        return value, cues.T @ (scipy.special.expit(logits) - right) + away
+
+    return scipy.optimize.minimize(loss, np.array(prior, float), jac=True).x
+
+
+def calibrate_bills(products: np.ndarray, right: np.ndarray, promise: float) -> tuple[Calibration, int]:
+    """Platt's scaling of held-out bills' uncalibrated confidence, and the lowest threshold that keeps a `promise`.
+
+    The bills above it must be right so often that a lower share than `promise` is unlikely to have given them. If no
+    threshold does that, all are unsure, and the number says how many more right bills it takes at least.
     """
-    if (shown.sum(1) > 1).sum() >= ENOUGH_TRAYS:
-        scores, shown = scores[shown.sum(1) != 1], shown[shown.sum(1) != 1]
-    has_bias, doubt = shown.sum(1).max() > 1, 1 / (shown.size + 2)
-    targets = np.where(shown, 1 - doubt, doubt)
+    odds = np.array([log_odds(each) for each in products])
+    slope, intercept = logistic(np.c_[odds, np.ones_like(odds)], right, (1, 0))
+    slope = max(slope, LEAST_SLOPE)
+    confidence = scipy.special.expit(slope * odds + intercept)
+    cuts = np.r_[np.unique(confidence), ALWAYS_UNSURE]
+    sure, wrong = (len(each) - np.searchsorted(np.sort(each), cuts) for each in (confidence, confidence[~right]))
+    lacking = np.ceil(scipy.special.bdtrin(wrong, RISK, 1 - promise)) - sure
+    threshold = ALWAYS_UNSURE
+    if len(passing := np.flatnonzero(lacking <= 0)):
+        # It lies between the last bill that passes and the next. If all pass, so does any that is as sure as promised.
+        last = passing[0]
+        threshold = max(LOWEST_CUT, cuts[last - 1 : last + 1].mean() if last else min(cuts[0] - 1e-6, promise))
+    return Calibration(float(intercept / slope), float(1 / slope), float(threshold)), max(0, int(lacking.min()))
 
-    def loss(both: np.ndarray) -> float:
-        logits = (scores + (both[0] if has_bias else 0)) / np.exp(both[1])
-        return float((np.logaddexp(0, logits) - targets * logits).sum() + both @ both / 2)
 
-    bias, log_temperature = scipy.optimize.minimize(loss, [0, 0]).x.tolist()
-    bias = bias if has_bias else 0.0
-    probabilities = scipy.special.expit((scores + bias) / np.exp(log_temperature))
-    right = ((probabilities >= LIKELY) == shown).all(1)
-    return Calibration(bias, float(np.exp(log_temperature)), _threshold(tray_confidence(probabilities), right))
-
-
-def _threshold(confidence: np.ndarray, right: np.ndarray) -> float:
+def best_parting(confidence: np.ndarray, right: np.ndarray) -> float:
     """Youden's index: the share of wrong answers flagged, less the share of right ones."""
     if right.all() or not right.any():
         return Calibration.threshold if right.any() else 1.0

@@ -36,21 +36,24 @@ FIGURES = {
     "top5": Figure("top-5", "Photos whose dish is among the first five answers."),
     "hm_fixed": Figure("HM at the validation bias", "The harmonic mean at the bias that validation chose."),
     "ece": Figure("calibration error", "How far the probabilities are from the shares of right answers."),
+    "bill": Figure("bills right", "Trays on which every dish's count is right."),
+    "unattended": Figure("need no cashier", "Trays that are not marked unsure."),
+    "unattended_right": Figure("of those, right", "Bills that are right, among the trays that need no cashier."),
     "f1": Figure("F1", "Dishes that are found, balanced against dishes that are wrongly named."),
-    "whole": Figure("wholly right", "Photos with no dish missed and none wrongly named."),
+    "whole": Figure("lists right", "Trays with no dish missed and none wrongly named, whatever the counts."),
     "map50": Figure("mAP50", "How well boxes are found, when a box must overlap the true one by half."),
 }
-TRAY_FIGURES = ("f1", "whole", "map50")
+TRAY_FIGURES = ("bill", "unattended", "unattended_right", "f1", "whole", "map50")
 
 
 def headline(metrics: Mapping[str, object]) -> str:
     """The figure that sums up how often `predict` is right."""
-    return "f1" if "f1" in metrics else "top1"
+    return next((key for key in ("bill", "f1") if key in metrics), "top1")
 
 
 def main_figures(metrics: Mapping[str, object], plain: bool = False) -> list[str]:
     """Those worth showing. The papers' are about unseen compositions, so say nothing of `plain` dishes."""
-    if headline(metrics) == "f1":
+    if "f1" in metrics:
         return [key for key in TRAY_FIGURES if key in metrics]
     if "top1" in metrics and (plain or metrics["unseen"] is None):
         return ["top1", "top5"]

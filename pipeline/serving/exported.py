@@ -19,7 +19,7 @@ from pipeline.utils.checksums import DIGEST_BYTES, MARK, SEAL_BYTES, has_right_d
 from pipeline.utils.errors import Damaged, PipelineError, first_line
 from pipeline.utils.process import cores
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"
 GRAPH_MARK = bytes([0x32, DIGEST_BYTES]) + MARK
 """A graph ends in this and its digest. To protobuf, that is the model's `doc_string`."""
@@ -73,7 +73,9 @@ class Description(BaseModel, frozen=True):
     menu: str = ""
     """A digest of the changes to the run's menu."""
     trays: bool = False
-    """Whether it finds several dishes, and has the third output."""
+    """Whether it bills trays, and so has more than two outputs."""
+    scaling: tuple[float, float] | None = None
+    """The bias and the temperature that calibrate a bill's confidence."""
 
     @classmethod
     def parse(cls, saved: str) -> "Description":

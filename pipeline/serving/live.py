@@ -58,8 +58,11 @@ class LiveExport:
             pixels = (frame or self.exported.description.frame).cut(as_rgb(picture))[0]
             return Decoded(pixels, upright_size(picture), picture.format or "")
 
-    def predict(self, content: bytes, name: str, top: int, only: Sequence[str] = ()) -> Prediction:
-        exported = self.exported
+    def predict(
+        self, content: bytes, name: str, top: int, only: Sequence[str] = (), exported: Exported | None = None
+    ) -> Prediction:
+        """A caller that must know which export answered passes the one that it has looked at."""
+        exported = exported or self.exported
         about = exported.description
         if absent := [repr(each[:MAX_LABEL]) for each in only if spelling_key(each) not in about.places]:
             raise PipelineError(f"Not on the menu: {some(absent, 20)}. GET /menu shows it.")
@@ -67,7 +70,7 @@ class LiveExport:
         with self._running:
             outputs = exported.run(photo.pixels[None])
         outputs = among(outputs, places, about.unsure_below) if places else outputs
-        answers = Answers.of(*outputs, unsure_below=about.unsure_below, top=top)
+        answers = Answers.of(*outputs, unsure_below=about.unsure_below, top=top, scaling=about.scaling or (0, 1))
         return answers.prediction(0, name, [about.dishes[place] for place in places] or about.dishes, photo.size)
 
     def corrected(self, names: Sequence[str]) -> list[str]:

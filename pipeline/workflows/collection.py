@@ -61,7 +61,7 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
     """Features come from the cache, and what it lacks is added to it."""
     model, known = evaluator.model, on_menu(evaluator, manifest)
     configs = model.context.configs
-    dataset = encode_like(manifest, evaluator.run.dataset, configs, model.reads, evaluator.cache)
+    dataset = encode_like(manifest, evaluator.run.dataset, configs, evaluator.head.reads, evaluator.cache)
     kept = dataset.manifest
     with evaluator.cache.reading():
         source = ShardSource(evaluator.cache, dataset, range(len(kept)), model.context.hardware)

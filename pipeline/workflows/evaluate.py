@@ -102,7 +102,7 @@ def _answers(evaluator: Evaluator, manifest: Manifest, digests: list[str], rows:
     found, items, dataset = dict[str, set[Label]](), evaluator.head.items, evaluator.run.dataset
 
     def note(keys: Iterable[str], answers: Answers) -> None:
-        found.update({key: {items[dish].label for dish in answers.named(row)} for row, key in enumerate(keys)})
+        found.update({key: {items[dish].label for dish in answers.counts(row)} for row, key in enumerate(keys)})
 
     new, place = [r for r in rows if digests[r] not in evaluator.learned], {d: r for r, d in enumerate(dataset.digests)}
     if len(new) < len(rows) and evaluator.cross_validated("val") and (held := evaluator.graded("val")):

@@ -1,25 +1,20 @@
 """`pipeline export`: a run as one ONNX graph, which needs neither torch nor this package to run."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-import torch
 from google.protobuf.message import EncodeError
-from onnx import compose, helper, numpy_helper
-from torch import Tensor, nn
+from onnx import helper
 
 from pipeline.data.images import Unreadable, load_image
-from pipeline.encoders.description import Backbone, Frame
-from pipeline.encoders.onnx import encoder_graph, trace
-from pipeline.encoders.views import pool_grid
+from pipeline.encoders.description import Backbone
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
-from pipeline.features.source import FeatureSpec, ShardSource
+from pipeline.features.source import ShardSource
 from pipeline.model.head import Head
 from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
@@ -30,6 +25,7 @@ from pipeline.utils.checksums import with_digest
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows.export_folder import check_export_folder, publish
+from pipeline.workflows.export_graph import build_graph
 from pipeline.workflows.results import Export
 
 log = logging.getLogger(__name__)
@@ -38,9 +34,6 @@ CHECKED, FEW_CHECKED, LARGEST = 16, 4, 2**31
 CLOSE = 0.05
 NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 """An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
-
-HALVED_FROM = 4096
-"""In an int8 export, the constants that are left in fp32 are stored in fp16 from this many values."""
 
 
 def export(
@@ -73,15 +66,14 @@ def prepare(
             f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
             f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
         )
-    if (
-        size := sum(_graph_bytes(model.context.each[spec.backbone].text.backbone, int8) for spec in model.pooled)
-    ) > LARGEST:
+    head = make_head(model, menu)
+    places = [*{spec.backbone for spec in head.reads}, *([head.cropper.crops.backbone] if head.cropper else [])]
+    if (size := sum(_graph_bytes(model.context.each[place].text.backbone, int8) for place in places)) > LARGEST:
         raise PipelineError(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
             f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
         )
-    head = make_head(model, menu)
-    frame, dishes = input_frame(head), head.dishes
+    frame, dishes, calibration = head.frame, head.dishes, model.calibration
     pictures, rows = _check_photos(run, photos)
     description = Description(
         size=frame.size,
@@ -90,11 +82,12 @@ def prepare(
         attributes=[dish.attribute for dish in dishes],
         objects=[dish.object for dish in dishes],
         photos=[dish.photos for dish in dishes],
-        unsure_below=model.calibration.threshold,
+        unsure_below=calibration.threshold,
         precision="int8" if int8 else "float32",
         run=run.record.id,
         menu=menu_digest([change.id for change in menu.history]),
-        trays="regions" in head.outputs,
+        trays=model.method.locates,
+        scaling=(calibration.bias, calibration.temperature) if "portions" in head.outputs else None,
     )
     graph = build_graph(head, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
@@ -159,106 +152,3 @@ def _compare(head: Head, found: np.ndarray, expected: np.ndarray) -> tuple[float
             f"are the same, and {shift:.0%} of the probability moved. Leave out --int8, or train with one --backbone."
         )
     return 100 * float(agreement), 100 * float(shift)
-
-
-def input_frame(head: Head) -> Frame:
-    """The graph has one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
-    frames = [head.model.context.each[spec.backbone].backbone.frame for spec in head.model.pooled]
-    return max(frames, key=lambda frame: (not frame.crop, frame.size / (frame.short_side or frame.size), frame.size))
-
-
-def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
-    model, frame = head.model, input_frame(head)
-    parts: list[onnx.ModelProto] = []
-    outputs: dict[FeatureSpec, str] = {}
-    examples: dict[str, Tensor] = {}
-    for place in (spec.backbone for spec in model.pooled):
-        backbone, specs = (
-            model.context.each[place].text.backbone,
-            [spec for spec in model.reads if spec.backbone == place],
-        )
-        tails = [spec.blocks for spec in specs if spec.blocks]
-        encoder = onnx.load_from_string(encoder_graph(backbone, tails, int8))
-        compose.add_prefix(encoder, prefix := f"backbone{place}/", inplace=True)
-        parts += [_reframing(frame, backbone.frame, prefix), encoder]
-        for spec in specs:
-            outputs[spec] = name = f"{prefix}output{1 + tails.index(spec.blocks) if spec.blocks else 0}"
-            tokens = 1 + backbone.grid**2
-            hidden = backbone.grid**2 + (backbone.family != "siglip")
-            examples[name] = (
-                torch.randn(2, hidden, backbone.hidden_width) if spec.blocks else torch.randn(2, tokens, backbone.width)
-            )
-
-    def from_tokens(*arrays: Tensor) -> tuple[Tensor, ...]:
-        given, features = dict(zip(examples, arrays)), {}
-        for spec, name in outputs.items():
-            values, grid = given[name], model.context.each[spec.backbone].config.tokens.grid
-            features[spec] = values[:, 0] if spec.kind == "pooled" else values
-            if spec.kind == "tokens" and grid:
-                features[spec] = pool_grid(values, grid)
-        logs, *rest = head(features)
-        return logs.exp(), *rest
-
-    results = from_tokens(*examples.values())  # The classes are encoded on first use, which must not be traced.
-    parts.append(_traced(from_tokens, examples, list(head.outputs), "head/"))
-    graph = helper.make_graph(
-        [node for part in parts for node in part.graph.node],
-        "pipeline",
-        [helper.make_tensor_value_info("pixels", onnx.TensorProto.UINT8, ["N", frame.size, frame.size, 3])],
-        [
-            helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(each.numpy().dtype), ["N", *each.shape[1:]]
-            )
-            for name, each in zip(head.outputs, results)
-        ],
-        [tensor for part in parts for tensor in part.graph.initializer],
-    )
-    return helper.make_model(
-        _halved(graph) if int8 else graph, opset_imports=parts[-1].opset_import, ir_version=parts[-1].ir_version
-    )
-
-
-def _traced(call: Callable[..., object], inputs: dict[str, Tensor], outputs: list[str], prefix: str) -> onnx.ModelProto:
-    """A part of the graph. Only its inputs and outputs keep their names."""
-    part = onnx.load_from_string(trace(nn.Module(), call, inputs, outputs))
-    compose.add_prefix(part, prefix, inplace=True)
-    for node in part.graph.node:
-        for names in (node.input, node.output):
-            names[:] = [
-                name.removeprefix(prefix) if name.removeprefix(prefix) in (*inputs, *outputs) else name
-                for name in names
-            ]
-    return part
-
-
-def _reframing(given: Frame, wanted: Frame, prefix: str) -> onnx.ModelProto:
-    """From the graph's `pixels` to a backbone's own. A photo's shape is not known here, so it is taken as square."""
-    shown, needed = (frame.size / (frame.short_side or frame.size) for frame in (given, wanted))
-    margin = round(given.size * (1 - min(1, needed / shown)) / 2)
-    weights = torch.from_numpy(wanted.from_square(given.size, margin))
-
-    def reframe(pixels: Tensor) -> Tensor:
-        if not margin and given.size == wanted.size:
-            return pixels.clone()
-        resized = weights.T @ pixels.permute(0, 3, 1, 2).float() @ weights
-        return resized.round().clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)
-
-    example = torch.zeros(2, given.size, given.size, 3, dtype=torch.uint8)
-    return _traced(reframe, {"pixels": example}, [f"{prefix}pixels"], f"{prefix}frame/")
-
-
-def _halved(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Store large fp32 constants in fp16, and equal ones once. Loading casts them back, so only the file shrinks."""
-    constants = [(tensor.name, tensor) for tensor in graph.initializer]
-    constants += [(node.output[0], node.attribute[0].t) for node in graph.node if node.op_type == "Constant"]
-    halves: dict[str, onnx.TensorProto] = {}
-    shared: dict[tuple[object, ...], onnx.TensorProto] = {}
-    for name, tensor in constants:
-        large = tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) >= HALVED_FROM
-        if large and len(tensor.dims) > 1 and abs(values := numpy_helper.to_array(tensor)).max() < 60_000:
-            half = numpy_helper.from_array(values.astype(np.float16), f"{name}/half")
-            halves[name] = shared.setdefault((half.raw_data, *half.dims), half)
-    casts = [helper.make_node("Cast", [half.name], [name], to=onnx.TensorProto.FLOAT) for name, half in halves.items()]
-    nodes = [*casts, *(node for node in graph.node if node.output[0] not in halves)]
-    kept = [*shared.values(), *(tensor for tensor in graph.initializer if tensor.name not in halves)]
-    return helper.make_graph(nodes, graph.name, graph.input, graph.output, kept)

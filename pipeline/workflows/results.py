@@ -1,6 +1,7 @@
 """What the functions of `pipeline.api` return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Learned:
     replaced: bool
     """Whether the folder now holds another model."""
     before: float | None
-    """Top-1 of the model that was live, and of the new one, on the same photos. For trays it is F1."""
+    """Top-1 of the model that was live, and of the new one, on the same photos. For trays it is bills right."""
     after: float | None
     refusal: str | None = None
     """Why the model that was live was kept, though there is a new one."""
@@ -58,4 +59,8 @@ class Learned:
     held_back: dict[str, str] = field(default_factory=dict)
     """Each name of a correction that seems mistyped, and the name that it is like."""
     figure: str = "top1"
-    """What `before` and `after` are: "top1" or "f1"."""
+    """What `before` and `after` are: "top1" or "bill"."""
+    bills: dict[str, Any] | None = None
+    """For a new model of trays, what `evaluate(detailed=True)` gives on held-out trays."""
+    trays_needed: int = 0
+    """If too few trays are known for any to go without a cashier: how many more it takes at least."""

@@ -55,7 +55,8 @@ def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
     unpack(archive, tmp_path)
     (run,) = *tmp_path.glob("runs/*/locate-*"), *tmp_path.glob("learned/learned/runs/locate-*")
     expected = json.loads((tmp_path / "trays.json").read_text())
-    assert tray_outcome(tmp_path, run) == pytest.approx(expected, abs=0.01)
+    outcome = tray_outcome(tmp_path, run)
+    assert {key: outcome[key] for key in expected} == pytest.approx(expected, abs=0.01)
     found = LiveExport(tmp_path / "learned", 10**6).predict((tmp_path / TRAY).read_bytes(), "", 9)
     assert [g.probability for g in found.top] == pytest.approx([expected[g.name] for g in found.top], abs=0.02)
     state = State.load(tmp_path / "learned")
@@ -81,9 +82,9 @@ def test_a_model_folder_that_kept_its_run_elsewhere_goes_on(tmp_path, cli):
     unpack(ARCHIVE.with_name("cache-1-dataset-3-run-3-export-2.tar.xz"), tmp_path)
     (run,), here = Path("runs").glob("*/locate-*"), ["--set", f"backbone={tmp_path / 'model'}"]
     cli("menu", "rename", "Pho Bò", "Pho", "--run", run, *here)
-    quick = {"backbone": "model", "precision": "float32", "locate": {"steps": 20, "box_steps": 20}}
+    quick = {"backbone": "model", "precision": "float32", "locate": tiny.LOCATE}
     result = api.learn("trays/yolo", "learned", cache="trays/cache", settings=quick)
-    assert result.replaced and result.before == result.after
+    assert result.replaced and result.before <= result.after
     shutil.rmtree("runs")
     assert "Pho" in Exported.open(Path("learned")).description.labels
     api.rollback("learned")

@@ -44,7 +44,7 @@ def make(models):
         hardware, found = Hardware.find("cpu", "float32"), find_backbone(str(models / backbone))
         config = build(merge(tiny.settings(models), settings or {}))
         method = method_class(stage)(
-            Context(WORDS, hardware, [RunBackbone(0, found, TextEncoder(found, hardware), config)])
+            Context(WORDS, hardware, [RunBackbone(0, found, TextEncoder(found, hardware), config, "float32")])
         )
         if hasattr(method, "start"):
             method.start()

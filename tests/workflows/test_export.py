@@ -111,7 +111,7 @@ def test_a_poor_or_failed_export_leaves_the_earlier_one(canteen, monkeypatch):
     before = contents("out")
     with files_of_at_most(20_000), pytest.raises(PipelineError, match="disk is full"):
         api.export(run, "out")
-    monkeypatch.setattr(write, "input_frame", lambda _: Frame(32, crop=True, short_side=320))
+    monkeypatch.setattr("pipeline.model.head.Head.frame", Frame(32, crop=True, short_side=320))
     with pytest.raises(PipelineError, match="agrees poorly"):
         api.export(run, "out")
     assert contents("out") == before

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.data.manifest import Label, Portion
-from pipeline.features.source import Features, FeatureSource
+from pipeline.data.manifest import Box, Label, Portion
+from pipeline.features.source import Features, ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.parts import Estimated
 from pipeline.methods.settings import LocateSettings
 
-SAMPLE = 20_000
-"""Patches that the whitening is measured on."""
+SAMPLE, SAMPLED_PHOTOS = 20_000, 200
+"""The whitening is measured on so many patches, of so many photos."""
 
 IN_A_BOX = 0.1
 """The weight of the background inside a box, against 1 for the box's dish."""
-AT_ONCE = 64
+AT_ONCE = 8
 
 
 class Patches(Estimated):
@@ -35,28 +35,51 @@ class Patches(Estimated):
         near = torch.eye(self.grid) + settings.smoothing * (
             torch.ones(self.grid, self.grid).tril(1).triu(-1) - torch.eye(self.grid)
         )
-        self._blends = []
+        self._blends, self._widths = [], [own.backbone.width for own in context.each]
         for own in context.each:
             finer = F.interpolate(torch.eye(own.backbone.grid)[None], self.grid, mode="linear")[0].T
-            along = (F.normalize(near, 1, 1) @ finer).to(context.hardware.device)
-            self._blends.append(torch.kron(along, along))
+            self._blends.append((F.normalize(near, 1, 1) @ finer).to(context.hardware.device))
 
     def tokens(self, features: Features) -> Tensor:
         """[B, T, D] on the finest grid, with all backbones side by side."""
-        unit = (F.normalize(features[spec][:, 1:].float(), dim=-1) for spec in self.specs)
-        return torch.cat([blend @ each for blend, each in zip(self._blends, unit)], dim=-1)
+        parts = []
+        for blend, spec in zip(self._blends, self.specs):
+            side, width = blend.shape[1], int(features[spec].shape[2])
+            unit = F.normalize(features[spec][:, 1:].float(), dim=-1).reshape(-1, side, side * width)
+            parts.append((blend @ (blend @ unit).view(-1, side, width)).view(-1, self.grid**2, width))
+        return torch.cat(parts, dim=-1)
 
-    def fit(self, source: FeatureSource, photos: int) -> None:
-        share = SAMPLE / photos / self.grid**2
-        parts = (self.tokens(features).flatten(0, 1) for features in source.stream(self.specs))
+    def fitted(self, source: ShardSource) -> Tensor:
+        """Fit it to some photos. Returns their patches [N, T, D] in fp16."""
+        sampled = source.subset(np.sort(torch.randperm(len(source))[:SAMPLED_PHOTOS].numpy()))
+        parts = (self.tokens(features).flatten(0, 1) for features in sampled.stream(self.specs, AT_ONCE))
+        share = SAMPLE / len(sampled) / self.grid**2
         sample = torch.cat([part[torch.rand(len(part)) < share].cpu() for part in parts])
-        variances, axes = torch.linalg.eigh(sample.T.cov().double())
-        scaled = axes / (variances + self.settings.damping * variances.mean().clamp(min=1e-12)).sqrt()
-        self.keep(centre=sample.mean(0), axes=scaled[:, -self.settings.width :].float().contiguous())
+        self.keep(centre=sample.mean(0), axes=self._principal_axes(sample))
         self.to(self._blends[0].device)
+        patches = self.axes.new_empty(len(source), self.grid**2, self.axes.shape[1], dtype=torch.half)
+        for part, features in zip(patches.split(AT_ONCE), source.stream(self.specs, AT_ONCE)):
+            part.copy_(self(self.tokens(features)))
+        return patches
+
+    def _principal_axes(self, sample: Tensor) -> Tensor:
+        """[D, width], the strongest last. Each backbone gets its share, or the one that varies most would take all."""
+        blocks, ranks = [], []
+        for own in sample.split(self._widths, dim=1):
+            variances, axes = torch.linalg.eigh(own.T.cov().double())
+            scaled = axes / (variances + self.settings.damping * variances.mean().clamp(min=1e-12)).sqrt()
+            blocks.append(scaled[:, -max(1, self.settings.width // len(self._widths)) :].float())
+            ranks.append(torch.arange(-blocks[-1].shape[1], 0))
+        return torch.block_diag(*blocks)[:, torch.cat(ranks).argsort(stable=True)].contiguous()
 
     def forward(self, tokens: Tensor) -> Tensor:
         return (tokens - self.centre) @ self.axes
+
+
+def covered(box: Box, grid: int) -> np.ndarray:
+    """[G, G] the share of each patch that a box covers."""
+    left, top, right, bottom = ((grid * side - np.arange(grid)).clip(0, 1) for side in box)
+    return np.outer(bottom - top, right - left)
 
 
 class PatchLabels(NamedTuple):
@@ -71,15 +94,14 @@ class PatchLabels(NamedTuple):
 
     @classmethod
     def of(cls, photos: Sequence[Sequence[Portion]], place: Mapping[Label, int], grid: int) -> "PatchLabels":
-        slots, edges = 1 + max(len({each.label for each in own}) for own in photos), np.arange(grid)
+        slots = 1 + max(len({each.label for each in own}) for own in photos)
         parts, boxed = np.full((len(photos), slots), len(place)), np.zeros((len(photos), slots), bool)
         allowed = np.zeros((len(photos), grid, grid, slots), np.float32)
         for row, own in enumerate(photos):
             slot_of: dict[Label, int] = {}
             for label, box in own:
                 slot = slot_of.setdefault(label, 1 + len(slot_of))
-                left, top, right, bottom = ((grid * side - edges).clip(0, 1) for side in box or (0, 0, 1, 1))
-                allowed[row, ..., slot] = np.maximum(allowed[row, ..., slot], np.outer(bottom - top, right - left))
+                allowed[row, ..., slot] = np.maximum(allowed[row, ..., slot], covered(box or (0, 0, 1, 1), grid))
                 parts[row, slot], boxed[row, slot] = place[label], bool(box)
             allowed[row, ..., 0] = (1 - (allowed[row] * boxed[row]).max(-1)).clip(IN_A_BOX)
         return cls(torch.from_numpy(parts), torch.from_numpy(allowed).flatten(1, 2), torch.from_numpy(boxed))
@@ -96,12 +118,8 @@ class Mixture(Estimated):
     precision: Tensor
     log_shares: Tensor
 
-    def fit(self, patches: Tensor, labels: PatchLabels, count: int, rounds: int, ridge: float, width: int) -> Tensor:
-        """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots.
-
-        It reads only the last `width` dimensions. In more, it would learn each dish's usual surroundings.
-        """
-        unread, patches = max(0, patches.shape[2] - width), patches[..., -width:]
+    def fit(self, patches: Tensor, labels: PatchLabels, count: int, rounds: int, ridge: float) -> Tensor:
+        """From patches [N, T, D], for `count` parts. Returns each patch's odds [N, T, K] among its photo's slots."""
         total, width = patches.shape[0] * patches.shape[1], patches.shape[2]
         batches = [slice(start, start + AT_ONCE) for start in range(0, len(patches), AT_ONCE)]
         moment = (
@@ -124,8 +142,12 @@ class Mixture(Estimated):
             for rows in batches:
                 logits = affine(patches[rows].float(), weights[labels.parts[rows]])
                 shares[rows] = (logits + labels.allowed[rows].log()).softmax(-1)
-        self.keep(means=F.pad(self.means, (unread, 0)), precision=F.pad(self.precision, (unread, 0, unread, 0)))
         return shares
+
+    def widen(self, width: int) -> None:
+        """Take wider patches, and ignore their first dimensions. In more, it would learn a dish's surroundings."""
+        unread = width - self.means.shape[1]
+        self.keep(means=F.pad(self.means, (unread, 0)), precision=F.pad(self.precision, (unread, 0, unread, 0)))
 
     def weights(self, means: Tensor, log_shares: Tensor) -> Tensor:
         """[P, D + 1] for `affine`, which then gives each part's log-density, less a term that all share."""

@@ -1,7 +1,6 @@
 """A linear score for each patch and dish. A dish is on the tray if its few best patches are sure of it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,26 +8,24 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Label
 from pipeline.features.source import Features
-from pipeline.methods.base import Context, Fit, Method, TrainingData
+from pipeline.methods.base import Context, Examples
 from pipeline.methods.locate.mixture import Mixture, Patches, PatchLabels, affine
-from pipeline.methods.loop import descend_in_memory
+from pipeline.methods.loop import minimize
 from pipeline.methods.parts import Estimated
 from pipeline.methods.settings import LocateSettings
-from pipeline.utils.errors import PipelineError
 
-MOST_DISHES, BATCH = 2000, 32
+BATCH = 32
 TEMPERATURE = 4.0
 """Gaussians in hundreds of dimensions are far too sure."""
 LEAST_AREA = 1 / 49
 """The share of a photo that decides whether a dish is there."""
+BOXED_AGREEMENT = 10.0
+"""How much more the mixture is trusted in a photo that has boxes."""
 NEVER = -50.0
 
 
-class Locate(Method[Tensor, Tensor], Estimated):
+class PatchDishes(Estimated):
     """The `Mixture` gives the scores. Photos of several dishes then correct them, and boxes teach it to draw boxes."""
-
-    sections = (LocateSettings,)
-    locates = True
 
     offsets: Tensor
     photos: Tensor
@@ -36,12 +33,8 @@ class Locate(Method[Tensor, Tensor], Estimated):
     draws_boxes: Tensor
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        if any((each.config.tokens.grid or each.backbone.grid) < each.backbone.grid for each in context.each):
-            raise PipelineError("`locate` needs every patch. Run `pipeline precompute` with --set tokens.grid=null.")
-        if len(self.context.vocabulary.labels) > MOST_DISHES:
-            raise PipelineError(f"`locate` takes at most {MOST_DISHES:,} dishes.")
-        self.settings = self.context.config.section(LocateSettings)
+        super().__init__()
+        self.context, self.settings = context, context.config.section(LocateSettings)
         self.patches, self.mixture = Patches(context, self.settings), Mixture()
         self.reads, self.grid = self.patches.specs, self.patches.grid
         widths = [(3, 16, 1), (16, 16, 2), (16, 16, 3), (16, 1, 1)]
@@ -49,44 +42,42 @@ class Locate(Method[Tensor, Tensor], Estimated):
         self.shaper = nn.Sequential(*layers[:-1])
         """Turns the patches of any one dish into its filled boxes."""
 
-    @classmethod
-    def build(cls, context: Context) -> Self:
-        torch.manual_seed(context.config.seed)
-        return cls(context)
+    def read(self, photos: Examples) -> tuple[Tensor, PatchLabels]:
+        """All their patches [N, T, D], and what the labels say of those."""
+        patches, seen = self.patches.fitted(photos.source), self.context.vocabulary.seen
+        labels = PatchLabels.of(photos.portions, {label: place for place, label in enumerate(seen)}, self.grid)
+        return patches, PatchLabels(*(each.to(patches.device) for each in labels))
 
-    def fit(self, data: TrainingData) -> Fit:
-        source, seen, settings = data.train.source, self.context.vocabulary.seen, self.settings
-        self.patches.fit(source, len(source))
-        patches = torch.cat([self.patches(self.patches.tokens(batch)).half() for batch in source.stream(self.reads)])
-        labels = PatchLabels.of(data.train.portions, {label: place for place, label in enumerate(seen)}, self.grid)
-        labels = PatchLabels(*(each.to(patches.device) for each in labels))
-        shares = self.mixture.fit(
-            patches, labels, len(seen) + 1, settings.rounds, settings.ridge, settings.mixture_width
-        )
-        shown = patches.new_zeros(len(patches), len(seen) + 1).float().scatter(1, labels.parts, 1)[:, :-1]
-        self.keep(offsets=patches.new_zeros(len(seen) + 1, patches.shape[-1] + 1).float(), photos=shown.sum(0))
-        self.keep(draws_boxes=labels.boxed.any() & bool(settings.box_steps))
-        if several := shown.sum(1).max() > 1:
-            self._correct(patches, labels, shares, shown)
-        if self.draws_boxes:
-            self._learn_boxes(patches, labels)
-        note = "No training photo shows several dishes, so only a few labelled trays can tell how well it finds them"
-        return Fit(notes=[] if several else [note])
+    def learn(self, patches: Tensor, labels: PatchLabels, rows: Tensor) -> Tensor:
+        """From some `rows` of those. Returns what `Mixture.fit` does."""
+        settings, parts = self.settings, len(self.context.vocabulary.seen) + 1
+        labels, narrow = PatchLabels(*(each[rows] for each in labels)), patches[..., -settings.mixture_width :][rows]
+        shares = self.mixture.fit(narrow, labels, parts, settings.rounds, settings.ridge)
+        self.mixture.widen(patches.shape[-1])
+        shown = shares.new_zeros(len(rows), parts).scatter(1, labels.parts, 1)[:, :-1]
+        self.keep(offsets=shares.new_zeros(parts, patches.shape[-1] + 1), photos=shown.sum(0))
+        if shown.sum(1).max() > 1:
+            self._correct(patches, rows, labels, shares, shown)
+        return shares
 
-    def _correct(self, patches: Tensor, labels: PatchLabels, shares: Tensor, shown: Tensor) -> None:
+    def _correct(self, patches: Tensor, rows: Tensor, labels: PatchLabels, shares: Tensor, shown: Tensor) -> None:
         """Gradient descent on each photo's list, while each patch stays near what the mixture made of it."""
         start, settings = self.weights(), self.settings
+        agreement = settings.agreement * torch.where(labels.boxed.any(1), BOXED_AGREEMENT, 1)[:, None, None]
 
-        def loss(rows: Tensor) -> Tensor:
-            kept = F.dropout(start.new_ones(len(rows), 1, patches.shape[-1]), settings.dropout)
-            logs = affine(patches[rows] * kept, start + self.offsets).log_softmax(-1)
-            lists = F.binary_cross_entropy_with_logits(self.presence(logs[..., :-1]), shown[rows], reduction="sum")
-            own = logs.gather(2, labels.parts[rows, None].expand(-1, logs.shape[1], -1))
-            return lists - settings.agreement * (shares[rows] * own).sum() / logs.shape[1]
+        def loss(batch: Tensor) -> Tensor:
+            kept = F.pad(F.dropout(start.new_ones(len(batch), 1, patches.shape[-1]), settings.dropout), (0, 1), value=1)
+            logs = affine(patches[rows[batch]].float(), kept * (start + self.offsets)).log_softmax(-1)
+            lists = F.binary_cross_entropy_with_logits(self.presence(logs[..., :-1]), shown[batch], reduction="sum")
+            own = logs.gather(2, labels.parts[batch, None].expand(-1, logs.shape[1], -1))
+            return lists - (agreement[batch] * shares[batch] * own).sum() / logs.shape[1]
 
-        _minimize([self.offsets], loss, len(patches), settings.steps, settings.lr)
+        minimize([self.offsets], loss, len(rows), settings.steps, settings.lr, BATCH)
 
-    def _learn_boxes(self, patches: Tensor, labels: PatchLabels) -> None:
+    def learn_outlines(self, patches: Tensor, labels: PatchLabels) -> None:
+        self.keep(draws_boxes=labels.boxed.any() & bool(self.settings.box_steps))
+        if not self.draws_boxes:
+            return
         maps, weights = [], self.weights()
         for part, parts, boxed in zip(patches.split(BATCH), labels.parts.split(BATCH), labels.boxed.split(BATCH)):
             logs = affine(part.float(), weights).log_softmax(-1)
@@ -104,7 +95,7 @@ class Locate(Method[Tensor, Tensor], Estimated):
             turned = torch.where(apart & (rows % 2 == 0).view(-1, 1, 1, 1), twice, turned)
             return F.binary_cross_entropy_with_logits(self.shaper(turned[:, :3]), turned[:, 3:])
 
-        _minimize(self.shaper.parameters(), loss, len(both), self.settings.box_steps, 0.01)
+        minimize(self.shaper.parameters(), loss, len(both), self.settings.box_steps, 0.01, BATCH)
 
     def weights(self) -> Tensor:
         """[S + 1, D + 1] of the trained dishes, and then the background."""
@@ -137,6 +128,20 @@ class Locate(Method[Tensor, Tensor], Estimated):
         mean = torch.lerp(mixture.means[-1], mean, len(examples) / (len(examples) + self.settings.shrink))
         return mixture.weights(mean, self._log_shares.min()) / TEMPERATURE + self.offsets[:-1].mean(0)
 
+    def menu_weights(self, labels: Sequence[Label], added: Mapping[int, Tensor], strangers: Sequence[Tensor]) -> Tensor:
+        """Of some dishes, then of each photo that is not ours, and then of the background."""
+        trained, rows = self.weights(), []
+        for row, place in enumerate(self.context.seen_rows(labels).tolist()):
+            if row in added:
+                rows.append(self.weights_with(added[row], place))
+            else:
+                rows.append(trained[place] if place >= 0 else F.pad(0 * trained[0, 1:], (0, 1), value=NEVER))
+        return torch.stack([*rows, *(self.weights_with(each, -1) for each in strangers), trained[-1]])
+
+    def among_listed(self, patches: Tensor, labels: Sequence[Label]) -> Tensor:
+        """[B, T, P + 1] log-probabilities, given that a patch shows one of these dishes or the background."""
+        return affine(patches, self.weights()[[*self.context.seen_rows(labels).tolist(), -1]]).log_softmax(-1)
+
     def logs(self, features: Features, weights: Tensor) -> Tensor:
         """[B, T, P] each patch's log-probabilities."""
         with torch.autocast(weights.device.type, enabled=False):
@@ -144,43 +149,18 @@ class Locate(Method[Tensor, Tensor], Estimated):
 
     def presence(self, logs: Tensor) -> Tensor:
         """[B, P] the mean log-odds of each dish's best patches."""
-        return _odds(logs.topk(max(1, int(LEAST_AREA * self.grid**2 + 0.5)), dim=1).values).mean(1)
+        return log_odds(logs.topk(max(1, int(LEAST_AREA * self.grid**2 + 0.5)), dim=1).values).mean(1)
 
-    def regions(self, logs: Tensor, background: Tensor) -> Tensor:
-        """[B, P, 2, G, G]: each dish's outline from 0 to 1, and the evidence for it. `background` is [B, T, 1]."""
+    def outlines(self, logs: Tensor, background: Tensor) -> Tensor:
+        """[B, P, G, G] where each dish lies, from 0 to 1. `background` is [B, T, 1]."""
         maps, shape = self._maps(logs, background), (-1, logs.shape[2], self.grid, self.grid)
-        outline = self.shaper(maps.flatten(0, 1)).sigmoid().view(shape) if self.draws_boxes else maps[:, :, 0]
-        evidence = logs.exp() * F.softplus(logs - background)
-        return torch.stack([outline, evidence.transpose(1, 2).reshape(shape)], dim=2)
+        return self.shaper(maps.flatten(0, 1)).sigmoid().view(shape) if self.draws_boxes else maps[:, :, 0]
 
     def _maps(self, logs: Tensor, background: Tensor) -> Tensor:
-        odds = _odds(logs)
+        odds = log_odds(logs)
         maps = torch.stack([logs, (odds - odds.amax(1, keepdim=True)) / 2, background.expand_as(logs)], dim=1).exp()
         return maps.permute(0, 3, 1, 2).reshape(-1, logs.shape[2], 3, self.grid, self.grid)
 
-    def encode_labels(self, labels: Sequence[Label]) -> Tensor:
-        return self.context.seen_rows(labels)
 
-    def encode_images(self, features: Features, classes: Tensor) -> Tensor:
-        return F.pad(self.presence(self.logs(features, self.weights())[..., :-1]), (1, 0), value=NEVER)
-
-    def score(self, images: Tensor, classes: Tensor, columns: Tensor) -> Tensor:
-        return images[:, classes[columns] + 1]
-
-
-def _odds(logs: Tensor) -> Tensor:
+def log_odds(logs: Tensor) -> Tensor:
     return logs - (1.0001 - logs.exp()).log()
-
-
-def _minimize(
-    parameters: Iterable[Tensor], loss: Callable[[Tensor], Tensor], count: int, steps: int, lr: float
-) -> None:
-    """On batches of `count` rows, for `steps` or for four passes, whichever is more."""
-    tensors = [each.requires_grad_() for each in parameters]
-
-    def gradients() -> Sequence[Tensor]:
-        return torch.autograd.grad(loss(torch.randint(count, (BATCH,)).to(tensors[0].device)), tensors)
-
-    descend_in_memory(tensors, gradients, max(steps, 4 * count // BATCH) if steps else 0, lr)
-    for each in tensors:
-        each.requires_grad_(False)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from pipeline.data.datasets import with_absolute_paths
 from pipeline.data.readers.layout import LABEL_FILES
 from pipeline.features.cache import Cache
 from pipeline.model.last import KEPT, LEARNED, note_last
-from pipeline.serving.exported import DESCRIPTION, GRAPH
+from pipeline.serving.exported import DESCRIPTION, GRAPH, Description
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import locked, write_bytes
@@ -28,6 +28,8 @@ from pipeline.workflows.results import Learned
 log = logging.getLogger(__name__)
 
 DEFAULTS = {"backbone": "siglip-b16", "views": ["original"], "precision": "int8", "data.split": "none"}
+TRAY_BACKBONES = "dinov2-s14-336+siglip-b16"
+"""DINOv2's fine grid finds the portions, and SigLIP names them."""
 
 
 def learn(
@@ -86,7 +88,11 @@ def _learn(
     for source in (each for each in named if each not in present):
         log.info("%s is not there yet, so there is nothing to learn from it", source)
     asked = with_absolute_paths(merge(DEFAULTS, settings, {"dataset": first, "data.also": also}))
-    _, dataset, manifest = check(cache, config := build(asked), quick=True)
+    _, dataset, manifest = check(cache, build(asked), quick=True)
+    stage = stage or ("locate" if manifest.portions or _serves_trays(out) else "best")
+    if stage == "locate" and not merge(settings).get("backbone"):
+        asked["backbone"] = TRAY_BACKBONES
+    config = build(asked)
     corrections = [recorded(Path(source))[:1] for source in also]
     inputs = digest_value([VERSION, asked, stage, dataset, corrections, _stamps(config.backbone)])
     if state.live and state.stamp == _stamp(inputs, out, state.live) and not _menu_has_changed(out, state):
@@ -105,6 +111,12 @@ def _learn(
             folder.state.updated(sources=also, figure=result.figure, top1=result.after, stamp=_stamp(inputs, out, live))
         )
     return result
+
+
+def _serves_trays(out: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        return Description.parse((out / DESCRIPTION).read_text(encoding="utf-8")).trays
+    return bool((live := State.load(out).live) and live.stage == "locate")
 
 
 def _present(named: Sequence[str], state: State) -> list[str]:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipeline.scoring.metrics import Difference, difference, f1_share
+from pipeline.scoring.metrics import Difference, difference
 from pipeline.utils.errors import some
 
 MARGIN = 2.0
-"""The points of top-1 or F1 that a model may lose. More is refused if the whole interval is a loss."""
+"""The points of top-1, or of bills right, that a model may lose. More is refused if the whole interval is a loss."""
 DOUBT_MARGIN = 5.0
 """The same for the share of our own photos that look unfamiliar to it."""
 FEW = 5
@@ -20,9 +20,14 @@ MANY_CORRECTIONS = 30
 class Answer(NamedTuple):
     """What a model says of a photo that it has not learned from."""
 
-    shown: frozenset[str]
-    answered: frozenset[str]
+    shown: Counter[str]
+    answered: Counter[str]
     unfamiliar: bool = False
+
+    @property
+    def right(self) -> tuple[int, int]:
+        """One photo's share of the accuracy. A tray is right if its whole bill is."""
+        return self.answered == self.shown, 1
 
 
 class Photos(NamedTuple):
@@ -68,10 +73,10 @@ def judge(live: Standing | None, new: Standing) -> Verdict:
     if live and (reason := _cannot_judge(live, new, len(pairs))):
         reasons.append(reason)
     if not pairs:
-        shares = [f1_share(answer.answered, answer.shown) for answer in new.answers.values()]
+        shares = [answer.right for answer in new.answers.values()]
         alone = difference(shares, shares).after if shares and not reasons else None
         return Verdict(reasons, after=alone, photos=len(shares))
-    right = difference(*([f1_share(answer.answered, answer.shown) for answer in side] for side in zip(*pairs)))
+    right = difference(*([answer.right for answer in side] for side in zip(*pairs)))
     reasons += [*_less_right(pairs, right), *_more_doubt(pairs)]
     return Verdict(reasons, right.before, right.after, (right.low, right.high), len(pairs))
 
@@ -123,7 +128,7 @@ def _wrong_marks(live: Standing, new: Standing) -> Iterator[str]:
 def _wrong_lists(live: Standing, new: Standing) -> Iterator[str]:
     """A model that needs correcting still finds some of a tray's dishes. If it finds only others, the list is wrong."""
     added = [answer for digest, answer in new.answers.items() if digest not in live.answers]
-    trays = [answer for answer in added if len(answer.answered) > 1 and answer.shown <= live.dishes.keys()]
+    trays = [answer for answer in added if len(answer.answered) > 1 and answer.shown.keys() <= live.dishes.keys()]
     contradicted = sum(not answer.answered & answer.shown for answer in trays)
     if contradicted > 1 and 2 * contradicted >= len(trays):
         yield (
@@ -136,11 +141,15 @@ def _on_both_menus(live: Standing, new: Standing) -> list[tuple[Answer, Answer]]
     """Both answers for each photo that has two. A dish that has left the menu counts for neither model."""
     pairs, left = [], live.dishes.keys() - new.dishes.keys()
     for digest, old in live.answers.items():
-        shown = old.shown - left
+        shown = _without(old.shown, left)
         if (answer := new.answers.get(digest)) and (shown or not old.shown):
-            answered = old.answered - left if len(old.shown) > 1 else old.answered
+            answered = _without(old.answered, left) if len(old.shown) > 1 else old.answered
             pairs.append((Answer(shown, answered, old.unfamiliar), answer._replace(shown=shown)))
     return pairs
+
+
+def _without(counts: Counter[str], dishes: set[str]) -> Counter[str]:
+    return Counter({dish: count for dish, count in counts.items() if dish not in dishes})
 
 
 def _cannot_judge(live: Standing, new: Standing, compared: int) -> str | None:
@@ -148,7 +157,7 @@ def _cannot_judge(live: Standing, new: Standing, compared: int) -> str | None:
         return None
     if not new.answers:
         return "The new model cannot be checked, because most dishes have fewer than two photos."
-    earlier = sum(not (answer.shown and answer.shown <= new.removed) for answer in live.answers.values())
+    earlier = sum(not (answer.shown and answer.shown.keys() <= new.removed) for answer in live.answers.values())
     if 2 * compared < earlier:
         return (
             f"The new model cannot be compared with the live one: only {compared} of the {earlier} photos "

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pipeline.data.manifest import Label, Manifest
 from pipeline.features.cache import Cache
 from pipeline.model.inheritance import renamed_between, same_dish
 from pipeline.model.menu import Menu
 from pipeline.model.run import Run
+from pipeline.scoring.graded_trays import GradedTrays
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.learn.folder import Kept
 from pipeline.workflows.learn.gate import Photos, Standing
@@ -26,15 +29,18 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     corrections = set(manifest.corrections)
     photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
     dishes = [Line(each.label, each.name, Photos(photos[each.label, False], photos[each.label, True])) for each in menu]
-    answers = {}
     with cache.reading():
-        for rows, graded in filter(None, map(evaluator.graded, _splits(manifest))):
-            known = graded[graded.on_menu]
-            for row, (answered, shown), unfamiliar in zip(
-                rows[graded.on_menu], known.lists, known.turned_away.tolist()
-            ):
-                answers[digests[row]] = sorted(shown), sorted(answered), unfamiliar
-    return Measured(dishes=dishes, answers=answers, not_ours=evaluator.head.look_like_ours() if answers else {})
+        parts = [found for split in _splits(manifest) if (found := evaluator.graded(split))]
+    if not parts:
+        return Measured(dishes=dishes, answers={}, not_ours={})
+    rows, graded = np.concatenate([rows for rows, _ in parts]), type(parts[0][1]).join([each for _, each in parts])
+    rows, known = rows[graded.on_menu], graded[graded.on_menu]
+    answers = {
+        digests[row]: (sorted(shown.elements()), sorted(answered.elements()), unfamiliar)
+        for row, (answered, shown), unfamiliar in zip(rows, known.counts, known.turned_away.tolist())
+    }
+    bills = known.metrics() | known.details([each.name for each in menu]) if isinstance(known, GradedTrays) else None
+    return Measured(dishes=dishes, answers=answers, not_ours=evaluator.head.look_like_ours(), bills=bills)
 
 
 def _splits(manifest: Manifest) -> list[str]:

@@ -4,11 +4,12 @@ This needs no torch, so a day on which nothing changed costs little.
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -18,7 +19,7 @@ from pipeline.utils.checksums import check_overwrite, refuse_to_replace, with_ch
 from pipeline.utils.errors import PipelineError
 from pipeline.workflows.learn.gate import Answer, Photos, Standing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PREVIOUS, FITTED = "previous.onnx", f"{LEARNED}/fitted"
 
 HISTORY_VERSION = 1
@@ -38,13 +39,15 @@ class Measured(BaseModel, frozen=True):
 
     dishes: list[Line]
     answers: dict[str, tuple[list[int], list[int], bool]]
-    """For each photo's digest: the places of the dishes shown and answered, and whether it was unfamiliar."""
+    """For each photo's digest: the dish of each portion shown and answered, and whether it was unfamiliar."""
     not_ours: dict[str, bool]
+    bills: dict[str, Any] | None = None
+    """For trays, what `evaluate --detailed` gives on those photos."""
 
     def standing(self, name: Callable[[Line], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
         names = list(map(name, self.dishes))
         answers = {
-            digest: Answer(frozenset(names[i] for i in shown), frozenset(names[i] for i in answered), unfamiliar)
+            digest: Answer(Counter(names[i] for i in shown), Counter(names[i] for i in answered), unfamiliar)
             for digest, (shown, answered, unfamiliar) in self.answers.items()
         }
         return Standing(
@@ -96,6 +99,9 @@ class State(BaseModel, frozen=True):
         saved = json.loads(path.read_bytes() or "{}") if path.is_file() else {}
         if (version := saved.pop("format_version", 1)) > FORMAT_VERSION:
             raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
+        for served in filter(None, (saved.get("live"), saved.get("previous"))):
+            if version < 3 and served["stage"] == "locate":  # Its answers have no counts, so it is measured again.
+                served["measured"] = None
         return cls.model_validate(saved)
 
     def as_bytes(self) -> bytes:

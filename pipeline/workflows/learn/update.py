@@ -47,7 +47,7 @@ class Update:
         self.earlier_runs = [each.run for each in (folder.live, folder.previous) if each]
         self.undone = folder.state.undone
 
-    def run(self, stage: str | None, force: bool) -> Learned:
+    def run(self, stage: str, force: bool) -> Learned:
         for path in self.folder.unused_runs():
             delete_run(path)
         fitted, encoded = self._fit(stage)
@@ -81,20 +81,20 @@ class Update:
         )
         result = Learned(str(run.path), encoded, False, verdict.before, verdict.after)
         result = replace(result, new_dishes=new_dishes, held_back=self.corrections.held_back, figure=attempt.figure)
+        result = replace(result, bills=measured.bills, trays_needed=int(run.record.chosen.get("trays_needed", 0)))
         if attempt.verdict == "refused":
             write_bytes(self.folder.out / HISTORY, history_with(self.folder.out, attempt))
             advice = f"{self.folder.out} keeps its model. If all is as it should be, --force replaces it."
             return replace(result, refusal="\n".join([*verdict.reasons, advice]))
         return replace(result, replaced=self._publish(run, menu, served, attempt))
 
-    def _fit(self, stage: str | None) -> tuple[Run, int]:
+    def _fit(self, stage: str) -> tuple[Run, int]:
         """A run with no changes to its menu, and how many photos had to be encoded."""
         manifest = read_dataset(
             self.config, self.cache.root, prints=self.prints, resolve_corrections=self.corrections.resolve
         )
         dataset, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
-        trays = manifest.portions or (self.folder.description and self.folder.description.trays)
-        stages = [stage or ("locate" if trays else "best")]
+        stages = [stage]
         while parent := method_class(stages[0]).parent:
             stages.insert(0, parent)
         # The thresholds play no part in fitting. Left at their defaults, they stay out of the run's identity.
@@ -143,12 +143,7 @@ class Update:
 
     def _measure_live(self, live: Kept) -> Measured:
         restore_features(live.run, self.cache, self.compute)
-        run = live.run
-        if run.record.format_version < 4 and run.record.stage == "locate":  # Format 3 dealt trays to other folds.
-            with self.cache.reading():
-                trainer = Trainer(self.cache, self.folder.out / LEARNED, run.dataset, run.config.updated(self.compute))
-                run = trainer.fit(run.record.stage, None, self.folder.out / FITTED)
-        return measure(run, live.served_menu, self.cache, self.compute)
+        return measure(live.run, live.served_menu, self.cache, self.compute)
 
     def _was_left(self, served: Served) -> bool:
         state = self.folder.state

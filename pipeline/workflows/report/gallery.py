@@ -87,13 +87,18 @@ def _address(picture: Image.Image) -> str:
 
 class Gallery:
     def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded) -> None:
-        self.evaluator, self.rows, self.answers, self.lists = evaluator, rows, graded.answers, graded.lists
+        self.evaluator, self.rows, self.answers, self.lists = (
+            evaluator,
+            rows,
+            graded.answers,
+            [(set(a), set(b)) for a, b in graded.counts],
+        )
         self.items, self.picture, self._right = evaluator.head.items, Pictures(evaluator), graded.right
         self.wrong = sorted(np.flatnonzero(~self._right).tolist(), key=self._sureness, reverse=True)
 
     def _sureness(self, place: int) -> float:
         """Of a photo's surest wrong answer. A dish that was only missed counts as 0."""
-        if (portions := self.answers.portions[place]) is None:
+        if (portions := self.answers.bills[place] and self.answers.bills[place].portions) is None:
             return self.answers.probabilities[place, 0]
         return max((each.probability for each in portions if each.dish not in self.lists[place][1]), default=0)
 
@@ -105,7 +110,7 @@ class Gallery:
         return list(map(self._card, np.random.default_rng(0).permutation(np.flatnonzero(self._right))[:RIGHT]))
 
     def _card(self, place: int) -> dict[str, Any]:
-        shown, portions = self.lists[place][1], self.answers.portions[place]
+        shown, portions = self.lists[place][1], self.answers.bills[place] and self.answers.bills[place].portions
         ranked = zip(self.answers.choices[place, :3], self.answers.probabilities[place], [None] * 3)
         return {
             "truth": ", ".join(self.items[dish].name for dish in sorted(shown)) or "nothing",

@@ -76,7 +76,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
             charts=_charts(rows, curves, details),
             grid=_grid(manifest, photos, graded.right) if composed else None,
             dishes=details["dishes"],
-            by=graded.headline,
+            by="top1" if ranks else "f1",
             menu=dishes,
             unmeasured=[dish.name for dish in dishes if dish.name not in measured],
             gallery=gallery,

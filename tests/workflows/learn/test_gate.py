@@ -1,5 +1,6 @@
 """The gate, on tables of numbers near each of its thresholds."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from pipeline.workflows.learn.gate import Answer, Photos, Standing, judge
 def model(photos=1000, wrong=(), unfamiliar=(), dishes=10, **fields):
     """Photo n shows dish n % `dishes`."""
     answers = {
-        str(n): Answer(frozenset([f"d{n % dishes}"]), frozenset([f"d{(n + (n in wrong)) % dishes}"]), n in unfamiliar)
+        str(n): Answer(Counter([f"d{n % dishes}"]), Counter([f"d{(n + (n in wrong)) % dishes}"]), n in unfamiliar)
         for n in range(photos)
     }
     return Standing({f"d{n}": Photos(photos // dishes) for n in range(dishes)}, answers, **fields)
@@ -23,7 +24,9 @@ def model(photos=1000, wrong=(), unfamiliar=(), dishes=10, **fields):
 def having(standing, **dishes):
     """None takes a dish away, with its photos."""
     kept = {name: photos for name, photos in (standing.dishes | dishes).items() if photos}
-    return replace(standing, dishes=kept, answers={k: a for k, a in standing.answers.items() if a.shown <= kept.keys()})
+    return replace(
+        standing, dishes=kept, answers={k: a for k, a in standing.answers.items() if a.shown.keys() <= kept.keys()}
+    )
 
 
 def reasons(live, new):
@@ -59,6 +62,15 @@ def test_f1_counts_dishes_and_not_trays():
     assert difference(shares, shares).after == pytest.approx(200 * precision * recall / (precision + recall))
 
 
+def test_trays_are_judged_by_their_bills_though_every_dish_is_found():
+    def trays(miscounted):
+        answers = {str(n): Answer(Counter(d0=2, d1=1), Counter(d0=2 - (n < miscounted), d1=1)) for n in range(200)}
+        return replace(model(), answers=answers)
+
+    verdict = judge(trays(0), trays(20))
+    assert (verdict.before, verdict.after) == (100, 90) and "clearly worse" in verdict.reasons[0]
+
+
 def test_new_labels_of_the_earlier_photos_do_not_count():
     swapped = {key: answer._replace(shown=answer.answered) for key, answer in model(wrong=range(100)).answers.items()}
     assert judge(model(), replace(model(), answers=swapped)).after == 90
@@ -85,7 +97,7 @@ def test_many_marks_on_photos_that_look_like_ours_are_refused(ours, strangers, r
 @pytest.mark.parametrize(("wrong", "partly", "refused"), [(1, 0, False), (2, 2, True), (2, 3, False)])
 def test_new_trays_whose_lists_share_nothing_with_what_is_seen_are_refused(wrong, partly, refused):
     listed = [{"d3"}] * wrong + [{"d1", "d3"}] * partly + [{"a new dish"}] * 3
-    trays = {f"new {n}": Answer(frozenset(dishes), frozenset(["d1", "d2"])) for n, dishes in enumerate(listed)}
+    trays = {f"new {n}": Answer(Counter(dishes), Counter(["d1", "d2"])) for n, dishes in enumerate(listed)}
     assert ("none of those" in reasons(model(), replace(model(), answers=model().answers | trays))) == refused
 
 

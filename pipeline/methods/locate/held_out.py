@@ -1,0 +1,142 @@
+"""Trays that a finder has not seen. They choose between the finders, and say how far a bill can be trusted."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.manifest import NO_DISH, Portion
+from pipeline.data.splitting import deal_folds, units
+from pipeline.methods.base import Examples
+from pipeline.methods.locate.apart import covering
+from pipeline.methods.locate.finder import MOST_PORTIONS, Candidates, Finder, HeldTrays, Known, Odds
+from pipeline.scoring.bills import Bill, make_bill
+from pipeline.scoring.calibration import Calibration, calibrate_bills, score_held_out
+
+COMBINATIONS_A_FOLD = 4
+
+
+@dataclass
+class Fold:
+    """Some photos, and a finder that has not seen them."""
+
+    photos: Examples
+    finder: Finder
+    known: Known = ()
+    calibration: Calibration = field(default_factory=Calibration)
+
+    @cached_property
+    @torch.no_grad()
+    def held(self) -> HeldTrays:
+        finder, seen = self.finder, self.finder.context.vocabulary.seen
+        menu, place = finder.encode_menu(seen, {}, []), {label: column for column, label in enumerate(seen)}
+        batches = (finder.candidates(features, menu) for features in finder.stream(self.photos.source, self.known))
+        candidates = Candidates(*(each.cpu() for each in Candidates.join(list(batches))))
+        counts, dishes = torch.zeros(len(candidates.boxes), len(seen)), torch.full(candidates.food.shape, -1)
+        for row, own in enumerate(self.photos.portions):
+            for label in (each.label for each in own if each.label in place):
+                counts[row, place[label]] += 1
+        for row, known in enumerate(self.known):
+            places = torch.tensor([*(place.get(each.label, -1) for each in known), -1])
+            dishes[row] = places[covering(candidates.boxes[row], known)]
+        return HeldTrays(candidates, counts, dishes)
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        boxes = [[row, *each.box] for row, own in enumerate(self.known) for each in own if each.box]
+        return self.finder.state_dict() | {
+            "rows": torch.from_numpy(self.photos.source.rows),
+            "known": torch.tensor(boxes).view(-1, 5),
+            "calibration": torch.tensor(astuple(self.calibration), dtype=torch.double),
+        }
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor], training: Examples, finder: Finder) -> "Fold":
+        """From `as_tensors`, into a new `finder`. Of the known portions, only the boxes are kept."""
+        state = dict(tensors)
+        photos, calibration = training.at(state.pop("rows").tolist()), Calibration(*state.pop("calibration").tolist())
+        known: list[list[Portion]] = [[] for _ in photos.portions]
+        for row, *box in state.pop("known").tolist():
+            known[int(row)].append(Portion(NO_DISH, tuple(box)))
+        finder.load_state_dict(state)
+        return cls(photos, finder, known, calibration)
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    odds: Odds
+    calibration: Calibration
+    right: float
+    """The share of the telling trays whose bills are right."""
+    needed: int
+    """How many more such trays it takes at least, before any can go without a cashier."""
+
+
+def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> Calibrated:
+    held = HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)])
+    odds, bills, right = finder.fit_odds(held), list[Bill](), []
+    if held.telling.any():
+        candidates = Candidates(*(each[held.telling] for each in held.candidates))
+        bills = list(
+            map(make_bill, *(each.numpy() for each in likeliest(finder.portions(candidates, odds), candidates.boxes)))
+        )
+        truth = (Counter(dict(enumerate(counts))) for counts in held.counts[held.telling].tolist())
+        right = [bill.counts == counts for bill, counts in zip(bills, truth)]
+    confidence, stopped = (
+        np.array([bill.confidence for bill in bills]),
+        np.array([bool(b.unknown) for b in bills], bool),
+    )
+    calibration, needed = calibrate_bills(confidence[~stopped], np.array(right, bool)[~stopped], promise)
+    return Calibrated(odds, calibration, float(np.mean(right)) if right else 0.0, needed)
+
+
+def _no_trays(finder: Finder) -> HeldTrays:
+    nothing = torch.zeros(0, 1)
+    candidates = Candidates(
+        nothing[..., None], torch.zeros(0, 1, len(finder.prior)), nothing[..., None], nothing, nothing
+    )
+    return HeldTrays(candidates, nothing, nothing.long())
+
+
+def likeliest(portions: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The `MOST_PORTIONS` candidates that are most likely food, with empty ones added if there are fewer."""
+    lacking = max(0, MOST_PORTIONS - int(portions.shape[1]))
+    portions, boxes = (torch.nn.functional.pad(each, (0, 0, 0, lacking)) for each in (portions, boxes))
+    order = portions.sum(-1).topk(MOST_PORTIONS).indices[..., None]
+    return portions.gather(1, order.expand(-1, -1, int(portions.shape[2]))), boxes.gather(1, order.expand(-1, -1, 4))
+
+
+def divisions(training: Examples, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each fold, the places of the photos to learn from, and of those to ask about."""
+    lists = [sorted({str(each.label) for each in own}) for own in training.portions]
+    corrections = np.isin(training.source.rows, training.source.dataset.manifest.corrections)
+    dealt = deal_trays(lists, training.groups, corrections, folds)
+    found = score_held_out(lambda rest, asked: (rest, asked), _rarest(lists), training.groups, folds, dealt=dealt)
+    return [(rest, asked) for rest, asked in found if any(lists[row] for row in rest)]
+
+
+def deal_trays(lists: Sequence[list[str]], groups: Sequence[str], corrections: np.ndarray, folds: int) -> np.ndarray:
+    """A fold for each tray. Corrections are dealt last, and in their order, so that a new one moves no other tray.
+
+    With few trays, a new deal alone moves F1 by ten points, which would hide what the night's corrections did.
+    """
+    combinations = ["|".join(own) if len(own) > 1 else "" for own in lists]
+    links = combinations if len(set(combinations)) > COMBINATIONS_A_FOLD * folds else [""] * len(lists)
+    filed = np.flatnonzero(~corrections).tolist()
+    first = deal_folds(
+        _rarest([lists[row] for row in filed]).tolist(),
+        units([groups[row] for row in filed], [links[row] for row in filed]),
+        folds,
+    )
+    together = units(groups, links)
+    fold_of = {together[row]: fold for row, fold in zip(filed, first)}
+    return np.array([fold_of.setdefault(unit, len(fold_of) % folds) for unit in together])
+
+
+def _rarest(lists: Sequence[list[str]]) -> np.ndarray:
+    """A number for each tray's rarest dish, which stands in for its class."""
+    counts = Counter(dish for own in lists for dish in own)
+    return np.unique([min(own, key=counts.__getitem__, default="") for own in lists], return_inverse=True)[1]

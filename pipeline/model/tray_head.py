@@ -1,0 +1,182 @@
+"""The head that bills a tray."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
+from pipeline.encoders.description import Frame
+from pipeline.features.crops import canvases
+from pipeline.features.source import CANVAS, Features, FeatureSource, FeatureSpec
+from pipeline.methods.base import Examples
+from pipeline.methods.locate.apart import Apart
+from pipeline.methods.locate.finder import Finder, Known
+from pipeline.methods.locate.heaped import Heaped
+from pipeline.methods.locate.held_out import Fold, likeliest
+from pipeline.methods.locate.model import Locate
+from pipeline.model.head import Finished, Head, Refit, as_arrays
+from pipeline.model.item import CorrectedPhoto, MenuItem, trained_items, unpack, without
+from pipeline.model.model import Model
+from pipeline.model.record import Calibrated
+from pipeline.scoring.bills import todays_weights
+from pipeline.scoring.graded import NO_METRICS
+from pipeline.scoring.graded_trays import GradedTrays, Shown
+from pipeline.scoring.prediction import LIKELY, Answers, reweighed
+from pipeline.utils.errors import PipelineError, some
+
+log = logging.getLogger(__name__)
+
+TINY = 1e-30
+
+
+class TrayHead(Head):
+    """It looks for every dish that it knows. One that is not asked for then goes to a look-alike, or is unknown."""
+
+    outputs, headline = (*Head.outputs, "portions", "boxes"), GradedTrays.headline
+    training_splits, sees_whole_photos, ranks_classes = ("train", OFF_MENU), True, False
+
+    def __init__(
+        self,
+        model: Model,
+        items: Sequence[MenuItem],
+        corrections: Mapping[str, CorrectedPhoto] | None = None,
+        others: Iterable[MenuItem] = (),
+        finder: Finder | None = None,
+    ) -> None:
+        """`finder` is a fold's, in place of the model's own."""
+        super().__init__(model, items, corrections, others)
+        self.method = locate_of(model)
+        self.finder, every, numbers = finder or self.method.finder, [*items, *self.others], model.context.numbers
+        self._labels = list(dict.fromkeys([*(item.label for item in every), *model.vocabulary.seen]))
+        self._added = {row: numbers(item.added) for row, item in enumerate(every) if len(item.added)}
+        marked = (photo for photo in self.corrections.values() if photo.label == NO_DISH)
+        self._strangers = [numbers(unpack(photo.vector))[None] for photo in marked]
+
+    @classmethod
+    def check_labels(cls, manifest: Manifest) -> None:
+        """A photo of one dish is a tray too."""
+
+    @classmethod
+    def example_vectors(cls, model: Model, source: FeatureSource) -> Iterator[Tensor]:
+        return locate_of(model).finder.examples(source)
+
+    @property
+    def reads(self) -> Sequence[FeatureSpec]:
+        return self.finder.reads
+
+    @property
+    def frame(self) -> Frame:
+        return self.finder.frame
+
+    @property
+    def cropper(self) -> Apart | None:
+        return self.finder if isinstance(self.finder, Apart) else None
+
+    @cached_property
+    def _menu(self) -> object:
+        return self.finder.encode_menu(self._labels, self._added, self._strangers)
+
+    @torch.no_grad()
+    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Each dish's log-probability [B, dishes], whether there is none [B], `portions` and their `boxes`.
+
+        A corrected tray is recognised only if the features hold its `CANVAS`.
+        """
+        finder, numbers = self.finder, self.model.context.numbers
+        candidates = finder.candidates(features, self._menu)
+        portions, boxes = likeliest(finder.portions(candidates, finder.kept_odds), candidates.boxes)
+        if self.method.corrected and CANVAS in features:
+            place = {label: column for column, label in enumerate(self._labels)}
+            columns = numbers([place[label] for label in self.model.vocabulary.seen])
+            portions, boxes = self.method.corrected(features[CANVAS], portions, boxes, columns)
+        if len(self.items) < len(self._labels):
+            portions = reweighed(portions, numbers(todays_weights(len(self._labels), range(len(self.items)))))
+        likeliest_dish = portions[..., :-1].amax(-1)
+        billed = (likeliest_dish >= portions[..., -1]) & (likeliest_dish >= 1 - portions.sum(-1))
+        return portions[..., :-1].amax(1).clamp(min=TINY).log(), billed.sum(1) == 0, portions, boxes
+
+    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+        if transductive:
+            raise PipelineError("Trays are answered one by one. Leave out --transductive.")
+        end = 0
+        for features in self.finder.stream(source):
+            start, end = end, end + len(features[self.reads[0]])
+            if self.method.corrected:
+                pixels = canvases(list(map(source.photo, range(start, end))), self.frame)
+                features[CANVAS] = self.model.context.hardware.put(pixels)
+            yield as_arrays(*self(features))
+
+    def answers(self, logs: np.ndarray, *rest: np.ndarray, top: int = 5) -> Answers:
+        calibration = self.model.calibration
+        scaling = calibration.bias, calibration.temperature
+        return Answers.of(np.exp(logs), *rest, unsure_below=calibration.threshold, top=top, scaling=scaling)
+
+    def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        return np.where((found >= LIKELY) != (expected >= LIKELY), abs(found - expected), 0).max(1)
+
+    def grade(
+        self,
+        photos: Examples,
+        known: Mapping[Label, Label] | None = None,
+        transductive: bool = False,
+        scores: np.ndarray | None = None,
+        boxes: Known = (),
+    ) -> GradedTrays:
+        """A corrected tray is graded on what the model sees in it, not on the bill that it was given."""
+        place, batches = self.places(known), self.finder.stream(photos.source, boxes)
+        truth = ([Shown(place[label], box) for label, box in own if label in place] for own in photos.portions)
+        strange = np.array([any(each.label not in place for each in own) for own in photos.portions])
+        answers = Answers.join([self.answers(*as_arrays(*self(features))) for features in batches])
+        return GradedTrays(answers, np.fromiter(truth, object), strange)
+
+    def cross_validated(
+        self, training: Examples, saved: Mapping[str, Tensor], transductive: bool = False
+    ) -> tuple[np.ndarray, GradedTrays] | None:
+        context, kind = self.model.context, Apart if self.cropper else Heaped
+        states = by_fold(saved, self.model)
+        if not (folds := [Fold.of(state, training, kind(context).to(context.hardware.device)) for state in states]):
+            return None
+        return np.concatenate([fold.photos.source.rows for fold in folds]), self._grade_folds(folds)
+
+    def _grade_folds(self, folds: Sequence[Fold]) -> GradedTrays:
+        parts = []
+        for fold in folds:
+            model = replace(self.model, calibrated=Calibrated(plain=fold.calibration))
+            head = type(self)(model, *without(fold.photos.digests, self.items, self.corrections), finder=fold.finder)
+            parts.append(head.grade(fold.photos, boxes=fold.known))
+        return GradedTrays.join(parts)
+
+    @classmethod
+    def finish(cls, model: Model, training: Examples, val: Examples | None, refit: Refit) -> Finished:
+        """`Locate` holds trays out by itself, since they also choose its finder."""
+        words, method = model.vocabulary, locate_of(model)
+        if unseen := sorted(map(str, set(words.labels) - set(words.seen))):
+            log.warning("No training photo shows these dishes, so they are seldom or never found: %s", some(unseen))
+        model.calibrated = Calibrated(plain=method.calibration, cross_validated=not val)
+        head = cls(model, trained_items(training.source.dataset))
+        if val:
+            return Finished(model, head.grade(val).metrics(), {})
+        if not method.folds:
+            method.finder.encode_menu(words.labels, {}, [])  # Its texts must be in the run all the same.
+            return Finished(model, dict(NO_METRICS), {})
+        states = enumerate(fold.as_tensors() for fold in method.folds)
+        tensors = {f"held_out.{number}.{name}": value for number, state in states for name, value in state.items()}
+        return Finished(model, head._grade_folds(method.folds).metrics(), tensors)
+
+
+def locate_of(model: Model) -> Locate:
+    assert isinstance(model.method, Locate)
+    return model.method
+
+
+def by_fold(saved: Mapping[str, Tensor], model: Model) -> list[dict[str, Tensor]]:
+    folds: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in sorted(saved.items()):
+        number, _, own = name.partition(".")
+        folds.setdefault(number, {})[own] = tensor.to(model.context.hardware.device)
+    return list(folds.values())

@@ -1,0 +1,153 @@
+"""The parts of the two finders, each against an independent computation."""
+
+from itertools import combinations
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import ndimage
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import log_loss
+
+from pipeline.features.cache import Cache
+from pipeline.features.crops import cut, rounded
+from pipeline.methods.locate.apart import unknown_from
+from pipeline.methods.locate.apart_training import repeated
+from pipeline.methods.locate.corrected import SIDE, CorrectedTrays
+from pipeline.methods.locate.finder import EMPTY, FOOD, Emptiness
+from pipeline.methods.locate.held_out import deal_trays
+from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
+from pipeline.methods.locate.regions import heaviest_regions
+from pipeline.methods.locate.votes import Votes
+from pipeline.methods.scorer import Scorer
+from pipeline.model.run import Run
+from pipeline.workflows.evaluator import Evaluator
+
+
+def test_with_every_patch_labelled_the_mixture_is_linear_discriminant_analysis():
+    torch.manual_seed(0)
+    truth = torch.arange(90) % 3
+    patches = torch.randn(90, 4, 5) @ torch.randn(5, 5) + 2 * torch.randn(3, 5)[truth, None]
+    labels, mixture = PatchLabels(truth[:, None], torch.ones(90, 4, 1), torch.zeros(90, 1)), Mixture()
+    mixture.fit(patches, labels, 3, 2, 0)
+    expected = LinearDiscriminantAnalysis("lsqr").fit(patches.flatten(0, 1), truth.repeat_interleave(4))
+    found = affine(patches, mixture.weights(mixture.means, mixture.log_shares)).softmax(-1).flatten(0, 1)
+    np.testing.assert_allclose(found, expected.predict_proba(patches.flatten(0, 1)), atol=2e-3)
+
+
+@given(st.lists(st.integers(0, 40), min_size=2, max_size=2, unique=True), st.integers(0, 15))
+def test_a_box_covers_its_area_and_is_found_again(sides, top):
+    box = (min(sides) / 40, top / 40, max(sides) / 40, 0.9)
+    heights = torch.tensor(covered(box, 10)).float()[None]
+    assert heights.mean() == pytest.approx((box[2] - box[0]) * (box[3] - box[1]), abs=1e-5)
+    found = heaviest_regions(heights / heights.max(), heights, 1)[1][0, 0]
+    assert found.tolist() == pytest.approx(box, abs=1e-3 if box[2] - box[0] >= 0.2 else 0.1)
+
+
+@given(st.integers(0, 1000))
+def test_regions_are_the_heaviest_connected_components(seed):
+    generator = np.random.default_rng(seed)
+    cells, mass = generator.random((24, 24)) > 0.5, generator.random((24, 24))
+    labels, count = ndimage.label(cells)
+    heaviest = np.argsort(-ndimage.sum(mass, labels, range(1, count + 1)))[:4]
+    (regions,), (boxes,) = heaviest_regions(*(torch.tensor(each).float()[None] for each in (cells, mass)), 4)
+    np.testing.assert_array_equal(regions, labels == heaviest[:, None, None] + 1)
+    slices = [ndimage.find_objects(labels)[each] for each in heaviest]
+    np.testing.assert_allclose(24 * boxes, [(x.start, y.start, x.stop, y.stop) for y, x in slices], atol=1e-4)
+
+
+@given(st.floats(0.15, 0.4), st.floats(0, 0.5))
+def test_true_votes_are_gathered_into_their_boxes_though_these_touch(width, top):
+    boxes, votes = [(0.1, top, 0.1 + width, top + 0.4), (0.1 + width, top, 0.1 + 2 * width, top + 0.4)], Votes(1, 24)
+    targets = votes.targets(boxes)
+    (found,), (fill,) = votes.gather(torch.cat([targets[:, :1].logit(1e-6), targets[:, 1:]], dim=1)[None])
+    np.testing.assert_allclose(sorted(found[:2].tolist()), boxes, atol=1e-3)
+    assert fill[:3].tolist() == pytest.approx([1, 1, 0], abs=0.08)
+
+
+def test_a_mirrored_target_is_the_target_of_the_mirrored_box():
+    votes, seen = Votes(1, 8), set()
+    mirrored = [(left, top, left + 0.4, top + 0.5) for left in (0.1, 0.5) for top in (0.2, 0.3)]
+    expected = [votes.targets([box]) for box in mirrored]
+    torch.manual_seed(0)
+    for _ in range(30):
+        patches, targets = votes._mirrored(expected[0][None, :, :1], expected[0][None].clone())
+        (which,) = (number for number, each in enumerate(expected) if torch.allclose(each, targets[0], atol=1e-5))
+        assert torch.equal(patches, targets[..., :1])
+        seen.add(which)
+    assert len(seen) == 4
+
+
+@given(st.lists(st.floats(-0.2, 1.2), min_size=4, max_size=4))
+def test_a_crop_is_what_pillow_cuts(sides):
+    pixels = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
+    box = rounded(torch.tensor([sides]))
+    expected = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BILINEAR, tuple((96 * box[0]).tolist()))
+    np.testing.assert_allclose(cut(torch.tensor(pixels)[None], box, 32)[0].int(), np.asarray(expected), atol=1)
+
+
+@pytest.mark.parametrize(("change", "is_copy"), [(6, True), (7, False)])
+def test_a_copy_of_a_corrected_tray_may_differ_by_six_levels_in_any_one_place(change, is_copy):
+    corrected, pixels = CorrectedTrays(), torch.full((1, SIDE, SIDE, 3), 100, dtype=torch.uint8)
+    thumbnails = torch.cat([pixels // 2, pixels]).flatten(1)
+    corrected.keep(thumbnails=thumbnails, dishes=torch.tensor([[0, 0], [1, -1]]), boxes=torch.ones(2, 2, 4))
+    pixels[0, 5, 5, 1] += change
+    portions, _ = corrected(pixels, torch.zeros(1, 2, 4), torch.zeros(1, 2, 4), torch.tensor([0, 2]))
+    assert portions[0].tolist() == [[0, 0, is_copy, 0], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("spread", "cut_at"), [(0.0, 0.03), (0.1, 0.149)])
+def test_a_photo_is_empty_if_its_text_says_so_more_than_of_any_training_food(spread, cut_at):
+    def photos(emptiness):
+        return torch.stack([emptiness, 0 * emptiness, (1 - emptiness**2).sqrt()], dim=1)
+
+    texts = torch.eye(3)[[0] * len(EMPTY) + [1] * len(FOOD)]
+    text = SimpleNamespace(embed=lambda _: texts)
+    context = SimpleNamespace(backbone=SimpleNamespace(has_text=True), text=text, numbers=torch.tensor)
+    (emptiness := Emptiness()).fit(context, photos(torch.linspace(0, spread, 101)))
+    food = emptiness(photos(cut_at + torch.tensor([-0.03, 0, 0.03])))
+    assert food.tolist() == pytest.approx([1, 0.5, 0], abs=0.06)
+
+
+def test_the_cut_for_unknown_food_is_bayes_rule_unless_our_own_crops_are_all_alike():
+    generator = np.random.default_rng(0)
+    ours, strangers = generator.normal([[0], [2]], 1, (2, 20_000))
+    assert unknown_from(ours, strangers) == pytest.approx((2, 1 + np.log(19) / 2), rel=0.05)
+    assert unknown_from(ours / 100, strangers + 8)[1] == pytest.approx(3 * 2.326 / 100, rel=0.05)
+
+
+def test_food_that_a_held_out_tray_shows_again_is_not_learned_from():
+    torch.manual_seed(0)
+    vectors, truth = F.normalize(torch.randn(60, 400)), np.arange(60) % 2
+    vectors[50:53] = F.normalize(vectors[[0, 1, 3]] + 0.04 * torch.randn(3, 400))
+    namer = SimpleNamespace(whiten=lambda each: each, residual=lambda each: each)
+    assert np.flatnonzero(repeated(namer, vectors, truth, np.arange(60) >= 40)).tolist() == [0, 1]
+
+
+@given(st.lists(st.sets(st.sampled_from("abcdefg"), min_size=2), min_size=60, max_size=60), st.integers(40, 59))
+def test_a_combination_stays_in_one_fold_and_a_correction_moves_no_tray(trays, filed):
+    lists, names = (
+        [list(pair) for pair in combinations("abcdef", 2)] + list(map(sorted, trays)),
+        list(map(str, range(75))),
+    )
+    corrections = np.arange(75) >= filed
+    dealt = deal_trays(lists, names, corrections, 3)
+    assert len(set(zip(map(tuple, lists), dealt))) == len(set(map(tuple, lists))) and set(dealt) == {0, 1, 2}
+    assert deal_trays(lists[:-1], names[:-1], corrections[:-1], 3).tolist() == dealt[:-1].tolist()
+
+
+def test_the_lists_correct_what_the_mixture_gets_wrong(trays):
+    def loss(steps):
+        settings = {"steps": steps, "folds": 2, "lr": 0.1, "agreement": 0, "finder": "heaped"}
+        run = Run.open(trays.train("locate", {"dataset": trays.folder / "lists.csv", "locate": settings}))
+        evaluator, seen = Evaluator(run, Cache(trays.cache)), run.record.vocabulary.seen
+        scores = Scorer(evaluator.model.method, seen).matrix(evaluator.source(np.arange(60)))
+        shown = [label in evaluator.manifest.shown(row) for row in range(60) for label in seen]
+        return log_loss(shown, torch.tensor(scores).double().sigmoid().ravel())
+
+    assert loss(40) < loss(0) / 2
