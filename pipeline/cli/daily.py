@@ -114,13 +114,14 @@ def export(out: Path, int8: bool, photos: tuple[str, ...], cache: Path, as_json:
 @click.option("--corrections", type=common.FOLDER, help="Store the photos that the page corrects in this folder.")
 @click.option("--corrections-bytes", type=POSITIVE, help="That folder's cap.  [default: 2,000 million]")
 @click.option("--allow-origin", metavar="URL", multiple=True, help="A site whose pages may call it. May be repeated.")
+@click.option("--log", type=click.Path(dir_okay=False, path_type=Path), help="Add a line for each answer to this file.")
 def serve(
     folder: Path,
     host: str,
     port: int,
     corrections: Path | None,
     allow_origin: tuple[str, ...],
-   
+    log: Path | None,
     **limits: int | None,
 ) -> None:
     """Serve an export over HTTP, with a page to try it on. Set PIPELINE_API_KEY to require a key."""
@@ -134,4 +135,5 @@ def serve(
         Limits(**{name: value for name, value in limits.items() if value}),
         corrections,
         allow_origin,
+        log,
     )

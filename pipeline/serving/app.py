@@ -4,9 +4,11 @@ import asyncio
 import base64
 import hashlib
 import re
+import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -25,6 +27,7 @@ from pipeline.scoring.prediction import Dish, Prediction
 from pipeline.serving.corrections import Corrections
 from pipeline.serving.gate import Gate, Limits, refusal
 from pipeline.serving.live import LiveExport
+from pipeline.serving.log import ServiceLog
 from pipeline.utils.errors import Damaged, PipelineError, Unwritable
 from pipeline.utils.version import VERSION
 
@@ -56,6 +59,14 @@ class Health(BaseModel):
     menu: str
     """A digest that changes whenever the menu does."""
     corrections: bool
+
+
+@dataclass(frozen=True)
+class Answer(Prediction):
+    id: str = ""
+    """What the log knows this answer by."""
+    model: str = ""
+    """The identity of the run that gave it."""
 
 
 class Stored(BaseModel):
@@ -104,11 +115,17 @@ def _lines(fields: Sequence[str]) -> list[str]:
 
 
 def create_app(
-    folder: Path, limits: Limits, key: str | None = None, corrections: Path | None = None, origins: Sequence[str] = ()
+    folder: Path,
+    limits: Limits,
+    key: str | None = None,
+    corrections: Path | None = None,
+    origins: Sequence[str] = (),
+    log_file: Path | None = None,
 ) -> FastAPI:
     origins, (text, policy) = list(map(_origin, origins)), _page()
     live, workers = LiveExport(folder, limits.max_pixels), ThreadPoolExecutor(2)
     store = Corrections(corrections, limits.corrections_bytes) if corrections else None
+    log = ServiceLog(log_file) if log_file else None
 
     async def follow() -> None:
         while True:
@@ -196,10 +213,16 @@ def create_app(
         photo: UploadFile,
         only: Annotated[Sequence[str], Form(description="The dishes to choose among, one a line")] = (),
         top: Annotated[int, Query(ge=1)] = 5,
-    ) -> Prediction:
-        return await with_photo(
-            request, photo, lambda content: live.predict(content, photo.filename or "", top, _lines(only))
-        )
+    ) -> Answer:
+        def answer(content: bytes) -> Answer:
+            exported = live.exported
+            prediction = live.predict(content, photo.filename or "", top, _lines(only), exported)
+            number, model = uuid.uuid4().hex, exported.description.run
+            if log:
+                log.answered(number, model, prediction, content)
+            return Answer(**vars(prediction), id=number, model=model)
+
+        return await with_photo(request, photo, answer)
 
     @app.post("/corrections", summary="Store a photo with its right answer", **_guarded(*UPLOADING, 403, 404, 507))
     async def correct(
@@ -211,7 +234,10 @@ def create_app(
 
         def keep(content: bytes) -> Stored:
             corrections, dishes = stored(), live.corrected(dish)
-            return Stored.of(corrections.store(content, live.read(content).format, dishes))
+            correction = corrections.store(content, live.read(content).format, dishes)
+            if log:
+                log.corrected(correction, content)
+            return Stored.of(correction)
 
         return await with_photo(request, photo, keep)
 
@@ -227,6 +253,8 @@ def create_app(
         refuse_other_sites(request)
         if not (correction := re.fullmatch(r"[0-9]{1,18}", id) and stored().take_back(int(id))):
             raise HTTPException(404, "No correction has this id. GET /corrections lists them.")
+        if log:
+            log.withdrawn(correction)
         return Stored.of(correction)
 
     return app

@@ -76,12 +76,18 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    folder: Path, host: str, port: int, limits: Limits, corrections: Path | None = None, origins: Sequence[str] = ()
+    folder: Path,
+    host: str,
+    port: int,
+    limits: Limits,
+    corrections: Path | None = None,
+    origins: Sequence[str] = (),
+    log_file: Path | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in hand."""
     if not (key := os.environ.get("PIPELINE_API_KEY", "").strip()).isprintable():
         raise PipelineError("PIPELINE_API_KEY holds a character that cannot be typed or sent. Choose another key.")
-    app = create_app(folder, limits, key, corrections, origins)
+    app = create_app(folder, limits, key, corrections, origins, log_file)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

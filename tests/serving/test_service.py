@@ -40,7 +40,7 @@ def unfinished_upload(client, content):
 def test_it_answers_as_the_commands_do(service, canteen, soup, cli):
     run = ["--run", canteen.train("best"), "--json"]
     (expected,), found = cli("predict", soup, *run), post(service, soup.read_bytes()).json()
-    assert list(found) == list(expected) and (found["unsure"], found["off_menu"]) == (
+    assert list(found) == [*expected, "id", "model"] and (found["unsure"], found["off_menu"]) == (
         expected["unsure"],
         expected["off_menu"],
     )
