@@ -16,7 +16,7 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-class Finder:
+class Resolver:
     """Resolves paths below `base`. It lists each folder once, so a million rows need no million system calls."""
 
     def __init__(self, base: str) -> None:
@@ -75,9 +75,9 @@ def fitting_root(cells: Sequence[str], base: str) -> str | None:
     sample = cells[:: max(1, len(cells) // 20)][:20]
     above = [os.getcwd(), *map(str, Path(base).parents)]
     beside = (folder for top in (base, os.path.dirname(base)) for folder, *_ in islice(walk(top), 2000))
-    finder = Finder(base)
+    resolver = Resolver(base)
     for root in (*above, *beside):
-        finder.base = root
-        if os.path.isfile(finder(sample[0])) and sum(map(os.path.isfile, map(finder, sample))) * 2 > len(sample):
+        resolver.base = root
+        if os.path.isfile(resolver(sample[0])) and sum(map(os.path.isfile, map(resolver, sample))) * 2 > len(sample):
             return root
     return None

@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline.data.images import walk
 from pipeline.data.manifest import MAX_PAIRS, BadRows, Problem, check_size, spelling_key
 from pipeline.data.readers.labels import NOTHING, Listing, Row
-from pipeline.data.readers.paths import Finder, fitting_root
+from pipeline.data.readers.paths import Resolver, fitting_root
 from pipeline.data.readers.sheet import NoHeader, as_text, heading, labels_in, place_of, read_grid, read_rows
 from pipeline.data.splitting import split_named
 from pipeline.utils.errors import PipelineError, some
@@ -46,7 +46,7 @@ def read_tables(tables: Mapping[Path, str], root: Path | None) -> Listing:
     listing = Listing("a label table" if len(tables) == 1 else "label tables", tables=list(tables))
     for path, implied in tables.items():
         rows, unlabelled = _read(path, implied, listing)
-        find, base = _finder(path, [row.image for row in rows] + unlabelled, root, implied)
+        find, base = _resolver(path, [row.image for row in rows] + unlabelled, root, implied)
         rows = [row._replace(image=find(row.image)) for row in rows]
         listing.rows += rows if any(row.split for row in rows) else _split_by_folder(rows, base)
         listing.unlabelled += map(find, unlabelled)
@@ -55,21 +55,21 @@ def read_tables(tables: Mapping[Path, str], root: Path | None) -> Listing:
     return listing
 
 
-def _finder(table: Path, cells: list[str], root: Path | None, split: str) -> tuple[Finder, str]:
+def _resolver(table: Path, cells: list[str], root: Path | None, split: str) -> tuple[Resolver, str]:
     """A table often leaves out the folder that its photos are in."""
     base = os.path.abspath(root or table.parent)
     inside = [
         name for name in next(walk(base), ("", [], []))[1] if name in ("images", "data") or split_named(name) == split
     ]
     for folder in (base, *(f"{base}/{name}" for name in sorted(inside, key=lambda name: not split_named(name)))):
-        if any(map(os.path.isfile, map(finder := Finder(folder), cells))):
-            return finder, base
+        if any(map(os.path.isfile, map(resolver := Resolver(folder), cells))):
+            return resolver, base
     if cells and (fitting := fitting_root(cells, base)):
         with suppress(NoHeader):  # `predict` wrote its paths from where it ran.
             read_grid(table, GUESSES)
-            return Finder(fitting), base
+            return Resolver(fitting), base
         raise PipelineError(f"No photo of {table} is under {base}. They would fit --root {fitting}")
-    return Finder(base), base
+    return Resolver(base), base
 
 
 def _split_by_folder(rows: list[Row], base: str) -> list[Row]:
