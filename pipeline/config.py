@@ -66,7 +66,7 @@ class Data(Section):
     compositions: str | None = None
     classes: str | None = None
     class_columns: TwoWords | None = None
-    layout: Literal["auto", "dishes", "compositions"] = "auto"
+    layout: Literal["auto", "dishes", "compositions", "yolo", "coco", "voc", "cvat", "labelme", "table"] = "auto"
     also: list[str] = []
     download: bool = False
     split: Literal["auto", "none"] = "auto"
@@ -215,10 +215,11 @@ def read_settings(files: Sequence[Path] = (), assignments: Sequence[str] = ()) -
     return merge(*layers)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
+    """With `as_typed`, every value is text, so that `no` and `007` stay what they are."""
     if path.stat().st_size > MOST_BYTES:
         raise PipelineError(f"{path} is past the limit of {MOST_BYTES:,} bytes for a settings file.")
-    if not isinstance(values := _parse(read_text(path), str(path)) or {}, dict):
+    if not isinstance(values := _parse(read_text(path), str(path), as_typed) or {}, dict):
         raise PipelineError(f"{path} must hold 'key: value' lines.")
     return values
 
@@ -235,10 +236,10 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
-def _parse(text: str, source: str) -> Any:
+def _parse(text: str, source: str, as_typed: bool = False) -> Any:
     try:
         _check_size(text)
-        return yaml.load(text, _Loader)
+        return yaml.load(text, yaml.BaseLoader if as_typed else _Loader)
     except (yaml.YAMLError, ValueError) as error:
         raise PipelineError(f"{source} does not hold 'key: value' settings: {' '.join(str(error).split())}") from error
 

@@ -43,11 +43,12 @@ def _shared_folder(name: str, text: str) -> Decorator:
 cache_option = _shared_folder("cache", "The cache folder.")
 runs_option = _shared_folder("runs", "The folder of runs.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+classes_option = click.option("--classes", type=EXISTING_FILE, help="A table that names numeric labels.")
 dataset_options = several(
     click.option("--dataset", help="demo, food101, vireo172, mit-states, ut-zappos, cgqa, a label table or a folder."),
     click.option("--root", type=FOLDER, help="Where the dataset's files are."),
     click.option("--compositions", type=EXISTING_FILE, help="A table that gives dishes their compositions."),
-    click.option("--classes", type=EXISTING_FILE, help="A table that names numeric labels."),
+    classes_option,
     click.option("--download", flag_value=True, default=None, help="Fetch Food-101 if it is not there."),
 )
 model_options = several(

@@ -16,6 +16,7 @@ POSITIVE = click.IntRange(1)
 @click.option("--out", type=common.FOLDER, required=True, help="The folder that `pipeline serve` serves.")
 @click.option("--backbone", help="[default: siglip-b16, and for trays dinov2-s14-336 beside it]")
 @click.option("--stage", type=common.STAGE, help="[default: locate for trays, and otherwise best]")
+@common.classes_option
 @click.option("--force", is_flag=True, help="Put the new model there whatever speaks against it.")
 @common.settings_options
 @common.cache_option

@@ -1,6 +1,7 @@
 """The commands for datasets and their features: check, precompute, review and cache."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ SHOWN_FOR_RECEIPT = 10
 @common.dataset_options
 @common.map_options
 @click.option("--quick", is_flag=True, help="Read only each photo's header, which misses truncated files.")
+@click.option("--rows", is_flag=True, help="Show every photo's split, dishes and boxes, as they were read.")
 @click.option("--receipt", type=common.NEW_FILE, help="Write a digest of the dataset here, for DVC, and exit with 0.")
 @common.settings_options
 @common.cache_option
 @common.json_option
-def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
+def check(quick: bool, rows: bool, receipt: Path | None, cache: Path, as_json: bool, **flags: Any) -> None:
     """List all of a dataset's problems, without loading a model. Exits with 1 if there are any."""
     check_overwrite(receipt, "receipt")
     settings = common.gather(**flags)
@@ -29,13 +31,15 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
     from pipeline.features.cache import Cache
     from pipeline.features.catalog import precompute_config
     from pipeline.utils.files import write_json
-    from pipeline.workflows.check import check
+    from pipeline.workflows.check import check, rows_as_read
 
     store = Cache(cache)
     report, digest, manifest = check(store, precompute_config(store, settings), quick)
     pairs = ", ".join(f"{n} {split}" for split, n in report["pairs"].items())
     problems = report["problems"]
+    report |= {"rows": rows_as_read(manifest)} if rows else {}
     lines = [
+        *([common.columns([("photo", "split", "dish", "box"), *_cells(report["rows"])])] if rows else []),
         *summary_lines(manifest, SHOWN_FOR_RECEIPT if receipt else len(report["labels"])),
         *(
             [f"{report['attributes']} attributes, {report['objects']} objects. Pairs: {pairs}."]
@@ -51,6 +55,13 @@ def check(quick: bool, receipt: Path | None, cache: Path, as_json: bool, **flags
         write_json(receipt, {"digest": digest})
     elif problems:
         raise SystemExit(1)
+
+
+def _cells(rows: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    for row in rows:
+        for place, item in enumerate(row["items"] or [{"name": "(nothing)", "box": None}]):
+            photo = ("", "") if place else (row["image"], row["split"])
+            yield *photo, item["name"], " ".join(map(str, item["box"] or ()))
 
 
 @click.command()

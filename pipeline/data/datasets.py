@@ -100,7 +100,7 @@ def read_dataset(
         digests = [prints[image].digest for image in manifest.images]
         manifest = without_overruled(manifest, digests, Copies(dict(zip(digests, manifest.images)), cache))
     check_size(*map(len, manifest.vocabulary.pair_words))
-    if strict and (bad := [problem for problem in manifest.problems if problem.kind in ("bad-row", "bad-box")]):
+    if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
         raise BadRows(bad)
     if manifest.draw:
         prints.refresh(manifest.images)

@@ -115,6 +115,12 @@ def _why_not(manifest: Manifest) -> str:
     )
 
 
+def split_in(name: str) -> str:
+    """The split that a file's or a folder's name holds, as `instances_val2017` and `obj_train_data` do."""
+    found = {split_named(word) for word in re.split(r"[\W\d_]+", name)} - {None, "real"}
+    return split_named(name) or (str(*found) if len(found) == 1 else "")
+
+
 def units(names: Sequence[str], *links: Sequence[str] | None) -> list[str]:
     """For each row, the least of the `names` that it is linked to. Rows that share a non-empty value are linked."""
     leader = {name: name for name in names}

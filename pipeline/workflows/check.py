@@ -1,5 +1,6 @@
 """`pipeline check`."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ from pipeline.config import Config
 from pipeline.data.checks import decode_all, find_problems
 from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.images import Unreadable, peek, read_file, upright_size
 from pipeline.data.manifest import OFF_MENU, SPLITS, Manifest, Problem
 from pipeline.data.maps import imported_maps
 from pipeline.features.cache import Cache
@@ -45,3 +47,20 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
     }
     files = [prints[path].digest for path in (*manifest.images, *maps)]
     return report, digest_value([manifest.images, files, manifest.labelling]), manifest
+
+
+def rows_as_read(manifest: Manifest) -> list[dict[str, Any]]:
+    """A box is in the upright photo's pixels. A photo that cannot be opened has none."""
+
+    def items(row: int) -> Iterator[dict[str, Any]]:
+        portions, size = manifest.portions_of(row), None
+        with suppress(Unreadable):
+            size = upright_size(peek(read_file(manifest.images[row]))) if any(box for _, box in portions) else None
+        for label, box in portions:
+            pixels = [round(side * length) for side, length in zip(box, size * 2)] if box and size else None
+            yield {"name": manifest.spelling(label), "box": pixels}
+
+    return [
+        {"image": image, "split": split, "items": list(items(row))}
+        for row, (image, split) in enumerate(zip(manifest.images, manifest.splits))
+    ]

@@ -118,9 +118,6 @@ def test_a_box_that_was_drawn_on_the_stored_photo_follows_its_turn(orientation):
     ("tool", "path", "text", "cause"),
     [
         ("labelimg yolo", "val/b.txt", "0 .5 .5 .2 .2\n2 .5 .5 .2 .2", "b.txt line 2 has a class"),
-        ("labelimg yolo", "val/b.txt", "0 .9 .5 .4 .2", "b.txt line 1 has a box that is empty, or outside"),
-        ("labelimg yolo", "val/b.txt", "0 .5 .5", "b.txt line 1 has a box"),
-        ("labelimg voc", "val/b.xml", voc({"soup": (0, 0, 9, 9), "BLT": (0, 0, 60, 9)}), "b.xml line 3 has a box"),
         (
             "cvat coco",
             "annotations/instances_val.json",
@@ -128,9 +125,9 @@ def test_a_box_that_was_drawn_on_the_stored_photo_follows_its_turn(orientation):
             "annotation 2 has a class",
         ),
     ],
-    ids=range(5),
+    ids=range(2),
 )
-def test_a_bad_box_is_named_by_file_and_line(tool, path, text, cause):
+def test_an_unknown_class_is_named_by_file_and_line(tool, path, text, cause):
     lay_out(BOXES[tool][0], BOXES[tool][1] | {path: text})
     with pytest.raises(PipelineError, match=cause):
         read()

@@ -28,33 +28,51 @@ def find_class_names(folder: Path, besides: Collection[Path]) -> Path | None:
 
 
 def read_class_names(path: Path, labels: Collection[str], columns: Sequence[str] = ()) -> dict[str, str]:
-    """The name of each label. The file has columns, lines such as `3 apple pie`, or one name a line."""
+    """The name of each label."""
+    names = read_class_list(path, set(map(plain_number, labels)), columns)
+    if absent := sorted(label for label in labels if plain_number(label) not in names):
+        raise PipelineError(
+            f"{path} has no name for the labels {some(absent, 10)}. Does one count from 0, and the other from 1?"
+        )
+    return {label: names[plain_number(label)] for label in labels}
+
+
+def read_class_list(path: Path, labels: set[str], columns: Sequence[str], from_zero: bool = False) -> dict[str, str]:
+    """By number. The file has columns, lines such as `3 apple pie`, or one name a line.
+
+    `from_zero` is for a form that is known to count lines so. Its names may then begin with numbers of their own.
+    """
     # A line keeps its end, so that a quoted name may span two.
     lines = [f"{line.strip()}\n" for line in read_text(path).splitlines() if line.strip(" " + SEPARATORS)]
     if not lines:
         raise PipelineError(f"{path} is empty, so it names no class.")
-    wanted = set(map(_number, labels))
-    header, rows = _table(lines, wanted)
-    names: dict[str, str] = {}
-    for label, name in (
-        _by_columns(path, header, rows, wanted, columns)
-        if rows
-        else _by_position(path, list(map(str.strip, lines)), wanted)
-    ):
-        if name and names.setdefault(_number(label), name) != name:
-            raise PipelineError(f"{path} gives the label {label} two names: {names[_number(label)]!r} and {name!r}.")
-    if absent := sorted(label for label in labels if _number(label) not in names):
-        raise PipelineError(
-            f"{path} has no name for the labels {some(absent, 10)}. Does one count from 0, and the other from 1?"
-        )
-    return {label: names[_number(label)] for label in labels}
+    (header, rows), names = _table(lines, labels), dict[str, str]()
+    numbered = _by_columns(path, header, rows, labels, columns) if rows else []
+    if from_zero and not (header or _counts_its_lines([number for number, _ in numbered], labels)):
+        numbered = [(str(number), name) for number, name in enumerate(_without_heading(list(map(str.strip, lines))))]
+    for label, name in numbered or _by_position(path, list(map(str.strip, lines)), labels):
+        if name and names.setdefault(plain_number(label), name) != name:
+            raise PipelineError(
+                f"{path} gives the label {label} two names: {names[plain_number(label)]!r} and {name!r}."
+            )
+    return names
+
+
+def _counts_its_lines(numbers: Sequence[str], labels: set[str]) -> bool:
+    """Whether the numbers of a list are its classes', and not parts of names such as "2 eggs"."""
+    own = set(map(plain_number, numbers))
+    return bool(own) and (labels <= own or any(own == {str(first + n) for n in range(len(own))} for first in (0, 1)))
+
+
+def _without_heading(names: list[str]) -> list[str]:
+    return names[1:] if heading(names[0]) in (*NAMES, "names", "classes", "labels", "dishes") else names
 
 
 def is_number(label: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+", _number(label)))
+    return bool(re.fullmatch(r"-?\d+", plain_number(label)))
 
 
-def _number(label: str) -> str:
+def plain_number(label: str) -> str:
     """One form for 7, 007 and a spreadsheet's 7.0."""
     return match[1] if (match := re.fullmatch(r"0*(\d+)(\.0+)?", label)) else label
 
@@ -93,10 +111,10 @@ def _by_columns(
     numeric = [i for i, column in enumerate(columns) if all(is_number(c) or c in labels or not c for c in column)]
     texts = [i for i in range(len(columns)) if i not in numeric]
     texts = [i for name in NAMES for i in texts if titles[i] == name][:1] or texts
-    covering = [i for i in numeric if labels <= set(map(_number, columns[i]))] or numeric[:1]
+    covering = [i for i in numeric if labels <= set(map(plain_number, columns[i]))] or numeric[:1]
     # A column that repeats a number counts something else, such as photos.
     covering = [i for i in covering if len(set(columns[i])) == len(rows)] or covering
-    if len(texts) != 1 or len({tuple(map(_number, columns[i])) for i in covering}) != 1:
+    if len(texts) != 1 or len({tuple(map(plain_number, columns[i])) for i in covering}) != 1:
         raise PipelineError(f"{path} has the columns {some(titles, 20)}, and more than one reading of them. {CHOOSE}")
     return list(zip(columns[covering[0]], columns[texts[0]]))
 
@@ -104,7 +122,7 @@ def _by_columns(
 def _by_position(path: Path, names: list[str], labels: set[str]) -> list[tuple[str, str]]:
     if any(map(is_number, names)):
         raise PipelineError(f"{path} has a line that is only a number. Each line needs a name, as in '3 apple pie'.")
-    names = names[1:] if names and heading(names[0]) in (*NAMES, "names", "classes", "labels", "dishes") else names
+    names = _without_heading(names)
     if ("0" in labels) == (str(len(names)) in labels):
         raise PipelineError(
             f"{path} lists {len(names)} names, and the labels do not show whether the first is number 0 or 1. "

@@ -55,6 +55,11 @@ class Listing:
     unlabelled: list[str] = field(default_factory=list)
     """Photos that need no label: those of a test, or those that a tool marked so."""
 
+    mentioned: list[str] = field(default_factory=list)
+    """Photos that have labels, whether or not those gave a row."""
+    named: bool = False
+    """Whether its numbers have been given their names already."""
+
     def note(self, kind: str, message: str) -> None:
         self.problems.append(Problem(kind, message, note=True))
 

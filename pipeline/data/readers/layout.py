@@ -9,10 +9,13 @@ from pathlib import Path
 
 from pipeline.config import Data
 from pipeline.data.images import SUFFIXES, list_images
-from pipeline.data.manifest import Problem, spelling_key
+from pipeline.data.manifest import BadRows, Problem, spelling_key
+from pipeline.data.readers.box_forms import read_drawn
 from pipeline.data.readers.boxes import read_boxes
 from pipeline.data.readers.labels import Listing, Row
+from pipeline.data.readers.split_lists import yaml_root
 from pipeline.data.readers.table import is_label_table, read_tables
+from pipeline.data.readers.yolo import is_about_the_export, read_settings
 from pipeline.data.splitting import split_named
 from pipeline.utils.errors import PipelineError, some
 
@@ -32,38 +35,49 @@ Levels = tuple[str, ...]
 
 
 def read_layout(path: Path, data: Data) -> tuple[Listing, list[Path]]:
-    """The labels of a table or a folder, and the tables in that folder."""
-    root = Path(data.root) if data.root else None
+    """The labels of a file or a folder, and all the files in that folder that may hold labels."""
     if path.is_file():
-        listing, files = read_tables({path: ""}, root), []
-        folders = {os.path.dirname(row.image) for row in listing.rows}
-        images = [
-            str(each)
-            for f in sorted(folders)
-            if os.path.isdir(f)
-            for each in sorted(Path(f).iterdir())
-            if each.suffix.lower() in SUFFIXES and each.name[0] != "."
-        ]
+        listing, images, files = *_read_file(path, data), list[Path]()
     else:
         images, files = list_images(path), list(map(Path, list_images(path, LABEL_FILES)))
         listing = _read_folder(path, images, files, data)
+    if not listing.rows and listing.tables and listing.problems:
+        raise BadRows(sorted(listing.problems, key=lambda problem: problem.note))
     if not listing.rows:
+        unread = f" These files are in none of those forms: {some(files)}." if files else ""
         raise PipelineError(
-            f"{path} holds no photo in folders named <dish>/ or <attribute>/<object>/, such as paella/1.jpg, and no "
-            "label table or boxes that could be read."
+            f"{path} holds no photo in folders named <dish>/ or <attribute>/<object>/, such as paella/1.jpg, no label "
+            f"table with a header, and no boxes in YOLO, COCO, Pascal VOC, CVAT or LabelMe form.{unread}"
         )
-    if listing.tables and (
-        unlisted := sorted(set(images) - {row.image for row in listing.rows} - set(listing.unlabelled))
-    ):
+    known = {*(row.image for row in listing.rows), *listing.unlabelled, *listing.mentioned}
+    if listing.tables and (unlisted := sorted(set(images) - known)):
         listing.note("unlisted", f"{len(unlisted)} photos have no label there, so are left out: {some(unlisted)}.")
-    return listing, [file for file in files if file.suffix.lower() in TABLES]
+    return listing, [file for file in files if not is_about_the_export(file)]
+
+
+def _read_file(path: Path, data: Data) -> tuple[Listing, list[str]]:
+    """Its labels, and the photos that it might have labelled."""
+    root = Path(data.root) if data.root else None
+    if settings := read_settings([path]):
+        root = root or yaml_root(path, settings[path])
+        files = [path, *(Path(each) for each in list_images(root, {".txt"}))]
+        return read_boxes(root, images := list_images(root), files, data) or Listing(""), images
+    if read_drawn(path):  # Such a file often has a folder of its own, beside that of the photos.
+        for folder in [root] if root else [path.parent, path.parent.parent / "images"]:
+            if (images := list_images(folder)) and (listing := read_boxes(folder, images, [path], data)):
+                return listing, images
+        raise PipelineError(f"No photo of {path} is under {root or path.parent}. Name their folder with --root.")
+    listing = read_tables({path: ""}, root)
+    folders = sorted(filter(os.path.isdir, {os.path.dirname(row.image) for row in listing.rows}))
+    beside = (each for folder in folders for each in sorted(Path(folder).iterdir()))
+    return listing, [str(each) for each in beside if each.suffix.lower() in SUFFIXES and each.name[0] != "."]
 
 
 def _read_folder(root: Path, images: list[str], files: list[Path], data: Data) -> Listing:
-    if data.layout != "auto":
+    if data.layout in ("dishes", "compositions"):
         return read_folders(root, images, data.layout) if images else Listing("")
-    if boxes := read_boxes(root, images, files, data.classes):
-        return boxes
+    if (boxes := read_boxes(root, images, files, data)) or data.layout != "auto":
+        return boxes or Listing("")
     tables = {
         path: _split_of(path, root) for path in files if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".json")
     }
@@ -168,13 +182,15 @@ def _labelling_levels(paths: dict[Levels, Levels], layout: str, skipped: set[str
                 "batches, not dishes. Give --dataset a label table, or if they are dishes, --set data.layout=dishes."
             )
         kept = undated
-    for depth in reversed(range(max(map(len, kept.values())))) if layout != "compositions" else ():
-        labelled = [levels for levels in kept.values() if levels]
-        names = {levels[depth] if len(levels) > max(depth, 1) else None for levels in labelled}
-        # The same name for every class, or one name with running numbers, tells no class from another.
-        stems = {re.sub(r"\d+", "", name) if name else None for name in names}
-        others = {re.sub(r"\d+", "", "/".join(levels[:depth] + levels[depth + 1 :])) for levels in labelled}
-        if None not in names and (len(names) == 1 or (len(stems) == 1 and (len(others) > 1 or depth))):
-            kept = {path: levels[:depth] + levels[depth + 1 :] for path, levels in kept.items()}
+    # The same name for every class tells no class from another. Nor then does one name with running numbers.
+    for numbered in (False, True) if layout != "compositions" else ():
+        for depth in reversed(range(max(map(len, kept.values())))):
+            labelled = [levels for levels in kept.values() if levels]
+            names = {levels[depth] if len(levels) > max(depth, 1) else None for levels in labelled}
+            stems = {re.sub(r"\d+", "", name) if name else None for name in names}
+            others = {re.sub(r"\d+", "", "/".join(levels[:depth] + levels[depth + 1 :])) for levels in labelled}
+            running = numbered and len(stems) == 1 and (len(others) > 1 or depth)
+            if None not in names and (len(names) == 1 or running):
+                kept = {path: levels[:depth] + levels[depth + 1 :] for path, levels in kept.items()}
     skipped.update(name for path, levels in paths.items() for name in levels if name not in kept[path])
     return kept

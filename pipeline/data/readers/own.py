@@ -17,7 +17,7 @@ from pipeline.data.readers.labels import NOTHING, Listing, Row, labelled
 from pipeline.data.readers.layout import LABEL_FILES, read_layout
 from pipeline.utils.errors import PipelineError, some
 
-NO_LABEL = {"unlabeled", "unlabelled"}
+NO_LABEL = {"unlabeled", "unlabelled", "no label"}
 NO_TEST_LABEL = {"unknown", "?", "-1", "-", "none", "null", "nan", "n/a", "test", "all"}
 """What stands in for a label, if only test photos have it."""
 NOT_UTF_8 = re.compile("[\udc80-\udcff]")
@@ -27,9 +27,10 @@ SEVERAL_FROM = 0.1
 
 def read_own(path: Path, data: Data) -> Manifest:
     """The photos of `data.also` follow as corrections, the latest last. `without_overruled` then applies them."""
-    listing = _read(path, data)
+    listing = _read(path, data, alone=not data.also)
     table = str(*listing.tables) if len(listing.tables) == 1 and not data.also and listing.rows[0].line else None
-    for later in _read_later([Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)]):
+    paths = [Path(each) for each in data.also if not os.path.isdir(each) or list_images(each)]
+    for later in _read_later(paths, Data(classes=data.classes, class_columns=data.class_columns)):
         again = {row.image for row in later.rows}
         listing.rows = [row for row in listing.rows if row.image not in again]
         listing.rows += [row._replace(corrected=True) for row in later.rows]
@@ -65,12 +66,12 @@ def without_overruled(manifest: Manifest, digests: Sequence[str], copies: Copies
     return kept.noting(Problem("corrected", message, note=True))
 
 
-def _read_later(paths: Sequence[Path]) -> list[Listing]:
+def _read_later(paths: Sequence[Path], data: Data) -> list[Listing]:
     """In the order given, but the service's folders last and as one, so that their times decide among them."""
     stored = [path for path in paths if _is_services(path)]
-    listings = [_read(path, Data()) for path in paths if path not in stored]
+    listings = [_read(path, data, alone=False) for path in paths if path not in stored]
     if stored:
-        parts = [_read(path, Data()) for path in stored]
+        parts = [_read(path, data, alone=False) for path in stored]
         rows = sorted((row for part in parts for row in part.rows), key=lambda row: row.time)
         problems = [problem for part in parts for problem in part.problems]
         layout, several = "\n".join(part.layout for part in parts), any(part.several for part in parts)
@@ -83,7 +84,8 @@ def _is_services(path: Path) -> bool:
     return (path / RECORD).is_file() or (holds_stored_photos(path) and not list_images(path, LABEL_FILES))
 
 
-def _read(path: Path, data: Data) -> Listing:
+def _read(path: Path, data: Data, alone: bool) -> Listing:
+    """Unless it is read `alone`, `data.classes` may be meant for the other folders."""
     if not (path.is_dir() or path.is_file()):
         raise PipelineError(f"The dataset {path} is not a file or a folder.")
     if _is_services(path):
@@ -92,7 +94,7 @@ def _read(path: Path, data: Data) -> Listing:
     listing, tables = read_layout(path, data)
     read_from, folder = list(listing.tables), path.parent if path.is_file() else path
     _leave_out_unlabelled(listing)
-    used = [*read_from, *_describe(listing, folder, data)]
+    used = [*read_from, *_describe(listing, folder, data, alone)]
     _check_names(listing)
     dishes = Counter(
         image for image, _ in {(row.image, spelling_key(row.written[2])) for row in listing.rows if row.line}
@@ -105,8 +107,8 @@ def _read(path: Path, data: Data) -> Listing:
     if not listing.rows:
         raise BadRows(listing.problems)
     listing.layout = f"{path}: {listing.layout}." + (f" Used: {some(used, 4)}." if used else "")
-    if ignored := [table for table in tables if table not in used]:
-        listing.note("unused-table", f"These tables were not used: {some(ignored, 10)}.")
+    if ignored := sorted(set(tables) - set(used)):
+        listing.note("unused-table", f"These files may hold labels, and were not used: {some(ignored, 10)}.")
     return listing
 
 
@@ -131,13 +133,14 @@ def _leave_out_unlabelled(listing: Listing) -> None:
         )
 
 
-def _describe(listing: Listing, folder: Path, data: Data) -> list[Path]:
+def _describe(listing: Listing, folder: Path, data: Data, alone: bool) -> list[Path]:
     """Put names in place of numbers, and add any compositions that a separate table gives. Returns the files used."""
     plain = {name for attribute, _, name in {row.written for row in listing.rows} if name and not attribute}
     names, used = {name: name for name in plain}, []
-    if data.classes and not plain:
+    if data.classes and alone and not plain:
         raise PipelineError("--classes names the labels of plain dishes, and this dataset has only compositions.")
-    if plain and not any(row.box for row in listing.rows) and (data.classes or all(map(is_number, plain))):
+    asked = data.classes and alone and not any(row.box for row in listing.rows)
+    if plain and not listing.named and (asked or all(map(is_number, plain))):
         if file := Path(data.classes) if data.classes else find_class_names(folder, listing.tables):
             names, used = read_class_names(file, plain, data.class_columns or ()), [file]
         else:

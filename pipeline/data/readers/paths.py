@@ -12,7 +12,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from pipeline.data.images import SUFFIXES, walk
 
 
-def _key(name: str) -> str:
+def loose_name(name: str) -> str:
+    """Equal for names that differ only in Unicode form or letter case."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -29,7 +30,7 @@ class Resolver:
         written = os.path.normpath(os.path.join(self.base, cell.replace("\\", "/")))
         path = self._resolve(written)
         if not path and ("%" in cell or "?" in cell or ":" in cell or "upload/" in cell):
-            readings = (os.path.normpath(os.path.join(self.base, reading)) for reading in _exported(cell))
+            readings = (os.path.normpath(os.path.join(self.base, reading)) for reading in exported_paths(cell))
             path = next(filter(None, map(self._resolve, readings)), None)
         self.found += bool(path)
         return path or written
@@ -43,7 +44,7 @@ class Resolver:
         exact, loose = self._listing(folder)
         if name in exact or (not exact and os.path.lexists(f"{folder}/{name}")):
             return f"{folder}/{name}"
-        return f"{folder}/{fits[0]}" if len(fits := loose.get(_key(name), [])) == 1 else None
+        return f"{folder}/{fits[0]}" if len(fits := loose.get(loose_name(name), [])) == 1 else None
 
     def _list(self, folder: str) -> tuple[set[str], dict[str, list[str]]]:
         try:
@@ -52,13 +53,13 @@ class Resolver:
             names = []
         loose: dict[str, list[str]] = {}
         for name in names:
-            stem, suffix = os.path.splitext(key := _key(name))
+            stem, suffix = os.path.splitext(key := loose_name(name))
             for form in (key, stem) if suffix in SUFFIXES else (key,):
                 loose.setdefault(form, []).append(name)
         return set(names), loose
 
 
-def _exported(cell: str) -> list[str]:
+def exported_paths(cell: str) -> list[str]:
     """What a labelling tool's address may stand for: `/data/local-files/?d=a%20b.jpg`, `file:///a.jpg`, an upload."""
     try:
         address = urlsplit(cell)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,10 @@ PLACING = {"split": ("split", "set"), "group": ("group", "group id")}
 OPTIONAL = {**WORDS, "name": NAME, "class": CLASS, "labels": ("labels", "dishes"), **PLACING}
 GUESSES = {key: (key,) for key in ("image", "rank", "probability", "attribute", "object", "name")}
 """The columns of `predict --csv`."""
+BOOKKEEPING = ("", "id", "annotation id", "annotator", "created at", "updated at", "lead time", "width", "height")
+"""The columns that tools add, and that hold no label."""
+PORTION = re.compile(r"(dish|label|class|item|food) ?\d*")
+FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 Cells = Iterator[tuple[int, str, list[tuple[str, str, str]], str | None, str]]
 """For each row: its line, its image, what it shows, its split if the table has such a column, and its group."""
 
@@ -112,16 +117,22 @@ def _read(path: Path, implied: str, listing: Listing) -> tuple[list[Row], list[s
 
 
 def _cells(path: Path, implied: str, listing: Listing) -> Cells:
-    try:
-        present, rows = read_rows(path, REQUIRED, OPTIONAL, "image and label, or image, attribute and object,")
-    except NoHeader as error:
-        with suppress(NoHeader):
-            yield from _one_hot(path, implied, listing)
-            return
-        raise error
     with suppress(NoHeader):
         yield from _guesses(path, listing)
         return
+    with suppress(NoHeader):
+        yield from _column_for_each(path, implied, listing)
+        return
+    present, rows = read_rows(path, REQUIRED, OPTIONAL, "image and label, or image, attribute and object,")
+    written = read_grid(path, REQUIRED)[0]
+    headings = list(map(heading, written))
+    _note_unused(
+        path,
+        written,
+        [place_of(path, headings, names) for names in (IMAGE, *(OPTIONAL[key] for key in _used(present)))],
+        listing,
+    )
+    joined: dict[str, int] = {}
     composed = "attribute" in present and "object" in present
     if not composed and "class" not in present:
         raise PipelineError(
@@ -130,6 +141,7 @@ def _cells(path: Path, implied: str, listing: Listing) -> Cells:
     for line, (image, _, attribute, object_, name, label, labels, split, group) in rows:
         names = [] if composed else _names(label, joined=label == labels)
         listing.several |= len(names) > 1
+        joined |= dict.fromkeys(names if label == labels else (), line)
         shown = (
             [(attribute, object_, name)]
             if composed and (attribute or object_ or name)
@@ -139,6 +151,34 @@ def _cells(path: Path, implied: str, listing: Listing) -> Cells:
         if "labels" in present and not (composed or shown or is_test):
             shown = [NOTHING]
         yield line, image, shown, split if "split" in present else None, group
+    _refuse_joined(path, joined, listing)
+
+
+def _used(present: Sequence[str]) -> list[str]:
+    composed = "attribute" in present and "object" in present
+    return [key for key in ((*WORDS, "name", *PLACING) if composed else ("class", *PLACING)) if key in present]
+
+
+def _note_unused(path: Path, written: Sequence[str], used: Sequence[int | None], listing: Listing) -> None:
+    if unused := [name for i, name in enumerate(written) if i not in used and heading(name) not in BOOKKEEPING]:
+        listing.note("unused-column", f"These columns of {path} were not used: {some(unused, 20)}.")
+
+
+def _refuse_joined(path: Path, lines: Mapping[str, int], listing: Listing) -> None:
+    """In a column of lists, "rice soup" beside "rice" and "soup" is one dish or two. `lines` has a row of each."""
+    keys = set(map(spelling_key, lines))
+
+    def is_joined(name: str) -> bool:
+        by_marks, by_spaces = (re.split(marks, name) for marks in (r"\s*[,;+/]\s*", r"\s+"))
+        return any(len(parts) > 1 and set(map(spelling_key, parts)) <= keys for parts in (by_marks, by_spaces))
+
+    if joined := list(filter(is_joined, lines)):
+        message = (
+            f"{path} row {lines[joined[0]]} and others may each be one dish or several: {some(map(repr, joined))}. "
+            "Join several dishes with a bar, as in rice|soup. If each is one dish, head the column 'label'."
+        )
+        several = len(joined) > 1
+        listing.problems.append(Problem("bad-row" if several else "joined", message, note=not several))
 
 
 def _names(cell: str, joined: bool) -> list[str]:
@@ -149,24 +189,37 @@ def _names(cell: str, joined: bool) -> list[str]:
     return [name.strip() for name in (cell.split("|") if joined else [cell]) if name.strip()]
 
 
-def _one_hot(path: Path, implied: str, listing: Listing) -> Cells:
-    """A column of 0 and 1 for each dish, as Roboflow writes them. A test's table may have no such column."""
+def _column_for_each(path: Path, implied: str, listing: Listing) -> Cells:
+    """A column for each portion, as `dish` and `dish 2`, or one of 0 and 1 for each dish, as Roboflow writes them.
+
+    A test's table may have neither.
+    """
     written, grid = read_grid(path, {"image": IMAGE})
     headings, rows = list(map(heading, written)), list(grid)
     image, split, group = (place_of(path, headings, names) for names in (IMAGE, *PLACING.values()))
-    dishes = [i for i, name in enumerate(headings) if i not in (image, split, group) and name not in ("", "id")]
-    flags = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
-    strays = [(line, i) for line, cells in rows for i in dishes if cells[i].lower() not in flags]
-    if len(dishes) < 2 or 2 * len(strays) > len(rows):
-        if implied != "test":
-            raise NoHeader
-        dishes = []
-    elif strays:
-        raise PipelineError(f"{path} row {strays[0][0]} should have 0 or 1 under {written[strays[0][1]]!r}.")
+    others = [i for i, name in enumerate(headings) if i not in (image, split, group) and name not in BOOKKEEPING]
+    flags = [i for i in others if 2 * sum(cells[i].lower() in FLAGS for _, cells in rows) > len(rows)]
+    portions = [i for i in others if PORTION.fullmatch(headings[i]) and not (i in flags and _has_flag(rows, i))]
+    labelling = [i for i in others if headings[i] in REQUIRED["label"] and i not in flags]
+    if len(portions) > 1 and any(headings[i][-1].isdigit() for i in portions):
+        used, listing.several = portions, True
+    elif len(used := [i for i in flags if _has_flag(rows, i) or not labelling]) > 1 and _flags_label(
+        path, written, rows, used, labelling
+    ):
+        portions = []
+    elif implied == "test" and not set(headings) & set(REQUIRED["label"]):
+        used = []
+    else:
+        raise NoHeader
+    _note_unused(path, written, [image, split, group, *used], listing)
     for line, cells in rows:
-        shown = [("", "", written[i]) for i in dishes if flags[cells[i].lower()]]
-        listing.several |= len(shown) > 1
-        shown = shown or ([NOTHING] if dishes else [])
+        if stray := next((written[i] for i in used if not portions and cells[i].lower() not in FLAGS), None):
+            raise PipelineError(f"{path} row {line} should have 0 or 1 under {stray!r}.")
+        names = [
+            cells[i] if portions else written[i] for i in used if (cells[i] if portions else FLAGS[cells[i].lower()])
+        ]
+        listing.several |= len(names) > 1
+        shown = [("", "", name) for name in names] or ([NOTHING] if used else [])
         yield (
             line,
             cells[image or 0],
@@ -174,6 +227,29 @@ def _one_hot(path: Path, implied: str, listing: Listing) -> Cells:
             None if split is None else cells[split],
             "" if group is None else cells[group],
         )
+
+
+def _has_flag(rows: Sequence[tuple[int, list[str]]], column: int) -> bool:
+    return any(cells[column] and cells[column].lower() in FLAGS for _, cells in rows)
+
+
+def _flags_label(
+    path: Path, written: list[str], rows: Sequence[tuple[int, list[str]]], flags: list[int], labelling: list[int]
+) -> bool:
+    """Whether the columns of 0 and 1 give the dishes. Beside a column of dishes, they say such things as "vegan".
+
+    A column `name` holds dishes if it decides the flags. If no name comes twice, only a row with no flag leaves doubt.
+    """
+    if [heading(written[i]) for i in labelling] != ["name"]:
+        return not labelling
+    seen = {(cells[labelling[0]], *(FLAGS.get(cells[i].lower()) for i in flags)) for _, cells in rows}
+    names = {name for name, *_ in seen}
+    if len(names) == len(rows) and not all(any(own) for _, *own in seen):
+        raise PipelineError(
+            f"The dishes of {path} may be in its column {written[labelling[0]]!r}, or in its columns of 0 and 1. "
+            "Head that column 'label' if it holds them, and otherwise give it another heading."
+        )
+    return len(names) == len(rows) or len(seen) > len(names)
 
 
 def _guesses(path: Path, listing: Listing) -> Cells:
