@@ -201,4 +201,4 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
         manifest = Manifest("random", keys, pairs, splits, listed=listed)
         backbone = find_backbone(config.backbone)
         header = Header(written=0, settings=config, photos=len(keys), shelves=shelves, precision="float16")
-        record(cache, CachedFeatures(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), []))
+        record(cache, CachedFeatures(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), [], keys))

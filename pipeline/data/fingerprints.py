@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from pipeline.data.colour import transform_of
 from pipeline.data.images import Unreadable, load_image, peek, read_file
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import PipelineError, Unwritable
@@ -22,7 +23,7 @@ from pipeline.utils.files import json_bytes, read_json, write_bytes
 BLOCK = 256
 
 THUMBNAIL, PATCHES = 32, 4
-THUMBNAILS = "thumbnails-1.npz"
+THUMBNAILS = "thumbnails-2.npz"
 """In the cache. It only saves time, and another kind of thumbnail gets another number."""
 MEAN_BRIGHTNESS, PEAK_BRIGHTNESS, MEAN_COLOUR = 4.0, 20.0, 6.0
 """How far the thumbnails of a photo and its copy may differ, in levels of 255. `benchmarks/gate.py` measures both."""
@@ -34,6 +35,8 @@ class Fingerprint(NamedTuple):
     """Size and change times, which tell whether the rest still holds."""
     digest: str
     fault: str | None
+    converted: bool
+    """Whether it has a colour profile that changes its pixels."""
 
 
 def _stamp(path: str) -> str:
@@ -49,13 +52,12 @@ def _read(path: str) -> Fingerprint:
     try:
         content = read_file(path)
     except Unreadable as fault:
-        return Fingerprint("", "", str(fault))  # No stamp, so it is tried again next time.
+        return Fingerprint("", "", str(fault), False)  # No stamp, so it is tried again next time.
     try:
-        if not path.lower().endswith(".npy"):
-            peek(content)
+        converted = not path.lower().endswith(".npy") and bool(transform_of(peek(content)))
     except Unreadable as fault:
-        return Fingerprint(stamp, digest_bytes(content), str(fault))
-    return Fingerprint(stamp, digest_bytes(content), None)
+        return Fingerprint(stamp, digest_bytes(content), str(fault), False)
+    return Fingerprint(stamp, digest_bytes(content), None, converted)
 
 
 class Fingerprints(dict[str, Fingerprint]):
@@ -72,7 +74,7 @@ class Fingerprints(dict[str, Fingerprint]):
         stale = []
         for path in dict.fromkeys(paths):
             if not (stamp := _stamp(path)):
-                self[path] = Fingerprint("", "", "no such file")
+                self[path] = Fingerprint("", "", "no such file", False)
             elif path not in self or self[path].stamp != stamp or self[path].fault:  # A newer release may read it.
                 stale.append(path)
         blocks = [stale[start : start + BLOCK] for start in range(0, len(stale), BLOCK)]

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from pipeline.data.colour import in_srgb, transform_of
 from pipeline.data.metadata import without_metadata
 from pipeline.utils.errors import PipelineError, first_line
 
@@ -154,7 +155,8 @@ def turn_of(picture: Image.Image) -> Image.Transpose | None:
 def upright_size(picture: Image.Image) -> tuple[int, int]:
     """The width and height of the whole photo, however small it was decoded."""
     width, height = picture.info.get("stored_size", picture.size)
-    return (height, width) if turn_of(picture) in SIDEWAYS else (width, height)
+    turned = picture.format == "TIFF"  # Pillow gives a TIFF's size upright already.
+    return (height, width) if turn_of(picture) in SIDEWAYS and not turned else (width, height)
 
 
 def upright(picture: Image.Image) -> Image.Image:
@@ -162,11 +164,11 @@ def upright(picture: Image.Image) -> Image.Image:
 
 
 def as_rgb(picture: Image.Image) -> Image.Image:
-    """An upright 8-bit RGB picture, with anything transparent on white."""
+    """An upright 8-bit sRGB picture, with anything transparent on white."""
     with _decoding():
         _within_limit(picture).load()
         step, turn = math.ceil(math.sqrt(picture.width * picture.height / ENOUGH_PIXELS)), turn_of(picture)
-        if picture.mode != "RGB" or picture.has_transparency_data or step > 1:
+        if picture.mode != "RGB" or picture.has_transparency_data or step > 1 or transform_of(picture):
             picture = _converted(picture, step)
         return picture if turn is None else picture.transpose(turn)
 
@@ -181,12 +183,14 @@ def _converted(picture: Image.Image, step: int) -> Image.Image:
         return np.nan_to_num(np.asarray(picture.crop(box), np.float32))
 
     peak = _white(max(values(box).max() for box in boxes), picture.mode == "F") if deep else 0
+    transform = transform_of(picture)
     for box in boxes:
         strip = (
             Image.fromarray((values(box) * (255 / peak)).round().clip(0, 255).astype(np.uint8))
             if deep
             else picture.crop(box)
         )
+        strip = in_srgb(strip, transform) if transform else strip
         if strip.has_transparency_data:
             strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
         result.paste(strip.convert("RGB").reduce(step), (0, box[1] // step))

@@ -1,6 +1,8 @@
 """Take a photo's metadata apart from its pixels, so that broken metadata cannot make it unreadable."""
 
 import re
+import zlib
+from contextlib import suppress
 
 PNG = b"\x89PNG\r\n\x1a\n"
 PNG_PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"}
@@ -8,11 +10,12 @@ JPEG_MARKER = re.compile(rb"\xff+([^\x00\xff])")
 JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
 JPEG_COLOUR_CODING = ((b"JFIF\0", 14), (b"Adobe", 12))
 """How the two segments start that say how colours are coded, and their length when whole."""
-MOST_SEGMENTS = 100_000
+JPEG_PROFILE = b"ICC_PROFILE\0"
+MOST_SEGMENTS, LARGEST_PROFILE = 100_000, 2**24
 
 
 def without_metadata(content: bytes) -> tuple[bytes, dict[str, bytes]]:
-    """The file with only what its pixels need, and its EXIF and XMP blocks as Pillow's `info` would hold them."""
+    """The file with only what its pixels need, and its EXIF, XMP and colour profile, as in Pillow's `info`."""
     if content.startswith(PNG):
         return _png(content)
     return _jpeg(content) if content.startswith(b"\xff\xd8") else (content, {})
@@ -28,6 +31,10 @@ def _png(content: bytes) -> tuple[bytes, dict[str, bytes]]:
             kept.append(content[place:end])
         elif kind == b"eXIf":
             info["exif"] = b"Exif\0\0" + content[place + 8 : end - 4]
+        elif kind == b"iCCP":
+            with suppress(zlib.error):
+                packed = content[place + 8 : end - 4].partition(b"\0")[2][1:]
+                info["icc_profile"] = zlib.decompressobj().decompress(packed, LARGEST_PROFILE)
         elif content.startswith(b"XML:com.adobe.xmp", place + 8):
             info["xmp"] = content[place + 8 : end - 4]
         place = end
@@ -36,7 +43,7 @@ def _png(content: bytes) -> tuple[bytes, dict[str, bytes]]:
 
 
 def _jpeg(content: bytes) -> tuple[bytes, dict[str, bytes]]:
-    kept, place = [content[:2]], 2
+    kept, profile, place = [content[:2]], [], 2
     info: dict[str, bytes] = {}
     for _ in range(MOST_SEGMENTS):
         if not (marker := JPEG_MARKER.match(content, place)) or marker[1] == b"\xda":  # The pixels start here.
@@ -49,5 +56,8 @@ def _jpeg(content: bytes) -> tuple[bytes, dict[str, bytes]]:
             kept.append(content[place:end])
         elif body.startswith((b"Exif\0\0", b"http://ns.adobe.com/xap/")):
             info.setdefault("exif" if body.startswith(b"Exif") else "xmp", body)
+        elif body.startswith(JPEG_PROFILE):  # Each part has its number, and how many there are.
+            profile.append(body.removeprefix(JPEG_PROFILE))
         place = end
+    info |= {"icc_profile": b"".join(part[2:] for part in sorted(profile))} if profile else {}
     return b"".join([*kept, content[place:]]), info

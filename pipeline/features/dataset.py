@@ -20,7 +20,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.shard import Rows
 from pipeline.utils.errors import Damaged, PipelineError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SECTIONS = ("dataset", "data", "backbone", "views", "precision", "masks", "depth", "tokens")
 """The settings that `precompute` fixes."""
 
@@ -63,6 +63,8 @@ class CachedFeatures:
     keys: dict[str, list[str]]
     """For each finished extractor, the key of every row of the manifest."""
     skipped: list[str]
+    digests: list[str]
+    """Of each row's photo."""
     _located: dict[str, Rows] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -81,16 +83,12 @@ class CachedFeatures:
             self._located[extractor] = shards.rows(self.keys[extractor])
         return self._located[extractor]
 
-    @property
-    def digests(self) -> list[str]:
-        """Of each row's photo."""
-        return self.keys.get("tokens-original", [])
-
     def relabelled(self, manifest: Manifest) -> "CachedFeatures":
         """The same rows under another manifest, all of whose photos must be among them."""
         place = {image: row for row, image in enumerate(self.manifest.images)}
         keys = {name: [known[place[image]] for image in manifest.images] for name, known in self.keys.items()}
-        return replace(self, manifest=manifest, keys=keys)
+        digests = [self.digests[place[image]] for image in manifest.images] if self.digests else []
+        return replace(self, manifest=manifest, keys=keys, digests=digests)
 
     def as_bytes(self) -> bytes:
         """Two lines of JSON, gzipped: the header, then the rows."""
@@ -123,6 +121,7 @@ class CachedFeatures:
             "problems": manifest.problems,
             "keys": self.keys,
             "skipped": self.skipped,
+            "digests": self.digests,
         }
         return header, body
 
@@ -145,7 +144,8 @@ class CachedFeatures:
                 portions=TypeAdapter(list[list[Portion]] | None).validate_python(body.get("portions")),
             )
             backbone = TypeAdapter(Backbone).validate_python(body["backbone"])
-            return cls(header, backbone, body["tables"], manifest, body["keys"], body["skipped"])
+            digests = body.get("digests", body["keys"].get("tokens-original", []))  # Before format 4, those were one.
+            return cls(header, backbone, body["tables"], manifest, body["keys"], body["skipped"], digests)
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,8 @@ class File:
 
     path: str
     digest: str | None = None
+    converted: bool = False
+    """Whether its colours are converted. Rows under its digest alone were made without that, and do not serve."""
 
     def read(self) -> bytes:
         content = read_file(self.path)
@@ -171,8 +173,8 @@ class Extractor(ABC):
     def key(self, photo: Photo) -> str:
         assert isinstance(photo.source, File)
         assert photo.source.digest
-        maps = [photo.maps[name].digest for name in self.imports]
-        return digest_value([photo.source.digest, *maps]) if maps else photo.source.digest
+        also = [*(photo.maps[name].digest for name in self.imports), *(["sRGB"] if photo.source.converted else [])]
+        return digest_value([photo.source.digest, *also]) if also else photo.source.digest
 
 
 class Reader(Extractor):

@@ -73,7 +73,8 @@ def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[
         pass
     with cache.writing():
         current = _current(cache)
-        wanted = _wanted(list(current))
+        datasets = list(map(CachedFeatures.load, current))
+        wanted = _wanted(datasets)
         removals = [
             _file(path, f"the record of an earlier precompute of {header.settings.dataset}")
             for path, header in headers(cache).items()
@@ -81,7 +82,7 @@ def prune(cache: Cache, confirm: Callable[[list[Removal]], bool]) -> tuple[list[
         ]
         removals += [_file(path, f"the unfinished file {path.name}") for path in cache.unfinished()]
         for shards in cache.shard_sets():
-            crops = _wanted_crops(shards, wanted) if shards.recipe.get("stage") == CROPS else set()
+            crops = _wanted_crops(shards, datasets) if shards.recipe.get("stage") == CROPS else set()
             removals += _removals(shards, wanted.get(shards.folder.name, crops))
         if not (removals and confirm(removals)):
             return removals, False
@@ -98,17 +99,17 @@ def _current(cache: Cache) -> set[Path]:
     return set({(h.settings.dataset, h.settings.backbone): path for path, h in oldest_first}.values())
 
 
-def _wanted(paths: list[Path]) -> dict[str, set[str]]:
+def _wanted(datasets: list[CachedFeatures]) -> dict[str, set[str]]:
     wanted: dict[str, set[str]] = {}
-    for features in map(CachedFeatures.load, paths):
+    for features in datasets:
         for extractor, name in (*features.header.shelves.items(), *features.header.older.items()):
             wanted.setdefault(name, set()).update(features.keys[extractor])
     return wanted
 
 
-def _wanted_crops(shards: ShardSet, wanted: dict[str, set[str]]) -> set[str]:
+def _wanted_crops(shards: ShardSet, datasets: list[CachedFeatures]) -> set[str]:
     """Those of the photos that are still in use."""
-    photos = {key[:CROP_DIGEST] for keys in wanted.values() for key in keys}
+    photos = {digest[:CROP_DIGEST] for features in datasets for digest in features.digests}
     return {key for key in shards.places if key[:CROP_DIGEST] in photos}
 
 

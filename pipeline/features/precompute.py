@@ -252,7 +252,8 @@ def _cached_features(cache: Cache, work: Work, scanned: Scan, together: list[str
         together=together if len(together) > 1 else [],
     )
     skipped = [image for image in dict.fromkeys(images) if image not in scanned.photos]
-    return CachedFeatures(header, work.backbone, table_digests(work.config), manifest, keys, skipped)
+    digests = [scanned.prints[image].digest for image in manifest.images]
+    return CachedFeatures(header, work.backbone, table_digests(work.config), manifest, keys, skipped, digests)
 
 
 def _merge_and_clean(cache: Cache, extractors: Sequence[Extractor], shard_size: int) -> None:

@@ -58,7 +58,7 @@ def scan_files(manifest: Manifest, config: Config, prints: Fingerprints) -> Scan
     prints.save()
 
     def file(path: str) -> File:
-        return File(path, prints[path].digest)
+        return File(path, prints[path].digest, prints[path].converted)
 
     photos = {image: Photo(file(image), {name: file(maps[name][image]) for name in maps}) for image in readable}
     return Scan(manifest, photos, prints)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from pipeline.features.precompute import encode_like
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.model.last import is_kept
-from pipeline.model.model import Model
+from pipeline.model.model import Model, backbones_of
 from pipeline.model.run import Run
 from pipeline.scoring.graded import Graded
 from pipeline.utils.errors import PipelineError, some
@@ -68,15 +68,15 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
         return Answered(dataset, evaluator.head.grade(Examples(source), known))
 
 
-def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> None:
+def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> Run:
     """A model folder needs no cache. So for one of its runs, encode again the photos that the cache has lost."""
     if not is_kept(run.path):
-        return
+        return run
     model = Model.load(run, settings)
     with suppress(PipelineError), cache.reading():
         for spec in model.reads:
             run.dataset[spec.backbone].rows(cache, spec.extractor)
-        return
+        return run
     dataset, configs = run.dataset, model.context.configs
     (prints := Fingerprints(cache.root)).refresh(dataset.manifest.images)
     if changed := [
@@ -86,7 +86,10 @@ def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> Non
             f"{len(changed)} photos of the run {run.path} are not in {cache.root}, and have since been changed or "
             f"moved: {some(changed, 3)}. Put them back, or learn again."
         )
-    encode_like(dataset.manifest, run.dataset, configs, model.reads, cache)
+    # A photo's key may differ by now, as it does for one whose colours an earlier release did not convert.
+    restored, read = encode_like(dataset.manifest, dataset, configs, model.reads, cache), backbones_of(model.method)
+    keys = (own.keys | (restored[place].keys if place in read else {}) for place, own in enumerate(dataset))
+    return run.with_dataset(CachedDataset([replace(own, keys=new) for own, new in zip(dataset, keys)]))
 
 
 def evaluate_on(evaluator: Evaluator, manifest: Manifest, detailed: bool) -> Report:

@@ -35,13 +35,14 @@ def evaluate(
 ) -> tuple[Report, Evaluator]:
     if on and not os.access(next(path for path in (root, *root.absolute().parents) if path.exists()), os.W_OK):
         log.info("%s cannot be written, so these photos' features are kept in %s", root, root := user_cache() / "cache")
-    evaluator = Evaluator(run, cache := Cache(root), protocol, settings)
+    cache = Cache(root)
+    if not on:
+        run, against = restore_features(run, cache, settings), against and restore_features(against, cache, {})
+    evaluator = Evaluator(run, cache, protocol, settings)
     rival = against and Evaluator(
         against, cache, settings={"compute": evaluator.model.context.config.compute.model_dump()}
     )
     if not on:
-        for each in filter(None, (run, against)):
-            restore_features(each, cache, settings if each is run else {})
         with cache.reading():
             result = evaluator.metrics(split, detailed, dishes)
             return result | ({"against": compare_on(evaluator, rival, evaluator, split)} if rival else {}), evaluator

@@ -142,8 +142,7 @@ class Update:
         return verdict, [name for name in new.dishes if name not in old.dishes]
 
     def _measure_live(self, live: Kept) -> Measured:
-        restore_features(live.run, self.cache, self.compute)
-        return measure(live.run, live.served_menu, self.cache, self.compute)
+        return measure(restore_features(live.run, self.cache, self.compute), live.served_menu, self.cache, self.compute)
 
     def _was_left(self, served: Served) -> bool:
         state = self.folder.state

@@ -88,8 +88,7 @@ def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
     """An earlier model's photos may be gone. The report on the last one is then written without it."""
     for run in runs:
         try:
-            restore_features(run, cache, {})
-            yield run
+            yield restore_features(run, cache, {})
         except PipelineError as error:
             if run is runs[-1]:
                 raise
