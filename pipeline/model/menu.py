@@ -86,6 +86,10 @@ class Menu:
         changes = [*self._saved, *self._unsaved]
         return [change if change.id else _with_id(change, place) for place, change in enumerate(changes)]
 
+    @property
+    def removed_names(self) -> list[str]:
+        return [item.name for item in self._removed.values() if not self.lookup(item.name)]
+
     def last_name(self, label: Label) -> str:
         return item.name if (item := self.items.get(label) or self._removed.get(label)) else ""
 

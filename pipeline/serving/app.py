@@ -79,6 +79,11 @@ class Stored(BaseModel):
         return cls(id=correction.id, dishes=correction.dishes, time=datetime.fromtimestamp(correction.time, UTC))
 
 
+class Saved(Stored):
+    removed: list[str] | None = None
+    """Those of its dishes that were taken off the menu, and stay off."""
+
+
 def _page() -> tuple[str, str]:
     """With its policy: it may run its own script and style, and talk to this service, and do nothing else."""
     page, policy = Path(__file__).with_name("page.html"), "default-src 'none'; img-src data:; connect-src 'self'"
@@ -224,20 +229,25 @@ def create_app(
 
         return await with_photo(request, photo, answer)
 
-    @app.post("/corrections", summary="Store a photo with its right answer", **_guarded(*UPLOADING, 403, 404, 507))
+    @app.post(
+        "/corrections",
+        summary="Store a photo with its right answer",
+        response_model_exclude_none=True,
+        **_guarded(*UPLOADING, 403, 404, 507),
+    )
     async def correct(
         request: Request,
         photo: UploadFile,
         dish: Annotated[Sequence[str], Form(description="A name, or off-menu. For a tray, repeat the field")] = (),
-    ) -> Stored:
+    ) -> Saved:
         refuse_other_sites(request)
 
-        def keep(content: bytes) -> Stored:
+        def keep(content: bytes) -> Saved:
             corrections, dishes = stored(), live.corrected(dish)
             correction = corrections.store(content, live.read(content).format, dishes)
             if log:
                 log.corrected(correction, content)
-            return Stored.of(correction)
+            return Saved(**vars(Stored.of(correction)), removed=live.removed(dishes) or None)
 
         return await with_photo(request, photo, keep)
 

@@ -74,6 +74,8 @@ class Description(BaseModel, frozen=True):
     """A digest of the changes to the run's menu."""
     trays: bool = False
     """Whether it bills trays, and so has more than two outputs."""
+    removed: list[str] = []
+    """The dishes that were taken off the menu. A correction does not bring one back."""
     scaling: tuple[float, float] | None = None
     """The bias and the temperature that calibrate a bill's confidence."""
 

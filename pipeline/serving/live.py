@@ -84,3 +84,8 @@ class LiveExport:
             many = f", or up to {MOST_ON_A_TRAY} times for the dishes of a tray" if about.trays else ""
             raise PipelineError(f"Give the form field 'dish' once, with a name or with {OFF_MENU}{many}.")
         return dishes
+
+    def removed(self, names: Sequence[str]) -> list[str]:
+        """Those of these dishes that were taken off the menu."""
+        keys = set(map(spelling_key, names))
+        return [name for name in self.exported.description.removed if spelling_key(name) in keys]

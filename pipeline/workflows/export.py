@@ -86,6 +86,7 @@ def prepare(
         precision="int8" if int8 else "float32",
         run=run.record.id,
         menu=menu_digest([change.id for change in menu.history]),
+        removed=menu.removed_names,
         trays=model.method.locates,
         scaling=(calibration.bias, calibration.temperature) if "portions" in head.outputs else None,
     )

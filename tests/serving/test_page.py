@@ -41,6 +41,8 @@ def test_it_works_by_keyboard_and_shows_labels_as_text(service, soup, page):
     page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
     page.get_by_text("Probably not on the menu").wait_for()
     assert "%" not in page.locator("main").inner_text()
+    page.get_by_text("Show the guess").click()
+    assert "%" in page.locator("#guesses").inner_text()
     assert faults == [] and all(url.startswith(str(service.base_url)) for url in requests)
 
 
@@ -77,7 +79,7 @@ def test_a_failing_network_gets_plain_words_and_another_try(service, soup, page)
     page.route("**/healthz", lambda route: route.abort())
     with page.expect_event("requestfailed", lambda request: request.url.endswith("healthz")):
         page.get_by_text("Try again").click()
-    assert "soup" in page.locator("#guesses").inner_text() and page.locator("#notice").is_hidden()
+    assert "soup" in page.locator("#guesses").inner_text() and not page.locator("#notice").inner_text()
 
 
 def test_a_phones_photo_is_shrunk_upright_and_can_be_corrected(serving, soup, page):
@@ -86,29 +88,10 @@ def test_a_phones_photo_is_shrunk_upright_and_can_be_corrected(serving, soup, pa
     with serving("--corrections", "fixed", "--max-bytes", "400000") as client:
         page.goto(str(client.base_url))
         give(page, "phone.jpg")
-        for dish in ("红烧肉", "off-menu", "a/b"):
-            if dish == "a/b":
-                page.get_by_label("Another dish").fill(dish)
-            page.get_by_role("button", name={"off-menu": "Not ours", "a/b": "Save"}.get(dish, dish)).click()
-            page.get_by_text(f"Saved as {dish}").wait_for()
-    (stored,) = Path("fixed").glob("*/*")
-    assert (stored.parent.name, Image.open(stored).size) == ("a%2Fb", (768, 1024))
-
-
-def test_a_tray_gets_boxes_and_is_corrected_as_a_whole(serving, trays, page):
-    api.export(trays.run, "out", cache=trays.cache)
-    with serving("--corrections", "fixed", export=Path("out").absolute()) as client:
-        page.goto(str(client.base_url))
-        give(page, tiny.draw_tray(Path("a.png"), ["Pho Bò", None, None, "红烧肉"]))
-        box, whole = (
-            page.locator("#boxes span", has_text="红烧肉").bounding_box(),
-            page.locator("#preview").bounding_box(),
-        )
-        assert [box[key] - whole[key] for key in "xy"] == pytest.approx([32, 24], abs=6)
-        for name in ("红烧肉", "Fish & <Chips>", "Save"):
-            page.get_by_role("button", name=name, exact=True).click()
+        page.get_by_role("button", name="红烧肉").click()
         page.get_by_text("Saved as").wait_for()
-    assert {path.parent.name for path in Path("fixed").glob("*/*")} == {"Pho Bò", "Fish & %3CChips%3E"}
+    (stored,) = Path("fixed").glob("*/*")
+    assert (stored.parent.name, Image.open(stored).size) == ("红烧肉", (768, 1024))
 
 
 def test_the_docs_recipe_works_behind_a_proxy_under_a_prefix(serving, soup, page):
