@@ -111,7 +111,8 @@ def review(cache: Path, as_json: bool, **flags: Any) -> None:
     if found.doubtful:
         rows = [(doubt.image, doubt.label, doubt.suggested) for doubt in found.doubtful]
         lines.append(common.columns([("Doubtful labels:", "labelled", "looks like"), *rows]))
-    lines.append(f"{len(found.duplicates)} groups of near-duplicates, {len(found.doubtful)} doubtful labels.")
+    labels = f"{len(found.doubtful)} doubtful labels" if found.labels_checked else "and the labels were not checked"
+    lines.append(f"{len(found.duplicates)} groups of near-duplicates, {labels}.")
     common.emit(
         {"duplicates": found.duplicates, "doubtful": list(map(asdict, found.doubtful))}, as_json, "\n".join(lines)
     )

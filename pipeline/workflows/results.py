@@ -29,6 +29,8 @@ class Review:
     """The most doubtful first."""
     splits: dict[str, str]
     """The split of each photo in `duplicates`."""
+    labels_checked: bool = True
+    """The labels of trays are not, nor those of a dataset with too few photos."""
 
 
 @dataclass(frozen=True)

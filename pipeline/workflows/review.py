@@ -30,7 +30,7 @@ SAME_LAYOUT, CHANCE = 0.2, 1.2
 """The layouts of near-duplicates have a cosine of at least SAME_LAYOUT + CHANCE / √patches."""
 ODDS = 10.0
 """A label is doubtful if another is this many times as likely."""
-FOLDS = 5
+FOLDS, NEAREST = 5, 4
 
 
 def review(root: Path, settings: Mapping[str, Any]) -> Review:
@@ -49,10 +49,12 @@ def review_cached(cache: Cache, dataset: CachedDataset, context: Context) -> Rev
     for row in np.flatnonzero(np.bincount(cluster)[cluster] > 1).tolist():
         members.setdefault(cluster[row], []).append(row)
     groups = sorted(members.values(), key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)
+    doubtful = None if manifest.portions else doubtful_labels(context, manifest, vectors, cluster)
     return Review(
         duplicates=[[manifest.images[row] for row in rows] for rows in groups],
-        doubtful=[] if manifest.portions else doubtful_labels(context, manifest, vectors, cluster),
+        doubtful=doubtful or [],
         splits={manifest.images[row]: manifest.splits[row] for rows in groups for row in rows},
+        labels_checked=doubtful is not None,
     )
 
 
@@ -60,18 +62,20 @@ def near_duplicates(vectors: Tensor, tokens: Callable[[np.ndarray], Tensor]) -> 
     """A cluster number for each photo, from the unit pooled vectors and a way to read the tokens of some rows.
 
     A pooled vector says what a photo shows, and two plates of one dish can be as close as two copies. So each photo
-    is linked to its nearest earlier one only if their patches also show the same things in the same places.
+    is linked to its nearest earlier ones only if their patches also show the same things in the same places.
     """
     count, size = len(vectors), max(1, SCORES_AT_ONCE // len(vectors))
-    distances, nearest = np.full(count, np.inf), np.zeros(count, int)
+    kept = min(NEAREST, count)
+    distances, nearest = np.full((count, kept), np.inf), np.zeros((count, kept), int)
     for start in tqdm(range(0, count, size), "comparing", unit=" blocks", delay=5, leave=False):
         rows = slice(start, start + size)
-        cosines = vectors[rows] @ vectors[: start + size].T
+        cosines = vectors[rows] @ vectors[: max(kept, start + size)].T
         cosines[:, start:] += torch.full_like(cosines[:, start:], -torch.inf).triu()
-        best = cosines.max(1)
+        best = cosines.topk(kept)
         distances[rows], nearest[rows] = (2 - 2 * best.values).cpu().numpy(), best.indices.cpu().numpy()
     # The upper quartile stays a usual distance even if most photos have a copy.
-    usual = np.quantile(distances[1:], 0.75) if count > 1 else 0
+    usual = np.quantile(distances[1:, 0], 0.75) if count > 1 else 0
+    later, earlier, apart = np.repeat(np.arange(count), kept), nearest.ravel(), distances.ravel()
     sample = tokens(np.arange(count)[:: 1 + count // 128])[:, 1:]
 
     def layouts(rows: np.ndarray) -> Tensor:
@@ -79,19 +83,19 @@ def near_duplicates(vectors: Tensor, tokens: Callable[[np.ndarray], Tensor]) -> 
         patches = tokens(rows)[:, 1:] - sample.mean(0)
         return F.normalize((patches - patches.mean(1, keepdim=True)).flatten(1), dim=-1)
 
-    same = distances <= max(SAME * usual, 2e-6)
-    candidates = np.flatnonzero((distances <= SIMILAR * usual) & ~same & (sample.shape[1] > 1))
+    same = apart <= max(SAME * usual, 2e-6)
+    candidates = np.flatnonzero((apart <= SIMILAR * usual) & ~same & (sample.shape[1] > 1))
     least = SAME_LAYOUT + CHANCE / sample.shape[1] ** 0.5
     for start in range(0, len(candidates), 128):
         some = candidates[start : start + 128]
-        same[some] = ((layouts(some) * layouts(nearest[some])).sum(1) >= least).cpu().numpy()
+        same[some] = ((layouts(later[some]) * layouts(earlier[some])).sum(1) >= least).cpu().numpy()
     linked = np.flatnonzero(same)
-    links = scipy.sparse.coo_array((np.ones(len(linked)), (linked, nearest[linked])), (count, count))
+    links = scipy.sparse.coo_array((np.ones(len(linked)), (later[linked], earlier[linked])), (count, count))
     return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
 
 
-def doubtful_labels(context: Context, manifest: Manifest, vectors: Tensor, cluster: np.ndarray) -> list[Doubt]:
-    """Each photo is scored by prototypes that saw neither it nor its near-duplicates."""
+def doubtful_labels(context: Context, manifest: Manifest, vectors: Tensor, cluster: np.ndarray) -> list[Doubt] | None:
+    """Each photo is scored by prototypes that saw neither it nor its near-duplicates. None if there are too few."""
     labels = context.vocabulary.labels
     place = {label: column for column, label in enumerate(labels)}
     truth = np.array([place[label] for label in manifest.labels])
@@ -107,7 +111,7 @@ def doubtful_labels(context: Context, manifest: Manifest, vectors: Tensor, clust
         return scores[:500], truth[rows[:500]]
 
     if len(labels) < 2 or not (sample := score_held_out(fold, truth, list(map(str, cluster)), FOLDS)):
-        return []
+        return None
     some_scores, some_truth = map(np.concatenate, zip(*sample))
     temperature = calibrate(some_scores, some_truth, np.ones(len(labels), bool)).temperature
     doubted = [row for row in np.argsort(-margins, kind="stable") if margins[row] / temperature > np.log(ODDS)]

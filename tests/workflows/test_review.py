@@ -8,6 +8,7 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.workflows import review
+from pipeline.workflows.review import near_duplicates
 from tests import tiny
 
 
@@ -43,3 +44,14 @@ def test_similar_photos_are_duplicates_only_if_their_layouts_agree():
     tokens[10, 1:] = tokens[1, 1:] + 0.5 * tokens[10, 1:]
     clusters = review.near_duplicates(F.normalize(tokens[:, 0]), lambda rows: tokens[rows])
     assert clusters[1] == clusters[10] and len(set(clusters)) == 49
+
+
+def test_two_copies_that_are_linked_only_by_a_later_one_are_one_group():
+    generator = torch.Generator().manual_seed(0)
+    vectors, step = (
+        F.normalize(torch.randn(40, 64, generator=generator)),
+        0.28 * F.normalize(torch.randn(1, 64, generator=generator)),
+    )
+    vectors[:3] = F.normalize(vectors[0] + torch.tensor([[-1], [1], [0]]) * step)
+    clusters = near_duplicates(vectors, lambda rows: vectors[rows][:, None].expand(-1, 2, -1))
+    assert len(set(clusters[:3])) == 1 and len(set(clusters)) == 38
