@@ -84,8 +84,8 @@ def folder_name(stage: str, identity: str) -> str:
     return f"{stage}-{identity[:10]}"
 
 
-def other_of_stage(run: Path) -> Path | None:
-    """The newest other run of its stage and dataset."""
+def others_of_stage(run: Path) -> list[Path]:
+    """The other runs of its stage and dataset, the newest last."""
     alike = folder_name(run.name.rpartition("-")[0], "?" * len(run.name))
-    others = (path for path in run.parent.glob(f"{alike}/run.json") if path.parent != run)
-    return newest.parent if (newest := max(others, key=os.path.getmtime, default=None)) else None
+    records = sorted(run.parent.glob(f"{alike}/run.json"), key=os.path.getmtime)
+    return [path.parent for path in records if path.parent != run]

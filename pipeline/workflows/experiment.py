@@ -210,4 +210,4 @@ def plot(table: MeasuredTable, worlds: Sequence[str], sweep: Sweep) -> str:
             x, metrics = zip(*points)
             y, spread = [metric.mean for metric in metrics], [metric.std or 0 for metric in metrics]
             lines.append(Line(f"{TITLES[name]}, {world}", x, y, COLOURS[1 + len(lines)], spread))
-    return chart(lines, sweep.setting, "%", legend=bool(lines), log_x=sweep.log and bool(lines))
+    return chart(lines, sweep.setting, "%", log_x=sweep.log and bool(lines))

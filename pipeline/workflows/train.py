@@ -21,7 +21,7 @@ from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.model.heads import head_for
 from pipeline.model.inheritance import inherit_menu
-from pipeline.model.last import folder_name, last_runs, note_last, other_of_stage
+from pipeline.model.last import folder_name, last_runs, note_last, others_of_stage
 from pipeline.model.model import TEXTS, Model
 from pipeline.model.record import Record
 from pipeline.model.run import LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
@@ -124,8 +124,8 @@ class Trainer:
     def _predecessors(self, run: Run) -> Iterator[Run]:
         """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
         stage, last = run.record.stage, last_runs(self.runs)
-        if (stage not in last or last[stage].parent != run.path.parent) and (newest := other_of_stage(run.path)):
-            last = {"newest": newest, **last}
+        if (stage not in last or last[stage].parent != run.path.parent) and (others := others_of_stage(run.path)):
+            last = {"newest": others[-1], **last}
         for path in last.values():
             if path != run.path and has_menu(path) and run.same_dataset(earlier := Run.open(path)):
                 yield earlier

@@ -1,8 +1,12 @@
 """The report, in a real browser."""
 
+import os
+import re
 import shutil
+from datetime import date
 from pathlib import Path
 
+from pipeline import api
 from tests import tiny
 
 NASTY = "<img src=x onerror=alert(1)>$x$"
@@ -93,8 +97,99 @@ def test_it_follows_each_change_of_the_menu_and_never_ranks_runs_from_other_phot
         )
 
 
-def test_trays_are_shown_with_their_boxes(trays, cli, page):
-    page.goto(Path(cli("report", "--run", trays.run, "--cache", trays.cache, "--json")["report"]).absolute().as_uri())
-    found = trays.evaluate(trays.run)
-    assert page.locator(".tile b").all_inner_texts() == [f"{found[key]:.1f}" for key in ("f1", "whole", "map50")]
-    assert page.locator("#right .box").count() == page.locator("#right .guess").count() > 0
+def open_report(page, cli, *flags):
+    page.goto(Path(cli("report", *flags, "--json")["report"]).absolute().as_uri())
+
+
+BROKEN_WORDS = """() => {
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), range = new Range(), broken = [];
+  for (let node; node = walker.nextNode();) {
+    if (node.parentElement.closest("code, small, svg")) continue;
+    for (const word of node.data.matchAll(/\\p{Script=Latin}{2,18}/gu)) {
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      if (new Set([...range.getClientRects()].map(rect => Math.round(rect.top))).size > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
+}"""
+
+
+def test_trays_show_what_was_missed_and_invented_and_only_true_confusions(trays, cli, page):
+    """Pork is labelled fish on one tray. On another, pork has no box, and fish has one on the bare tray."""
+    labels = shutil.copytree(trays.folder / "yolo", Path("yolo")) / "labels"
+    for number, lines in enumerate(["2 .25 .25 .5 .5", "2 .75 .75 .5 .5"], 100):
+        tiny.draw_tray(Path(f"yolo/images/{number}.png"), ["红烧肉"], number)
+        (labels / f"{number}.txt").write_text(lines)
+    api.precompute("yolo", settings=(settings := trays.settings | {"dataset": "yolo"}))
+    found = api.evaluate(api.train("locate", settings=settings), detailed=True)
+    open_report(page, cli)
+    keys = ("bill", "unattended", "unattended_right", "f1", "whole", "map50")
+    assert page.locator(".tile b").all_inner_texts() == ["–" if found[k] is None else f"{found[k]:.1f}" for k in keys]
+    rows = {tuple(row.locator("td").all_inner_texts()) for row in page.locator("#dishes tbody tr").all()}
+    assert rows == {(d["name"], *(str(d[key]) for key in ("portions", "missed", "invented"))) for d in found["dishes"]}
+    (confusion,) = page.locator("#confusions h3").all_inner_texts()
+    assert confusion.startswith("Fish & <Chips> was taken for 红烧肉 in 1 of")
+    card = page.locator("#worst article", has_text="101.png")
+    assert re.search("(?s)invented: 红烧肉.*missed: Fish", card.inner_text())
+    for kind in ("missed", "invented"):
+        box, key = card.locator(f".box.{kind}"), page.locator(f"#worst .legend .key.{kind}")
+        assert len({each.evaluate("each => getComputedStyle(each).borderColor") for each in (box, key)}) == 1
+    assert (
+        "not checked" in page.locator("#review").inner_text() and "doubtful" not in page.locator("#review").inner_text()
+    )
+    page.set_viewport_size({"width": 390, "height": 844})
+    assert page.evaluate(BROKEN_WORDS) == [] and page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_model_folder_opens_on_the_verdict_of_its_history(models, cli, page):
+    def learn(**options):
+        return api.learn("photos", "model", backbone=models / "siglip", settings={"best.quick": True}, **options)
+
+    def verdict():
+        for age, record in enumerate(sorted(Path("model").rglob("run.json"))):
+            os.utime(record, (age, age))
+        open_report(page, cli, "--model", "model", "--log", Path(__file__).parent.parent / "formats/log-1.jsonl")
+        return page.locator("#verdict").inner_text()
+
+    tiny.save_menu(Path("photos"))
+    first = Path(learn().run).name[5:11]
+    for number in range(40):
+        tiny.draw(Path(f"photos/Pho Bò/more {number}.png"), *tiny.MENU["soup"], seed=100 + number)
+    refused = learn()
+    loss, today = refused.before - refused.after, str(date.today())
+    assert refused.refusal and loss > 10
+    assert re.search(
+        rf"(?s){first} has been live since {today}.*first model.*refused.*-{loss:.1f} points", said := verdict()
+    )
+    assert f"+{loss:.1f}" not in page.locator("body").inner_text() and refused.refusal[:40] in said
+    second = Path(learn(force=True).run).name[5:11]
+    assert re.search(rf"(?s){second} has been live.*worse than the one before.*-{loss:.1f} points.*forced", verdict())
+    api.rollback("model")
+    assert re.search(
+        rf"{first} has been live.*rollback.*better than the one that was rolled.*\+{loss:.1f} p", verdict()
+    )
+    assert page.locator("#runs tbody th").all_inner_texts() == [f"rolled back {second}", f"live {first}"]
+    assert all(today in row for row in page.locator("#runs tbody tr").all_inner_texts())
+    assert [row.split() for row in page.locator("#days tbody tr").all_inner_texts()] == [
+        ["2026-03-02", "2", "100.0%", "50.0%"],
+        ["2026-03-01", "3", "33.3%", "33.3%"],
+    ]
+    links = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
+    assert links == page.locator("section").evaluate_all("all => all.map(each => each.id)") and "history" in links
+    page.set_viewport_size({"width": 390, "height": 844})
+    assert page.evaluate(BROKEN_WORDS) == []
+
+
+def test_our_own_photos_that_were_turned_away_and_every_copy_of_a_photo_are_shown(plain, cli, page):
+    tiny.save_menu(Path("photos"), 12)
+    tiny.draw(Path("photos/soup/odd.png"), "deep-blue", "bar")
+    for number in range(14):
+        shutil.copy("photos/Pho Bò/0.png", f"photos/Pho Bò/copy-{number}.png")
+    plain.precompute(dataset="photos")
+    plain.train("best")
+    open_report(page, cli)
+    assert "odd.png" in page.locator("#turned-away").inner_text()
+    group = page.locator("#duplicates article", has_text="15 photos").inner_text()
+    assert all(f"copy-{number}.png" in group for number in range(14))
+    assert all("best" in chart.inner_html() for chart in page.locator("#curves svg").all())

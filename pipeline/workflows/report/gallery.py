@@ -18,13 +18,15 @@ from pipeline.data.images import Unreadable, as_rgb, decode, read_file
 from pipeline.encoders.views import depth_view, foreground_view, unpack_mask
 from pipeline.methods.salientfusion.model import SalientFusion
 from pipeline.scoring.graded import Graded
+from pipeline.scoring.graded_trays import GradedTrays
 from pipeline.utils.digests import digest_bytes
 from pipeline.workflows.evaluator import Evaluator
+from pipeline.workflows.report.cards import Line, confused, in_words, tray_lines
 from pipeline.workflows.review import review_cached
 
 SIDE = 320
 
-CONFUSIONS, MISTAKEN, EXAMPLES, MISTAKES, RIGHT, REVIEWED = 8, 4, 2, 18, 6, 18
+CONFUSIONS, MISTAKEN, EXAMPLES, MISTAKES, RIGHT, REVIEWED, ALIKE = 8, 4, 2, 18, 6, 18, 12
 
 
 @dataclass(frozen=True)
@@ -87,47 +89,55 @@ def _address(picture: Image.Image) -> str:
 
 class Gallery:
     def __init__(self, evaluator: Evaluator, rows: np.ndarray, graded: Graded) -> None:
-        self.evaluator, self.rows, self.answers, self.lists = (
-            evaluator,
-            rows,
-            graded.answers,
-            [(set(a), set(b)) for a, b in graded.counts],
-        )
+        self.evaluator, self.rows, self.answers, self.counts = evaluator, rows, graded.answers, graded.counts
         self.items, self.picture, self._right = evaluator.head.items, Pictures(evaluator), graded.right
+        self.names = [item.name for item in self.items]
+        self.trays = graded.portions if isinstance(graded, GradedTrays) else None
         self.wrong = sorted(np.flatnonzero(~self._right).tolist(), key=self._sureness, reverse=True)
+        self.turned_away = list(filter(self._is_turned_away, range(len(rows))))
 
     def _sureness(self, place: int) -> float:
-        """Of a photo's surest wrong answer. A dish that was only missed counts as 0."""
-        if (portions := self.answers.bills[place] and self.answers.bills[place].portions) is None:
-            return self.answers.probabilities[place, 0]
-        return max((each.probability for each in portions if each.dish not in self.lists[place][1]), default=0)
+        return bill.confidence if (bill := self.answers.bills[place]) else self.answers.probabilities[place, 0]
+
+    def _is_turned_away(self, place: int) -> bool:
+        """Whether food of ours was called off the menu, or unknown."""
+        bill, (_, shown) = self.answers.bills[place], self.counts[place]
+        return bool(shown) and bool(self.answers.off_menu[place] or (bill and bill.unknown))
 
     def mistakes(self) -> list[dict[str, Any]]:
         return list(map(self._card, self.wrong[:MISTAKES]))
+
+    def not_recognised(self) -> list[dict[str, Any]]:
+        return list(map(self._card, self.turned_away[:RIGHT]))
 
     def right(self) -> list[dict[str, Any]]:
         """Drawn at random, so they are no pick of the best."""
         return list(map(self._card, np.random.default_rng(0).permutation(np.flatnonzero(self._right))[:RIGHT]))
 
+    def _lines(self, place: int) -> list[Line]:
+        if self.trays is not None:
+            return tray_lines(self.answers.bills[place], self.trays[place])
+        ranked = zip(self.answers.choices[place, :3], self.answers.probabilities[place])
+        return [Line("right" if dish in self.counts[place][1] else "wrong", dish, chance) for dish, chance in ranked]
+
     def _card(self, place: int) -> dict[str, Any]:
-        shown, portions = self.lists[place][1], self.answers.bills[place] and self.answers.bills[place].portions
-        ranked = zip(self.answers.choices[place, :3], self.answers.probabilities[place], [None] * 3)
+        shown = self.counts[place][1]
         return {
-            "truth": ", ".join(self.items[dish].name for dish in sorted(shown)) or "nothing",
+            "truth": in_words(shown, self.names),
             "unseen": any(not self.items[dish].trained for dish in shown),
+            "unsure": bool(self.answers.unsure[place]),
             "picture": self.picture(self.rows[place], views=True),
-            "guesses": [
-                {"name": self.items[dish].name, "probability": probability, "right": dish in shown, "box": box}
-                for dish, probability, box in (ranked if portions is None else portions)
+            "lines": [
+                ("food" if line.kind == "unknown" else self.names[line.dish], line) for line in self._lines(place)
             ],
         }
 
     def confusions(self) -> list[dict[str, Any]]:
-        """A dish that was missed in a photo, and one that was wrongly answered there."""
+        """A dish that a photo shows, and the one that was answered in its place."""
         places, photos = defaultdict(list), defaultdict(list)
         for place in self.wrong:
-            answered, shown = self.lists[place]
-            for pair in product(shown - answered, answered - shown):
+            answered, shown = self.counts[place]
+            for pair in product(shown, answered) if self.trays is None else confused(self._lines(place)):
                 places[pair].append(place)
         manifest = self.evaluator.manifest
         for row in sorted(range(len(manifest)), key=lambda r: (len(manifest.shown(r)), manifest.splits[r] != "train")):
@@ -138,7 +148,7 @@ class Gallery:
                 "truth": self.items[truth].name,
                 "guess": self.items[guess].name,
                 "count": len(own),
-                "of": sum(truth in shown for _, shown in self.lists),
+                "of": sum(truth in shown for _, shown in self.counts),
                 "photos": [self.picture(self.rows[place]) for place in own[:MISTAKEN]],
                 "examples": list(map(self.picture, photos[self.items[guess].label][:EXAMPLES])),
             }
@@ -153,7 +163,7 @@ class Gallery:
             "found": found,
             "doubtful": [(doubt, self.picture(row[doubt.image])) for doubt in found.doubtful[:REVIEWED]],
             "duplicates": [
-                (len(group), [(found.splits[image], self.picture(row[image])) for image in group[:MISTAKEN]])
+                ([(found.splits[image], self.picture(row[image])) for image in group[:ALIKE]], group[ALIKE:])
                 for group in found.duplicates[:REVIEWED]
             ],
         }

@@ -1,10 +1,10 @@
 """Gather the figures and fill in the page."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import cycle
 from pathlib import Path
 
@@ -14,16 +14,20 @@ from markupsafe import Markup
 
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
+from pipeline.model.last import KEPT, live_run, others_of_stage
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import FIGURES, main_figures
+from pipeline.serving.log import by_day
 from pipeline.utils.checksums import with_digest_comment
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import write_bytes
 from pipeline.workflows.collection import restore_features
 from pipeline.workflows.evaluate import compare_on, in_words
 from pipeline.workflows.evaluator import Evaluator, Report, curve_points
+from pipeline.workflows.learn.state import State
 from pipeline.workflows.report.gallery import Gallery
 from pipeline.workflows.report.plots import COLOURS, Line, chart
+from pipeline.workflows.report.verdict import verdict_of, when
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +40,27 @@ class Compared:
 
     label: str
     run: Run
+    date: str
     colour: str
     metrics: dict[str, Report]
     """For each world. Empty if the run was measured on other photos than the last."""
     against: str = ""
 
 
-def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
-    """Look closely at the last run, on photos that it was not trained on, and compare the others with it."""
-    runs = list(_with_features(runs, cache := Cache(root)))
+def write_report(
+    runs: Sequence[Run], root: Path, out: Path, model: Path | None = None, log_file: Path | None = None
+) -> None:
+    """Look closely at the last run, on photos that it was not trained on, and compare the others with it.
+
+    The runs of a `model` folder follow those given. `log_file` is the service's.
+    """
+    verdict, days, roles = model and verdict_of(model), log_file and by_day(log_file), dict[Path, str]()
+    if model:
+        state = State.load(model)
+        if state.previous:
+            roles[model / KEPT / state.previous.run] = "rolled back" if state.rolled_back else "before"
+        roles[live_run(model)] = "live"
+    runs = list(_with_features([*runs, *map(Run.open, roles)], cache := Cache(root)))
     with cache.reading():
         focus = Evaluator(runs[-1], cache)
         manifest, split, ranks = focus.manifest, focus.fairest_split, focus.head.ranks_classes
@@ -56,7 +72,7 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
         if not len(photos):
             raise PipelineError("No dish on the menu has a photo to be judged on, so there is nothing to report yet.")
         composed = ranks and not (words.is_plain or focus.cross_validated(split)) and words.seen != words.labels
-        rows, curves = _compare(runs, focus, worlds, composed)
+        rows, curves = _compare(runs, focus, worlds, composed, roles if verdict else {})
         details, gallery = graded.details([dish.name for dish in dishes]), Gallery(focus, photos, graded)
         hidden = {"attr", "obj"} | ({"top5"} if composed or len(dishes) <= 5 else set())
         keys = [key for key in main_figures(rows[-1].metrics["closed"], not composed) if key not in hidden]
@@ -66,7 +82,12 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
         )
         page = environment.get_template("page.html").render(
             manifest=manifest,
-            date=datetime.now().strftime("%Y-%m-%d %H:%M"),
+            verdict=verdict,
+            days=days,
+            when=when,
+            trays=not ranks,
+            title_of={key: figure.title for key, figure in FIGURES.items()},
+            date=when(time.time()),
             composed=composed,
             measured_on="cross-validated" if focus.cross_validated(split) else {"val": "validation"}.get(split, split),
             figures={key: FIGURES[key] for key in keys},
@@ -75,13 +96,23 @@ def write_report(runs: Sequence[Run], root: Path, out: Path) -> None:
             photos=len(photos),
             charts=_charts(rows, curves, details),
             grid=_grid(manifest, photos, graded.right) if composed else None,
-            dishes=details["dishes"],
-            by="top1" if ranks else "f1",
+            dishes=sorted(details["dishes"], key=lambda dish: -dish.get("missed", 0) - dish.get("invented", 0)),
             menu=dishes,
             unmeasured=[dish.name for dish in dishes if dish.name not in measured],
             gallery=gallery,
         )
     write_bytes(out, with_digest_comment("report", page.encode(errors="replace")))
+
+
+def forerunner(run: Run) -> Run | None:
+    """The last run of its stage and dataset before it. Runs hold their own times, which copying does not change."""
+    others = (Run.open(path) for path in others_of_stage(run.path))
+    earlier = [other for other in others if _written(other) < _written(run) and run.same_dataset(other)]
+    return max(earlier, key=_written, default=None)
+
+
+def _written(run: Run) -> float:
+    return run.dataset.main.header.written
 
 
 def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
@@ -96,22 +127,26 @@ def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
 
 
 def _compare(
-    runs: Sequence[Run], focus: Evaluator, worlds: Sequence[str], composed: bool
+    runs: Sequence[Run], focus: Evaluator, worlds: Sequence[str], composed: bool, roles: Mapping[Path, str]
 ) -> tuple[list[Compared], dict[str, list[Line]]]:
-    """Figures from different photos never stand side by side. Such a run is put to the same photos instead."""
+    """Figures from different photos never stand side by side. Such a run is put to the same photos instead.
+
+    That is left out for the runs that have `roles` in a model folder, since the verdict compares those.
+    """
     rows, curves, stages = [], defaultdict(list), Counter(run.record.stage for run in runs)
     photos = _measured_on(focus)
     for place, (run, colour) in enumerate(zip(runs, cycle(COLOURS)), 1):
         label = run.record.stage + ("" if stages[run.record.stage] == 1 else f" {run.record.id[:6]}")
+        label = f"{roles[run.path]} {run.record.id[:6]}" if run.path in roles else label
         evaluator = focus if run is focus.run else Evaluator(run, focus.cache)
-        rows.append(row := Compared(label, run, colour, {}))
+        rows.append(row := Compared(label, run, when(_written(run)), colour, {}))
         alike = _measured_on(evaluator) == photos
         for world in worlds if alike else ():
             row.metrics[world] = (own := evaluator.in_world(world)).metrics(split := focus.fairest_split)
             if composed:
                 points = curve_points(own.top_candidates(split)[1])
                 curves[world].append(Line(label, [p["unseen"] for p in points], [p["seen"] for p in points], colour))
-        if evaluator is not focus and (not alike or place == len(runs) - 1):
+        if evaluator is not focus and run.path not in roles and (not alike or place == len(runs) - 1):
             row.against = in_words(compare_on(focus, evaluator, focus, focus.fairest_split), label)
     return rows, curves
 
@@ -129,7 +164,7 @@ def _charts(rows: Sequence[Compared], curves: Mapping[str, list[Line]], details:
         f"{world} world": chart(lines, "unseen accuracy (%)", "seen accuracy (%)") for world, lines in curves.items()
     }
     if points := details.get("coverage"):
-        line = Line("", [p["answered"] for p in points], [p["top1"] for p in points], rows[-1].colour)
+        line = Line(rows[-1].label, [p["answered"] for p in points], [p["top1"] for p in points], rows[-1].colour)
         charts["answering only the surest photos"] = chart([line], "photos answered (%)", "top-1 (%)")
     for title, key in (("training loss", "loss"), ("validation AUC", "auc")):
         known = [(row, [e for e in row.run.record.history if e.get(key) is not None]) for row in rows if row.metrics]

@@ -34,7 +34,7 @@ class Line:
     spread: Sequence[float] | None = None
 
 
-def chart(lines: Sequence[Line], x_label: str, y_label: str, legend: bool = False, log_x: bool = False) -> str:
+def chart(lines: Sequence[Line], x_label: str, y_label: str, log_x: bool = False) -> str:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(5.2, 3.3), layout="constrained")
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xscale="log" if log_x else "linear")
@@ -47,7 +47,7 @@ def chart(lines: Sequence[Line], x_label: str, y_label: str, legend: bool = Fals
             axes.minorticks_off()
         elif all(isinstance(x, int) for line in lines for x in line.x):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if legend:
+        if lines:
             axes.legend()
         figure.savefig(
             out := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))

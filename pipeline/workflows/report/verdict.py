@@ -1,0 +1,81 @@
+"""What a model folder's history says, in plain words. Its figures are the gate's own."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pipeline.scoring.metrics import FIGURES
+from pipeline.workflows.learn.state import Attempt, Served, State, read_history
+
+DONE = {
+    "replaced": "put a new model live",
+    "forced": "was forced to put a new model live",
+    "refused": "refused its new model, so the live one stayed",
+    "stopped": "stopped with an error, so the live model stayed",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    live: str
+    comparison: str
+    last_learn: str
+    reasons: list[str]
+    """Of the last `learn`."""
+    history: list[Attempt]
+    """The latest first."""
+
+
+def when(time: float | str) -> str:
+    moment = datetime.fromisoformat(time) if isinstance(time, str) else datetime.fromtimestamp(time)
+    return moment.strftime("%Y-%m-%d %H:%M")
+
+
+def verdict_of(folder: Path) -> Verdict | None:
+    """None for a folder of an earlier release, which keeps no history until `learn` has run again."""
+    if not (live := State.load(folder).live):
+        return None
+    history = read_history(folder)[::-1]
+    changes = [each for each in history if each.verdict in ("replaced", "forced", "rolled back")]
+    last = next((each for each in history if each.verdict in DONE), None)
+    return Verdict(_live(live, changes), _comparison(changes), _last_learn(last), last.reasons if last else [], history)
+
+
+def _live(live: Served, changes: list[Attempt]) -> str:
+    since = f" since {when(changes[0].time)}" if changes else ""
+    how = (
+        ", when it was brought back with `pipeline rollback`" if changes and changes[0].verdict == "rolled back" else ""
+    )
+    return f"The model {live.identity[:6]} has been live{since}{how}."
+
+
+def _comparison(changes: list[Attempt]) -> str:
+    """A rollback makes the two models change places, and so turns the last comparison round."""
+    rollbacks = next((place for place, each in enumerate(changes) if each.verdict != "rolled back"), None)
+    if rollbacks is None:
+        return "Nothing is known of how it compares with the model before."
+    attempt, other = changes[rollbacks], "the one that was rolled back" if rollbacks % 2 else "the one before"
+    if attempt.before is None or attempt.after is None or not attempt.interval:
+        first = rollbacks == len(changes) - 1 and not attempt.reasons
+        return "It is the first model here." if first and not rollbacks else f"It could not be compared with {other}."
+    (low, high), own, theirs = attempt.interval, attempt.after, attempt.before
+    if rollbacks % 2:
+        (low, high), own, theirs = (-high, -low), theirs, own
+    how = "better than" if low > 0 else "worse than" if high < 0 else "not clearly better or worse than"
+    return f"It is {how} {other}: {_figures(attempt, own, theirs)} (95% interval {low + 0:+.1f} to {high + 0:+.1f})."
+
+
+def _figures(attempt: Attempt, own: float, other: float) -> str:
+    title = FIGURES[attempt.figure].title
+    return f"{title} {own:.1f}% against {other:.1f}% on {attempt.compared:,} photos, {own - other:+.1f} points"
+
+
+def _last_learn(attempt: Attempt | None) -> str:
+    if not attempt:
+        return "No `learn` has been recorded yet."
+    said = f"The last `learn` that had something to do, on {when(attempt.time)}, {DONE[attempt.verdict]}."
+    if attempt.verdict == "refused" and attempt.before is not None and attempt.after is not None:
+        said += f" The refused one had {_figures(attempt, attempt.after, attempt.before)}."
+    if attempt.new_dishes and attempt.verdict != "refused":
+        said += f" New dishes: {', '.join(attempt.new_dishes)}."
+    return said + (f" Held back as mistyped: {', '.join(attempt.held_back)}." if attempt.held_back else "")
