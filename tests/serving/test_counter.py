@@ -136,18 +136,13 @@ def test_the_menu_is_searched_and_a_new_dish_must_be_confirmed(counter, page, so
 
 def test_each_photo_shows_its_own_answer_and_no_old_saved(counter, page, soup):
     with counter() as stored:
-        held = []
         answered(page, soup)
-        page.route("**/corrections", lambda route: held.append(route), times=1)
-        with page.expect_request("**/corrections"):
-            tap(page, PHO)
-        page.route("**/predict", lambda route: held.append(route), times=1)
-        with page.expect_request("**/predict"):
-            give(page, soup)
+        page.evaluate(HOLD_TWO_REPLIES)
+        tap(page, PHO)
+        give(page, soup)
+        page.wait_for_function("() => held.length === 2")
         answered(page, tiny.draw(Path("wide.png"), *tiny.MENU[PORK], size=(90, 40)))
-        for route in held:
-            with page.expect_event("requestfinished", lambda request, own=route.request: request == own):
-                route.continue_()
+        page.evaluate("() => held.forEach(release => release())")
         page.locator("#recent li").wait_for()
         assert (
             page.locator("#verdict").inner_text().endswith((PORK, "menu")) and not page.locator("#notice").inner_text()
