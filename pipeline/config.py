@@ -101,6 +101,7 @@ class Depth(Section):
     model: str = "depth-anything/Depth-Anything-V2-Small-hf"
     resolution: int | None = Field(None, ge=28, le=2048)
     near: Literal["auto", "high", "low"] = "auto"
+    aspect: Literal["auto", "square"] = "auto"
 
 
 class Tokens(Section):

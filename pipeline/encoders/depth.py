@@ -25,6 +25,7 @@ OTHER_MODEL = "Intel/dpt-large"
 NEAR = {"depth_anything": "high", "dpt": "high", "depth_pro": "high", "glpn": "low", "zoedepth": "low"}
 # Depth Anything's own 518 px costs four times as much, for detail that a 224 px view cannot show.
 RESOLUTIONS = {"depth_anything": 266, "glpn": 480}
+MOST_ASPECT = 3
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,25 @@ class DepthModel:
     std: list[float]
 
 
-def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
-    """The model with its own processor's scaling, and the filter that the processor resizes with."""
+@dataclass(frozen=True)
+class Resizing:
+    """How a model's own processor resizes a photo."""
+
+    resample: int
+    step: int | None
+    """If it keeps the photo's aspect, both sides become multiples of this."""
+
+    def size(self, width: int, height: int, resolution: int) -> tuple[int, int]:
+        """The side that needs the least scaling gets the `resolution`. Only a panorama is squeezed."""
+        step = self.step or 1
+        scale = min((resolution / height, resolution / width), key=lambda each: abs(1 - each))
+        longest = MOST_ASPECT * resolution // step
+        across, down = (step * min(max(1, round(scale * side / step)), longest) for side in (width, height))
+        return across, down
+
+
+def find_depth_model(settings: Depth) -> tuple[DepthModel, Resizing]:
+    """The model with its own processor's scaling."""
     from transformers import AutoImageProcessor
 
     advice = ADVICE.format("DIR" if settings.model.startswith(OTHER_MODEL) else OTHER_MODEL)
@@ -54,7 +72,9 @@ def find_depth_model(settings: Depth) -> tuple[DepthModel, int]:
     scale = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 6)
     moments = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
     mean, std = ([value / scale for value in values] for values in moments)
-    return DepthModel(weights, resolution, near, mean, std), int(processor.resample)
+    keeps_aspect = settings.aspect == "auto" and getattr(processor, "keep_aspect_ratio", False)
+    resizing = Resizing(int(processor.resample), processor.ensure_multiple_of if keeps_aspect else None)
+    return DepthModel(weights, resolution, near, mean, std), resizing
 
 
 def normalize_depth(depth: Tensor, near: str) -> Tensor:
@@ -77,5 +97,5 @@ class DepthEstimator(nn.Module):
         )
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:
-        """Pixels [B, S, S, 3] in 0..255 to the model's own output [B, H, W]."""
+        """Pixels [B, H, W, 3] in 0..255 to the model's own output [B, H, W]."""
         return (self.model(pixel_values=self.standardize(pixels)).predicted_depth,)

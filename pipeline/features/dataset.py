@@ -188,6 +188,8 @@ class CachedDataset:
 def _known_version(path: Path, header: Settings) -> Settings:
     if (version := header.get("format_version", 1)) > FORMAT_VERSION:
         raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
+    if version < 4:  # Every depth model was given a square.
+        header["settings"]["depth"] = header["settings"].get("depth", {}) | {"aspect": "square"}
     return header
 
 
@@ -195,5 +197,5 @@ def _known_version(path: Path, header: Settings) -> Settings:
 def _reading(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
-    except (gzip.BadGzipFile, FileNotFoundError, EOFError, zlib.error, ValueError, AttributeError) as error:
+    except (gzip.BadGzipFile, FileNotFoundError, EOFError, zlib.error, ValueError, AttributeError, KeyError) as error:
         raise Damaged(f"{path} is damaged or missing. {advice}") from error

@@ -42,6 +42,8 @@ class Frozen:
 
     identity: Any
     load: Callable[[], nn.Module]
+    square: bool = True
+    """Whether it is always given one square. Only such a model has an int8 graph."""
 
 
 def default_batch_size(hardware: Hardware, backbones: list[Backbone]) -> int:
@@ -67,7 +69,7 @@ class Models:
         return self._loaded[key]
 
     def run(self, frozen: Frozen, pixels: Tensor, *arguments: Any) -> list[Tensor]:
-        if self.int8:
+        if self.int8 and frozen.square:
             graph = partial(kept_graph, frozen.identity, frozen.load, pixels.shape[1], True, *arguments)
             return self.get([frozen.identity, arguments], lambda: Session(graph()))(pixels)
         model = self.get(frozen.identity, lambda: self._ready(frozen.load()))

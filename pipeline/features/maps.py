@@ -1,7 +1,7 @@
 """The extractors of foreground masks and depth maps: from a model, or from the user's own files."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from pipeline.config import Masks as MaskSettings
 from pipeline.data.images import Unreadable
 from pipeline.data.maps import decode_depth, decode_mask
 from pipeline.encoders.backbones import find_backbone
-from pipeline.encoders.depth import DepthEstimator, find_depth_model, normalize_depth
+from pipeline.encoders.depth import MOST_ASPECT, DepthEstimator, Resizing, find_depth_model, normalize_depth
 from pipeline.encoders.description import Frame
 from pipeline.encoders.sam import Segmenter, relevance, select
 from pipeline.encoders.views import MAP_SIZE, pack_mask
@@ -115,23 +115,54 @@ class ImportedMasks(Imported):
         return {"mask": np.packbits(np.asarray(kept.resize((MAP_SIZE, MAP_SIZE), Image.Resampling.BILINEAR)) > 127, -1)}
 
 
+class ShapedPixels(Reader):
+    """A photo in its own aspect. Its pixels are laid flat and padded, so that photos of any `shape` can be stacked."""
+
+    name = "shaped"
+
+    def __init__(self, resizing: Resizing, resolution: int) -> None:
+        self.resizing, self.resolution = resizing, resolution
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": 1, "size": self.resolution, **asdict(self.resizing)}
+
+    def prepare(self, photo: Photo, picture: Image.Image) -> dict[str, np.ndarray]:
+        width, height = self.resizing.size(*picture.size, self.resolution)
+        pixels = np.asarray(picture.resize((width, height), self.resizing.resample)).reshape(-1, 3)
+        room = MOST_ASPECT * self.resolution * (self.resolution + (self.resizing.step or 0))
+        return {"pixels": np.pad(pixels, ((0, room - len(pixels)), (0, 0))), "shape": np.array([height, width])}
+
+
 class Depth(Extractor):
     name = "depth"
     row_bytes = MAP_SIZE**2
 
     def __init__(self, settings: DepthSettings, precision: str, format_1: bool = False) -> None:
-        (self.model, resample), self.precision = find_depth_model(settings), precision
+        (self.model, resizing), self.precision = find_depth_model(settings), precision
         size = self.model.resolution
-        self.needs = (Pixels(Frame(size) if format_1 else Frame(size, resample=resample)),)
+        square = Pixels(Frame(size) if format_1 else Frame(size, resample=resizing.resample))
+        self.needs = (ShapedPixels(resizing, size) if resizing.step else square,)
 
     def describe(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self.model), "weights": self.model.weights.digest, "precision": self.precision}
 
     def compute(self, batch: Batch) -> Arrays:
-        estimator = Frozen(self.id, lambda: DepthEstimator(self.model))
-        (raw,) = batch.run("depth", estimator, batch[self.needs[0]]["pixels"])
-        depth = normalize_depth(raw, self.model.near)
+        given = batch[self.needs[0]]
+        estimator = Frozen(self.id, lambda: DepthEstimator(self.model), square="shape" not in given)
+        depth = given["pixels"].new_empty(len(given["pixels"]), MAP_SIZE, MAP_SIZE)
+        for rows, pixels in _by_shape(given):
+            depth[rows] = normalize_depth(batch.run("depth", estimator, pixels)[0], self.model.near)
         return {"depth": depth, "flat": (depth.amax((1, 2)) == 0).to(torch.uint8)}
+
+
+def _by_shape(given: Arrays) -> Iterator[tuple[Tensor | slice, Tensor]]:
+    """Some rows of a batch, and their pixels [B, H, W, 3]."""
+    if "shape" not in given:
+        yield slice(None), given["pixels"]
+        return
+    for shape in given["shape"].unique(dim=0):
+        rows, (height, width) = (given["shape"] == shape).all(1), shape.tolist()
+        yield rows, given["pixels"][rows, : height * width].view(-1, height, width, 3)
 
 
 class ImportedDepth(Imported):

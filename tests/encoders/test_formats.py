@@ -144,8 +144,8 @@ def test_a_depth_model_may_lack_only_tensors_that_it_never_uses(dpt, part, used)
 )
 def test_depth_is_preprocessed_as_its_own_processor_does(dpt, picture, options, near):
     (processor := transformers.DPTImageProcessor(size=32, **options)).save_pretrained("dpt")
-    description, resample = find_depth_model(Depth(model="./dpt"))
-    pixels = torch.tensor(Frame(description.resolution, resample=resample).cut(picture)[0])[None]
+    description, resizing = find_depth_model(Depth(model="./dpt"))
+    pixels = torch.tensor(Frame(description.resolution, resample=resizing.resample).cut(picture)[0])[None]
     close(DepthEstimator(description).standardize(pixels), processor(picture, return_tensors="pt").pixel_values, 0.02)
     assert description.near == near
 
