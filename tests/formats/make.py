@@ -21,7 +21,7 @@ ARCHIVE = (
     / f"cache-{CACHE_VERSION}-dataset-{DATASET_VERSION}-run-{RUN_VERSION}-export-{EXPORT_VERSION}.tar.xz"
 )
 STAGES = ("debias", "hdaoe", "tail", "best")
-PHOTO, TRAY = "images/red/disc/0.png", "trays/yolo/images/2.png"
+PHOTO, TRAY, CORRECTED = "images/red/disc/0.png", "trays/yolo/images/2.png", "trays/corrected.png"
 
 
 def inputs(folder):
@@ -73,6 +73,21 @@ def save_canteen(folder):
         shutil.rmtree(canteen / name)
 
 
+def save_trays(folder):
+    """A model folder with one finder and a corrected tray, and a run with the other finder."""
+    tiny.save_trays(folder / "trays", 12)
+    quick = {"backbone": folder / "model", "precision": "float32", "locate": tiny.LOCATE}
+    corrected = tiny.draw_tray(folder / CORRECTED, ["Pho Bò", "红烧肉"], 77)
+    Corrections(folder / "trays/fixed", 10**9).store(corrected.read_bytes(), "PNG", ["红烧肉"] * 2)
+    sources, cache = [folder / "trays/yolo", folder / "trays/fixed"], folder / "trays/cache"
+    learned = api.learn(
+        sources, folder / "learned", cache=cache, runs=folder / "runs", settings=quick | {"locate.finder": "apart"}
+    )
+    (folder / "trays.json").write_text(json.dumps(tray_outcome(folder, Path(learned.run))))
+    heaped = api.train("locate", cache=cache, runs=folder / "heaped", settings=quick | {"locate.finder": "heaped"})
+    (folder / "heaped.json").write_text(json.dumps(tray_outcome(folder, heaped)))
+
+
 def main(folder=Path("/tmp/project")):
     assert not ARCHIVE.exists(), "A released format never changes."
     (folder / "maps").mkdir(parents=True)
@@ -95,12 +110,7 @@ def main(folder=Path("/tmp/project")):
     recognizer.add("brown fox", photos=folder / "images/green/ring")
     recognizer.save()
     api.export(runs[-1], folder / "export", cache=folder / "cache")
-    tiny.save_trays(folder / "trays", 12)
-    quick = {"backbone": folder / "model", "precision": "float32", "locate": {"steps": 20, "box_steps": 20}}
-    trays = api.learn(
-        folder / "trays/yolo", folder / "learned", cache=folder / "trays/cache", runs=folder / "runs", settings=quick
-    )
-    (folder / "trays.json").write_text(json.dumps(tray_outcome(folder, Path(trays.run))))
+    save_trays(folder)
     save_canteen(folder)
     for texts in list(folder.rglob(".texts")):
         shutil.rmtree(texts)

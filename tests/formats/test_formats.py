@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipeline import api
@@ -14,7 +15,7 @@ from pipeline.serving.exported import Exported
 from pipeline.serving.live import LiveExport
 from pipeline.workflows.learn.state import State, read_history
 from tests import tiny
-from tests.formats.make import ARCHIVE, PHOTO, STAGES, TRAY, inputs, learn_menu, outcome, tray_outcome
+from tests.formats.make import ARCHIVE, CORRECTED, PHOTO, STAGES, TRAY, inputs, learn_menu, outcome, tray_outcome
 
 ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
 
@@ -76,6 +77,31 @@ def test_a_stored_model_folder_goes_on_with_its_menu_corrections_and_history(arc
     assert menu == {"Pho Bò": 6, "红烧肉": 6, "Fish & <Chips>": 6, "Broth": 8, "brown fox": 1}
     assert LiveExport(model, 10**6).predict(photo, "", 1).top[0].name == "Broth"
     assert [(night.verdict, night.photos) for night in read_history(model)] == [("replaced", n) for n in (24, 25, 26)]
+
+
+def test_the_first_tray_run_and_its_export_give_the_items_that_they_gave(tmp_path):
+    unpack(ARCHIVE.with_name("cache-1-dataset-3-run-3-export-2.tar.xz"), tmp_path)
+    (run,), here = Path("runs").glob("*/locate-*"), {"backbone": tmp_path / "model"}
+    api.export(run, "again", photos=["trays/yolo/images"], settings=here)
+    answers = [LiveExport(Path(out), 10**6).predict(Path(TRAY).read_bytes(), "", 9) for out in ("learned", "again")]
+    for found in (*answers, *api.Recognizer.load(run, settings=here).predict(TRAY)):
+        assert (found.counts, found.unsure, found.unknown) == ({"Pho Bò": 1, "Fish & <Chips>": 1}, False, [])
+        np.testing.assert_allclose([item.box for item in found.items], [[0, 1, 59, 43], [0, 3, 59, 48]], atol=1)
+
+
+def test_a_stored_run_of_heaped_food_and_a_stored_corrected_tray_keep_their_answers(tmp_path):
+    unpack(ARCHIVE.with_name("cache-1-dataset-4-run-4-export-3.tar.xz"), tmp_path)
+    (run,), expected = Path("heaped").glob("*/locate-*"), json.loads(Path("heaped.json").read_text())
+    assert tray_outcome(tmp_path, run) == pytest.approx(expected, abs=0.01)
+    assert LiveExport(Path("learned"), 10**6).predict(Path(CORRECTED).read_bytes(), "", 9).counts == {"红烧肉": 2}
+
+
+def test_a_model_folder_whose_answers_have_no_counts_is_judged_on_bills(tmp_path):
+    unpack(ARCHIVE.with_name("cache-1-dataset-3-run-4-export-2.tar.xz"), tmp_path)
+    before = api.evaluate("learned", cache="trays/cache", settings={"backbone": tmp_path / "model"})["bill"]
+    quick = {"backbone": "model", "precision": "float32", "locate": tiny.LOCATE}
+    result = api.learn("trays/yolo", "learned", cache="trays/cache", settings=quick)
+    assert (result.replaced, result.figure, result.before) == (True, "bill", pytest.approx(before))
 
 
 def test_a_model_folder_that_kept_its_run_elsewhere_goes_on(tmp_path, cli):
