@@ -48,6 +48,8 @@ class TableRow(Section):
     protocol: Options = Options()
     printed: dict[str, dict[World, dict[Column, float]]] = {}
     """A paper's figures for this row, by dataset and world."""
+    encoder: Literal["frozen", "tuned", "perhaps tuned"] | None = None
+    """What the paper did with its image encoder."""
 
 
 class Sweep(Section):
@@ -110,6 +112,7 @@ class MeasuredRow(BaseModel):
     difference: dict[str, list[float]] = {}
     """For each world, its AUC less that of the row that the table compares with, then the 95% interval of that."""
     printed: dict[str, dict[str, float]] = {}
+    encoder: str | None = None
 
 
 class MeasuredTable(BaseModel):
@@ -135,7 +138,8 @@ def run_table(
         worlds = [world for world in table.worlds if world != "real" or manifest.rows("real")]
         for row in table.all_rows:
             own, printed = merge(settings, table.set, row.set), row.printed.get(manifest.name.lower(), {})
-            measured.append(result := MeasuredRow.model_validate({"label": row.label, "printed": printed}))
+            result = MeasuredRow.model_validate({"label": row.label, "printed": printed, "encoder": row.encoder})
+            measured.append(result)
             if lacking := [view for view in own.get("views", ()) if view not in config.views]:
                 result.skipped = f"needs the {' and '.join(lacking)} view"
                 continue
@@ -186,7 +190,8 @@ def markdown(table: MeasuredTable, worlds: Sequence[str], columns: Sequence[str]
             if against:
                 rows[-1].append("{:+.1f} ({:+.1f} to {:+.1f})".format(*d) if (d := row.difference.get(world)) else "")
         if printed := row.printed.get(world):
-            cells = [f"{_text(row.label)}, as printed", world, *(str(printed.get(column, "–")) for column in columns)]
+            label = f"{_text(row.label)}, as printed" + (f" (encoder {row.encoder})" if row.encoder else "")
+            cells = [label, world, *(str(printed.get(column, "–")) for column in columns)]
             rows.append(cells + [""] * (len(header) - len(cells)))
     lines = [f"### {_text(table.title)}: {_text(table.dataset)}", ""]
     lines += [f"| {' | '.join(row)} |" for row in rows] if len(rows) > 2 else []

@@ -37,13 +37,13 @@ def test_rows_are_compared_in_pairs_and_stand_beside_the_printed_figures(project
     rows = [
         {"label": "z", "stage": "zero-shot"},
         {"label": "same", "stage": "zero-shot"},
-        {"label": "b", "stage": "best", "printed": printed},
+        {"label": "b", "stage": "best", "printed": printed, "encoder": "tuned"},
     ]
     zero_shot, same, best = run_table(cli, project, {"rows": rows, "against": "z"})["rows"]
     gain, low, high = best["difference"]["closed"]
     assert gain == pytest.approx(best["worlds"]["closed"]["auc"]["mean"] - zero_shot["worlds"]["closed"]["auc"]["mean"])
     assert 0 < low <= gain <= high and same["difference"]["closed"] == [0, 0, 0]
-    assert "| b, as printed | closed | – | – | – | – | 38.4 |" in Path("out/t.md").read_text()
+    assert "| b, as printed (encoder tuned) | closed | – | – | – | – | 38.4 |" in Path("out/t.md").read_text()
 
 
 def test_an_integer_setting_can_be_swept(project, cli):
