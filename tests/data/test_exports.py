@@ -248,9 +248,10 @@ def test_a_line_of_yolo_is_read_however_it_was_written(line):
         ({"a.txt": "0 .25 .3 .3 .3 .2 .3 2 .2 .3 2", "data.yaml": NAMES}, "line 1 .*kpt_shape"),
         ({"a.txt": YOLO, "classes.txt": "rice\nsoup", "obj.names": "dog\ncat"}, "classes.txt, .*obj.names name the"),
         ({"a.txt": YOLO, "data.yaml": NAMES, "old.yaml": "names: [dog, cat]"}, "data.yaml and .*old.yaml both"),
+        ({"t.csv": "image,rice,soup\na.jpg,1,0\nb.jpg,1,0\nc.jpg,n/a,1"}, "t.csv row 4 should have 0 or 1"),
         ({"a.xml": "<boxes/>"}, "none of those forms: .*a.xml"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_be_read_one_way_names_its_cause(files, cause):
     export("a.jpg", files)

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from pipeline.config import Data
@@ -17,7 +18,7 @@ from pipeline.data.readers.split_lists import yaml_root
 from pipeline.data.readers.table import is_label_table, read_tables
 from pipeline.data.readers.yolo import is_about_the_export, read_settings
 from pipeline.data.splitting import split_named
-from pipeline.utils.errors import PipelineError, some
+from pipeline.utils.errors import PipelineError, first_line, some
 
 TABLES = {".csv", ".tsv", ".jsonl", ".json", ".xlsx", ".xls", ".ods", ".parquet"}
 LABEL_FILES = TABLES | {".txt", ".xml", ".yaml", ".yml", ".names", ".labels"}
@@ -31,6 +32,7 @@ BATCH = re.compile(
     re.IGNORECASE,
 )
 """A folder that says when photos came, not what they show."""
+CAUSES = 5
 Levels = tuple[str, ...]
 
 
@@ -45,6 +47,7 @@ def read_layout(path: Path, data: Data) -> tuple[Listing, list[Path]]:
         raise BadRows(sorted(listing.problems, key=lambda problem: problem.note))
     if not listing.rows:
         unread = f" These files are in none of those forms: {some(files)}." if files else ""
+        unread += "".join(f"\n{cause}" for cause in islice(_causes(files), CAUSES))
         raise PipelineError(
             f"{path} holds no photo in folders named <dish>/ or <attribute>/<object>/, such as paella/1.jpg, no label "
             f"table with a header, and no boxes in YOLO, COCO, Pascal VOC, CVAT or LabelMe form.{unread}"
@@ -53,6 +56,15 @@ def read_layout(path: Path, data: Data) -> tuple[Listing, list[Path]]:
     if listing.tables and (unlisted := sorted(set(images) - known)):
         listing.note("unlisted", f"{len(unlisted)} photos have no label there, so are left out: {some(unlisted)}.")
     return listing, [file for file in files if not is_about_the_export(file)]
+
+
+def _causes(files: Sequence[Path]) -> Iterator[str]:
+    """Why each table is no label table."""
+    for table in (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".jsonl")):
+        try:
+            read_tables({table: ""}, None)
+        except PipelineError as error:
+            yield first_line(error)
 
 
 def _read_file(path: Path, data: Data) -> tuple[Listing, list[str]]:
