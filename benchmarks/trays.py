@@ -61,8 +61,9 @@ class Bench:
         """The plates' lists name each dish once, as `plates.csv` does. Those of the bowls give counts."""
         (folder := self.scratch / f"trays-{len(list(self.scratch.iterdir()))}").mkdir()
         if not boxes:
-            rows = [(tray.image, "|".join(sorted(set(tray.dishes)) if self.plates else tray.dishes)) for tray in trays]
-            (folder / "lists.csv").write_text(as_csv([("image", "labels"), *rows]))
+            lists = (sorted(set(tray.dishes)) if self.plates else tray.dishes for tray in trays)
+            rows = [(tray.image, "|".join(dishes), "train") for tray, dishes in zip(trays, lists)]
+            (folder / "lists.csv").write_text(as_csv([("image", "labels", "split"), *rows]))
             return folder / "lists.csv"
         names = sorted({name for tray in trays for name in tray.dishes})
         (folder / "classes.txt").write_text("\n".join(names))
