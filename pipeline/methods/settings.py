@@ -118,7 +118,7 @@ class LocateSettings(Section):
     lr: Weight = 0.01
     dropout: float = Field(0.3, ge=0, lt=1)
     agreement: Weight = 0.5
-    shrink: Weight = 2.0
+    shrink: Weight = 3.0
     folds: int = Field(3, ge=2, le=20)
     box_steps: int = Field(400, ge=0, le=10**6)
     vote_steps: int = Field(400, ge=1, le=10**6)

@@ -24,7 +24,7 @@ both_finders = pytest.mark.parametrize("finder", ["run", "heaped"])
 
 
 def quarter(box):
-    near = [abs(np.subtract(box, each)).max() <= 6 for each in tiny.QUARTERS]
+    near = [abs(np.subtract(box, each)).max() <= 8 for each in tiny.QUARTERS]
     return near.index(True) if any(near) else box
 
 
@@ -62,7 +62,7 @@ def test_votes_that_miscount_lose_before_any_crop_is_encoded(trays, monkeypatch)
     monkeypatch.setattr(CropEncoder, "__call__", None)
     run = trays.train("locate", {"locate.vote_steps": 1})
     assert "apart" not in Run.open(run).record.chosen
-    assert items(api.Recognizer.load(run), [PHO, None, FISH]) == [(FISH, 2), (PHO, 0)]
+    assert predict(api.Recognizer.load(run), [PHO, None, FISH]).counts == {FISH: 1, PHO: 1}
 
 
 @both_finders

@@ -13,7 +13,7 @@ from pipeline.methods.base import Examples
 from pipeline.methods.locate.apart import LIKELY_FULL, Apart, as_if_found
 from pipeline.methods.locate.finder import Known
 from pipeline.methods.locate.heaped import Heaped
-from pipeline.methods.locate.looks import fit_looks
+from pipeline.methods.locate.looks import drawn, fit_looks
 from pipeline.methods.locate.mixture import covered
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.settings import LocateSettings
@@ -43,7 +43,8 @@ class ApartTraining:
         The patches beside the portions weigh most, since only those are ever asked about.
         """
         finder, rows = self.finder, torch.arange(0, len(self.patches), 2, device=self.patches.device)
-        finder.keep(looks=fit_looks(self.patches, rows, 1.1 - (self.targets[rows, :, 0] > 0).float()))
+        photos, places = drawn(1.1 - (self.targets[rows, :, 0] > 0).float())
+        finder.keep(looks=fit_looks(self.patches[rows[photos], places]))
         peaks = []
         for row in range(1, len(self.patches), 2) or [0]:
             boxes = self.targets.new_tensor([[NO_BOX, *(each.box for each in self.placed[row])]])

@@ -22,8 +22,8 @@ from pipeline.methods.locate.finder import (
     shared_out,
     text_reader,
 )
-from pipeline.methods.locate.looks import fit_looks, novelty, strangest
-from pipeline.methods.locate.mixture import PatchLabels, affine
+from pipeline.methods.locate.looks import drawn, fit_looks, food_novelty, food_shares, strangest
+from pipeline.methods.locate.mixture import AT_ONCE, PatchLabels, affine
 from pipeline.methods.locate.patch_dishes import LEAST_AREA, PatchDishes, log_odds
 from pipeline.methods.locate.regions import heaviest_regions
 from pipeline.scoring.calibration import ENOUGH_TRAYS, logistic
@@ -43,6 +43,15 @@ class PatchMenu(NamedTuple):
     """Of the dishes, then of the photos that are not ours, and then of the background."""
     dishes: int
     looks: Tensor
+    food: Tensor
+
+
+class LookSample(NamedTuple):
+    """Some training patches, as `Heaped` compares them."""
+
+    photos: Tensor
+    tokens: Tensor
+    food: Tensor
 
 
 class Heaped(PatchDishes, Finder):
@@ -50,16 +59,23 @@ class Heaped(PatchDishes, Finder):
 
     prior = (0, 1, 0, 0, 0, 0, 3, 2)
     looks: Tensor
+    """In the tokens of the backbone that names things. The short patch vectors have lost what no training photo had."""
+    food: Tensor
+    """[L] how often each look is food."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.frame = max((each.backbone.frame for each in context.each), key=lambda frame: frame.size)
         self.emptiness, self._reader = Emptiness(), text_reader(context)
+        start = sum(each.backbone.width for each in context.each[: self._reader.place])
+        self._own = slice(start, start + self._reader.backbone.width)
 
     def fit(self, photos: Examples) -> tuple[Tensor, PatchLabels]:
         """Returns what `refitted` needs of the photos."""
         patches, labels = self.read(photos)
-        self.learn(patches, labels, torch.arange(len(patches), device=patches.device))
+        shares = self.learn(patches, labels, torch.arange(len(patches), device=patches.device))
+        self._sample = self._look_sample(photos, labels, shares)
+        self._learn_looks(self._sample)
         self.learn_outlines(patches, labels)
         with_food = self.context.numbers([bool(own) for own in photos.portions])
         self.emptiness.fit(self._reader, photos.source.read(self._reader.spec())[with_food])
@@ -71,29 +87,43 @@ class Heaped(PatchDishes, Finder):
         other.patches, other.shaper, other.emptiness = self.patches, self.shaper, self.emptiness
         other.keep(draws_boxes=self.draws_boxes)
         other.learn(patches, labels, rows)
+        other._learn_looks(LookSample(*(each[torch.isin(self._sample.photos, rows)] for each in self._sample)))
         return other
 
-    def learn(self, patches: Tensor, labels: PatchLabels, rows: Tensor) -> Tensor:
-        """Half of the looks are the background's, and each dish has as many as any other."""
-        shares, parts = super().learn(patches, labels, rows), labels.parts[rows]
-        sizes = shares.new_zeros(len(self.offsets)).index_add_(0, parts.flatten(), shares.sum(1).flatten()) + 1e-6
+    def _look_sample(self, photos: Examples, labels: PatchLabels, shares: Tensor) -> LookSample:
+        """Half of it is background, and each dish has as much as any other."""
+        sizes = shares.new_full((len(self.offsets),), 1e-6).index_add_(
+            0, labels.parts.flatten(), shares.sum(1).flatten()
+        )
         sizes[-1] /= len(sizes)
-        self.keep(looks=fit_looks(patches, rows, (shares / sizes[parts][:, None]).sum(-1)))
-        return shares
+        rows, places = drawn((shares / sizes[labels.parts][:, None]).sum(-1))
+        tokens, start = shares.new_empty(len(rows), self._reader.backbone.width), 0
+        for batch in map(self.patches.tokens, photos.source.stream(self.reads, AT_ONCE)):
+            here = (rows >= start) & (rows < start + len(batch))
+            tokens[here], start = self._centred(batch[rows[here] - start, places[here]]), start + len(batch)
+        return LookSample(rows, tokens, 1 - shares[rows, places, 0])
+
+    def _learn_looks(self, sample: LookSample) -> None:
+        looks = fit_looks(sample.tokens)
+        self.keep(looks=looks, food=food_shares(sample.tokens, sample.food, looks))
+
+    def _centred(self, tokens: Tensor) -> Tensor:
+        return tokens[..., self._own] - self.patches.centre[self._own]
 
     def encode_menu(
         self, labels: Sequence[Label], added: Mapping[int, Tensor], strangers: Sequence[Tensor]
     ) -> PatchMenu:
-        given = [F.normalize(self.patches(each), dim=-1) for each in (*added.values(), *strangers)]
-        return PatchMenu(self.menu_weights(labels, added, strangers), len(labels), torch.cat([self.looks, *given]))
+        looks = torch.cat([self.looks, *(F.normalize(self._centred(each)) for each in (*added.values(), *strangers))])
+        food = F.pad(F.pad(self.food, (0, sum(map(len, added.values()))), value=1), (0, len(strangers)))
+        return PatchMenu(self.menu_weights(labels, added, strangers), len(labels), looks, food)
 
     def examples(self, source: FeatureSource) -> Iterator[Tensor]:
         return map(self.example, source.stream(self.reads))
 
     def candidates(self, features: Features, menu: PatchMenu) -> Candidates:
-        patches = self.patches(self.patches.tokens(features))
-        every = affine(patches, menu.weights).log_softmax(-1)
-        logs, novelties = every[..., : menu.dishes], novelty(patches, menu.looks)
+        tokens = self.patches.tokens(features)
+        every = affine(self.patches(tokens), menu.weights).log_softmax(-1)
+        logs, novelties = every[..., : menu.dishes], food_novelty(self._centred(tokens), menu.looks, menu.food)
         dishes = self.presence(logs).topk(min(MOST_DISHES, menu.dishes)).indices
         own = logs.gather(2, dishes[:, None].expand(-1, self.grid**2, -1))
         mass, boxes = self._regions(own, every[..., -1:])
