@@ -31,10 +31,6 @@ OBJECTS = tuple(COLOURS)
 
 def read(config: Config, root: Path, cache: Path) -> Manifest:
     """Draws the files that `root` lacks."""
-    import numpy as np
-
-    from pipeline.data.named.demo import ATTRIBUTES, OBJECTS, draw
-
     images, pairs, splits = [], [], []
     for a, attribute in enumerate(ATTRIBUTES):
         for o, object_ in enumerate(OBJECTS):
