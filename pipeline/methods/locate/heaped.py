@@ -174,9 +174,11 @@ class Heaped(PatchDishes, Finder):
         right = held.counts.gather(1, scores.argmax(-1)) > torch.arange(cues.shape[1]) % REGIONS
         used = _exists(cues) & held.telling[:, None]
         weights = torch.tensor(logistic(cues[used].numpy(), right[used].numpy(), self.prior))
-        peaks = held.candidates.strangeness[:, -1]
-        peaks = peaks[held.telling] if held.telling.sum() >= ENOUGH_TRAYS else peaks
-        usual, cut = peaks.quantile(torch.tensor([0.5, FAMILIAR])) if held.telling.any() else torch.tensor([0, CERTAIN])
+        peaks, several = held.candidates.strangeness[:, -1], held.counts.sum(1) > 1
+        peaks = peaks[several] if several.sum() >= ENOUGH_TRAYS else peaks
+        usual, cut = torch.tensor([0, CERTAIN])
+        if held.telling.any():
+            usual, cut = peaks.quantile(torch.tensor([0.5, FAMILIAR]), interpolation="higher")
         return Odds(weights.float(), torch.ones(()), STEEPNESS / (cut - usual).clamp(min=1e-3), cut)
 
     @torch.no_grad()
