@@ -182,11 +182,12 @@ QUARTERS = ((0, 0, 32, 24), (32, 0, 64, 24), (0, 24, 32, 48), (32, 24, 64, 48))
 
 def draw_tray(path, dishes, seed=0):
     """64 × 48 pixels, with one of `PORTIONS`, or None, for each of its `QUARTERS`."""
-    pixels = np.full((48, 64, 3), 128.0)
+    pixels, grain = np.full((48, 64, 3), 128.0), np.full((48, 64, 3), 2.0)
     for dish, (left, top, right, bottom) in zip(dishes, QUARTERS):
-        pixels[top:bottom, left:right] = PORTIONS.get(dish, 128)
+        if dish:
+            pixels[top:bottom, left:right], grain[top:bottom, left:right] = PORTIONS[dish], 12
     path.parent.mkdir(parents=True, exist_ok=True)
-    noisy = pixels + np.random.default_rng(seed).normal(0, 12, pixels.shape)
+    noisy = pixels + np.random.default_rng(seed).normal(0, grain)
     Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path)
     return path
 

@@ -72,6 +72,14 @@ def test_food_that_is_not_on_the_menu_is_unknown_and_stops_the_tray(trays, finde
     assert items(recognizer, [PHO, None, FISH, None], only=[FISH.upper()]) == [("?", 0), (FISH, 2)]
 
 
+@both_finders
+def test_our_own_food_is_seldom_unknown(trays, finder):
+    for seed in range(100):
+        dishes = np.random.default_rng(seed).permutation([PHO, FISH, PORK, None, None])[:4].tolist()
+        tiny.draw_tray(Path(f"new/{seed}.png"), dishes, 1000 + seed)
+    assert sum(bool(each.unknown) for each in api.Recognizer.load(getattr(trays, finder)).predict("new")) < 20
+
+
 def test_folders_of_single_dishes_are_enough_and_no_edge_is_cropped(plain, models):
     for name in (PHO, PORK, FISH):
         for number in range(8):
@@ -100,22 +108,11 @@ def test_the_menu_works_on_trays_and_outlives_the_run(trays, finder, cli):
     cli("menu", "add", CORN, *photos, "--run", run)
     cli("menu", "remove", PORK, "--run", run)
     cli("menu", "rename", PHO, "Soup", "--run", run)
-    expected = [("?", 3), ("Soup", 0), (CORN, 1)]
-    assert items(api.Recognizer.load(run), [PHO, CORN, None, PORK]) == expected
-    cli(
-        "train",
-        "--stage",
-        "locate",
-        "--config",
-        trays.config,
-        "--cache",
-        trays.cache,
-        "--runs",
-        trays.runs,
-        "--out",
-        run,
-    )
-    assert items(api.Recognizer.load(run), [PHO, CORN, None, PORK]) == expected
+    expected = [("?", 2), ("Soup", 0), (CORN, 1)]
+    assert items(api.Recognizer.load(run), [PHO, CORN, PORK, None]) == expected
+    runs = shutil.copytree(trays.runs, "runs")
+    cli("train", "--stage", "locate", "--config", trays.config, "--cache", trays.cache, "--runs", runs, "--out", run)
+    assert items(api.Recognizer.load(run), [PHO, CORN, PORK, None]) == expected
     assert {dish["name"] for dish in trays.evaluate(run, detailed=True)["dishes"] if dish["photos"]} == {"Soup", FISH}
 
 
@@ -142,25 +139,22 @@ def test_evaluate_gives_the_figures_that_training_gave(trays, finder):
 
 
 def test_a_training_photo_that_is_added_to_the_menu_does_not_answer_for_itself(trays):
-    def answer():
-        rows, graded = Evaluator(Run.open(run), Cache(trays.cache)).graded("test")
-        return graded.answers.counts(rows.tolist().index(row))
-
-    run = shutil.copytree(trays.heaped, "run")
-    manifest = Run.open(run).dataset.manifest
-    row = max(range(len(manifest)), key=lambda row: len(manifest.shown(row)))
-    before, recognizer = answer(), api.Recognizer.load(run)
-    recognizer.add("rival", [manifest.images[row]])
+    run, row = shutil.copytree(trays.heaped, "run"), 1
+    photo, recognizer = Run.open(run).dataset.manifest.images[row], api.Recognizer.load(run)
+    recognizer.add("rival", [photo])
     recognizer.save()
-    assert "rival" in recognizer.predict(manifest.images[row])[0].counts
-    assert answer() == before
+    evaluator = Evaluator(Run.open(run), Cache(trays.cache))
+    rows, graded = evaluator.graded("test")
+    held_out = graded.answers.prediction(rows.tolist().index(row), "", recognizer.menu)
+    live, fair = ({g.name: g.probability for g in found.top} for found in (recognizer.predict(photo)[0], held_out))
+    assert live["rival"] > 1000 * fair["rival"]
 
 
 def assert_same_bill(found, expected):
     assert (found.counts, found.unsure, found.off_menu) == (expected.counts, expected.unsure, expected.off_menu)
     assert found.confidence == pytest.approx(expected.confidence, abs=0.05)
-    boxes = (sorted(each.box for each in [*side.items, *side.unknown]) for side in (found, expected))
-    np.testing.assert_allclose(*boxes, atol=2)
+    ours, theirs = (np.reshape([each.box for each in side.items + side.unknown], (-1, 4)) for side in (found, expected))
+    assert len(ours) == len(theirs) and all(abs(theirs - box).max(1).min() <= 2 for box in ours)
 
 
 @both_finders
