@@ -43,9 +43,7 @@ def verdict_of(folder: Path) -> Verdict | None:
 
 def _live(live: Served, changes: list[Attempt]) -> str:
     since = f" since {when(changes[0].time)}" if changes else ""
-    how = (
-        ", when it was brought back with `pipeline rollback`" if changes and changes[0].verdict == "rolled back" else ""
-    )
+    how = ", when a rollback brought it back" if changes and changes[0].verdict == "rolled back" else ""
     return f"The model {live.identity[:6]} has been live{since}{how}."
 
 
@@ -72,8 +70,8 @@ def _figures(attempt: Attempt, own: float, other: float) -> str:
 
 def _last_learn(attempt: Attempt | None) -> str:
     if not attempt:
-        return "No `learn` has been recorded yet."
-    said = f"The last `learn` that had something to do, on {when(attempt.time)}, {DONE[attempt.verdict]}."
+        return "No attempt to learn has been recorded yet."
+    said = f"The last attempt to learn, on {when(attempt.time)}, {DONE[attempt.verdict]}."
     if attempt.verdict == "refused" and attempt.before is not None and attempt.after is not None:
         said += f" The refused one had {_figures(attempt, attempt.after, attempt.before)}."
     if attempt.new_dishes and attempt.verdict != "refused":
