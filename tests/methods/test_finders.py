@@ -20,7 +20,7 @@ from pipeline.methods.locate.apart import unknown_from
 from pipeline.methods.locate.apart_training import repeated
 from pipeline.methods.locate.corrected import SIDE, CorrectedTrays
 from pipeline.methods.locate.finder import EMPTY, FOOD, Emptiness
-from pipeline.methods.locate.held_out import deal_trays
+from pipeline.methods.locate.held_out import deal_trays, divided
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
 from pipeline.methods.locate.regions import heaviest_regions
 from pipeline.methods.locate.votes import Votes
@@ -139,6 +139,12 @@ def test_a_combination_stays_in_one_fold_and_a_correction_moves_no_tray(trays, f
     dealt = deal_trays(lists, names, corrections, 3)
     assert len(set(zip(map(tuple, lists), dealt))) == len(set(map(tuple, lists))) and set(dealt) == {0, 1, 2}
     assert deal_trays(lists[:-1], names[:-1], corrections[:-1], 3).tolist() == dealt[:-1].tolist()
+
+
+def test_a_held_out_tray_is_asked_about_unless_it_has_a_dish_that_the_others_lack():
+    lists = [["rice", "fish"], ["rice"], ["rice", "corn"], [], ["fish", "rice"]]
+    rest, asked = divided(lists, np.array([False, True, True, True, True]))
+    assert (rest.tolist(), asked.tolist()) == ([0], [1, 3, 4])
 
 
 def test_the_lists_correct_what_the_mixture_gets_wrong(trays):

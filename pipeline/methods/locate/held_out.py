@@ -15,7 +15,7 @@ from pipeline.methods.base import Examples
 from pipeline.methods.locate.apart import covering
 from pipeline.methods.locate.finder import MOST_PORTIONS, Candidates, Finder, HeldTrays, Known, Odds
 from pipeline.scoring.bills import Bill, make_bill
-from pipeline.scoring.calibration import Calibration, calibrate_bills, score_held_out
+from pipeline.scoring.calibration import Calibration, calibrate_bills
 
 COMBINATIONS_A_FOLD = 4
 
@@ -114,8 +114,15 @@ def divisions(training: Examples, folds: int) -> list[tuple[np.ndarray, np.ndarr
     lists = [sorted({str(each.label) for each in own}) for own in training.portions]
     corrections = np.isin(training.source.rows, training.source.dataset.manifest.corrections)
     dealt = deal_trays(lists, training.groups, corrections, folds)
-    found = score_held_out(lambda rest, asked: (rest, asked), _rarest(lists), training.groups, folds, dealt=dealt)
-    return [(rest, asked) for rest, asked in found if any(lists[row] for row in rest)]
+    found = (divided(lists, dealt == fold) for fold in range(folds))
+    return [(rest, asked) for rest, asked in found if len(asked) and any(lists[row] for row in rest)]
+
+
+def divided(lists: Sequence[list[str]], held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A held-out tray is not asked about if it has a dish that the others lack, since no fit could know that."""
+    rest = np.flatnonzero(~held)
+    known = {dish for row in rest.tolist() for dish in lists[row]}
+    return rest, np.flatnonzero(held & [known.issuperset(own) for own in lists])
 
 
 def deal_trays(lists: Sequence[list[str]], groups: Sequence[str], corrections: np.ndarray, folds: int) -> np.ndarray:
