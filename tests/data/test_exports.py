@@ -241,6 +241,11 @@ def test_a_line_of_yolo_is_read_however_it_was_written(line):
     assert rows()["a.jpg"][1] == BOTH[:1]
 
 
+def test_keypoints_after_a_box_are_not_taken_for_an_outline():
+    export("a.jpg", {"a.txt": "0 .25 .3125 .3 .375 .2 .3 .3 .4", "data.yaml": f"{NAMES}\nkpt_shape: [2, 2]"})
+    assert rows()["a.jpg"][1] == BOTH[:1]
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
