@@ -7,5 +7,3 @@ backbone: clip-l14
 views: [original]
 tokens:
   grid: 4
-prompts:
-  seed: 0 # Every row and seed starts from one `prompts` run. null trains it for each seed.
