@@ -143,6 +143,7 @@ class Schedule(Section):
     weight_decay: Weight = 1e-5
     decay_every: Count | None = None
     decay: Share = 0.1
+    average_epochs: Weight = 0.0
     validate_every: Count = 1
     patience: Count | None = None
 

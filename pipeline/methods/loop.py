@@ -8,7 +8,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -105,10 +106,12 @@ def minimize(
 class Stepper:
     """One step on a batch. On a GPU it is replayed as a CUDA graph, since launching it costs more than running it."""
 
-    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool) -> None:
+    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool, span: float = 0) -> None:
+        """A running average of the weights is kept over about `span` steps."""
         self.loss, self.hardware = loss, method.context.hardware
         self.parameters: dict[str, Tensor] = {name: p for name, p in method.named_parameters() if p.requires_grad}
         self.optimizer, gpu = Adam(self.parameters, schedule.lr, schedule.weight_decay), self.hardware.gpu
+        self._span, self._averages = span, {name: p.detach().clone() for name, p in self.parameters.items() if span}
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
         self._graphed, self._steps = graphed and gpu, 0
@@ -142,7 +145,21 @@ class Stepper:
             loss = self.loss(features, truth)
         loss.backward()
         self.optimizer.step({name: p.grad for name, p in self.parameters.items() if p.grad is not None})
+        for name, average in self._averages.items():
+            average.lerp_(self.parameters[name].detach(), 1 / (1 + self._span))
         self.total += loss.detach()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the method has the running average of its weights, if one is kept."""
+        latest = {name: self.parameters[name].detach().clone() for name in self._averages}
+        self.put(self._averages)
+        yield
+        self.put(latest)
+
+    def put(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in weights.items():
+            self.parameters[name].data.copy_(tensor)
 
     def _replay(self, features: Features, truth: Tensor) -> None:
         if not self._graph:
@@ -163,11 +180,13 @@ class Stepper:
     def state(self) -> dict[str, Tensor]:
         random = torch.cuda.get_rng_state() if self.hardware.gpu else torch.get_rng_state()
         weights = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
+        weights |= {f"average/{name}": average for name, average in self._averages.items()}
         return self.optimizer.moments | weights | {"total": self.total, f"random/{self.hardware.device.type}": random}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(state[f"weight/{name}"])
+        self.put({name: state[f"weight/{name}"] for name in self.parameters})
+        for name, average in self._averages.items():
+            average.copy_(state[f"average/{name}"])
         for key in self.optimizer.moments.keys() & state.keys():
             self.optimizer.moments[key].copy_(state[key])
         self.total.copy_(state["total"])
@@ -204,21 +223,23 @@ def descend(
     schedule: Schedule,
     partners: Partners | None = None,
     shortlist: int | None = None,
+    attempt: str = "",
 ) -> Fit:
     """Train the parameters that require a gradient, and leave `method` with those of its best epoch.
 
-    The untrained ones compete too, as epoch 0. Validation refines only a `shortlist` of the classes.
+    The untrained ones compete too, as epoch 0. Validation refines only a `shortlist` of the classes. A method that
+    descends more than once names each `attempt`, which then has its own checkpoint.
     """
     context, source = method.context, data.train.source
     spare = source.hold(method.reads, memory_budget(context.hardware, context.config.compute.resident_gb))
     if data.val:
         data.val.source.hold(method.reads, spare)
     truth, seed = data.train.truth(context.vocabulary.seen), method.seed(context.config) or 0
-    checkpoint = data.checkpoints and data.checkpoints / CHECKPOINTS.replace("*", str(context.place or ""))
+    checkpoint = data.checkpoints and data.checkpoints / CHECKPOINTS.replace("*", f"{context.place or ''}{attempt}")
     hardware, steps = context.hardware, math.ceil(len(truth) / schedule.batch_size)
     when = context.config.compute.compile
     graphed = when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM)
-    stepper = Stepper(method, loss, schedule, graphed)
+    stepper = Stepper(method, loss, schedule, graphed, schedule.average_epochs * steps)
     progress, best, saved_at = Progress(), dict[str, Tensor](), time.monotonic()
 
     def save() -> None:
@@ -228,6 +249,7 @@ def descend(
             write_bytes(checkpoint, with_digest(json_bytes(asdict(progress), None) + tensor_bytes(state)))
         saved_at = time.monotonic()
 
+    @stepper.averaged()
     def review(mean_loss: float | None, seconds: float) -> None:
         due = progress.epoch % schedule.validate_every == 0 or progress.epoch == schedule.epochs
         metrics = validate(method, data.val, shortlist) if data.val and due else {}
@@ -277,8 +299,7 @@ def descend(
             bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:
                 save()
-    for name, parameter in stepper.parameters.items():
-        parameter.data.copy_(best[name])
+    stepper.put(best)
     return Fit(progress.history, progress.best_epoch)
 
 
