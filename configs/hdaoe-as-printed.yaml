@@ -6,5 +6,7 @@ hdaoe:
   vectors: [data/glove.6B.300d.txt] # From https://nlp.stanford.edu/projects/glove/
   aliases: {nubuck: suede} # UT-Zappos has a word that the smaller files may lack.
   shortcut: false
+  pairing: object
   mixing: false
+  average_epochs: 0
   patience: null

@@ -80,6 +80,7 @@ class HdaOeSettings(Schedule):
     key: ClassVar[str] = "hdaoe"
     epochs: int = Field(30, ge=0, le=10**6)
     decay_every: Count | None = 10
+    average_epochs: Weight = 2.0
     patience: Count | None = 3
     width: int = Field(300, ge=1, le=4096)
     hidden: int = Field(300, ge=1, le=8192)
@@ -88,7 +89,7 @@ class HdaOeSettings(Schedule):
     alpha: Weight = 2.0
     beta: Weight = 1.0
     losses: list[Literal["attribute", "object", "pair"]] = ["attribute", "object", "pair"]
-    pairing: Literal["object", "none", "attribute", "both"] = "object"
+    pairing: Literal["auto", "object", "none", "attribute", "both"] = "auto"
     partner: bool = True
     mixing: bool = False
     shortcut: bool = True

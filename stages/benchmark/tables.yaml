@@ -28,6 +28,7 @@ tables:
 
   losses:
     title: Losses (HDA-OE's Table 4)
+    set: {hdaoe.pairing: object}
     worlds: [closed]
     columns: [seen, unseen, hm, auc, attr, obj]
     against: base
@@ -87,6 +88,7 @@ tables:
           ut-zappos: {closed: {auc: 28.3, hm: 44.7, seen: 54.4, unseen: 61.2}}
       - label: M3, the object
         stage: hdaoe
+        set: {hdaoe.pairing: object}
         encoder: perhaps tuned
         printed:
           ut-zappos: {closed: {auc: 38.4, hm: 54.0, seen: 63.4, unseen: 68.7}}
@@ -98,7 +100,7 @@ tables:
           ut-zappos: {closed: {auc: 29.3, hm: 45.0, seen: 56.8, unseen: 60.1}}
       - label: M5, the object with label mixing
         stage: hdaoe
-        set: {hdaoe.mixing: true}
+        set: {hdaoe.pairing: object, hdaoe.mixing: true}
         encoder: perhaps tuned
         printed:
           ut-zappos: {closed: {auc: 27.4, hm: 44.5, seen: 55.5, unseen: 58.0}}

@@ -11,6 +11,7 @@ tables:
 
   losses:
     title: Losses (HDA-OE's Table 4)
+    set: {hdaoe.pairing: object}
     worlds: [closed]
     columns: [seen, unseen, hm, hm_fixed, auc, attr, obj]
     rows:
@@ -29,7 +30,7 @@ tables:
       - {label: attribute, stage: hdaoe, set: {hdaoe.pairing: attribute}}
       - {label: object, stage: hdaoe, set: {hdaoe.pairing: object}}
       - {label: both, stage: hdaoe, set: {hdaoe.pairing: both}}
-      - {label: "object, with label mixing", stage: hdaoe, set: {hdaoe.mixing: true}}
+      - {label: "object, with label mixing", stage: hdaoe, set: {hdaoe.pairing: object, hdaoe.mixing: true}}
 
   tau:
     title: The temperature τ (HDA-OE's Fig. 3)

@@ -113,7 +113,7 @@ def test_a_step_moves_no_value_to_or_from_the_host(project, stage, monkeypatch):
     method, examples = trainer.build(stage), trainer.examples(trainer.manifest.rows("train"))
     truth, steps = examples.truth(trainer.manifest.vocabulary.seen), []
 
-    def descend(method, loss, data, schedule, partners=None, shortlist=None):
+    def descend(method, loss, data, schedule, partners=None, **_):
         rows = plan_epoch(truth, 4, 0, 0, partners)[0]
         features, right = next(examples.source.batches(method.reads, [rows])), method.context.numbers(truth[rows])
         for operations in (Operations(), Operations()):  # The first step may fill caches.

@@ -53,8 +53,9 @@ def test_at_the_papers_learning_rate_every_gate_moves_and_every_view_counts(proj
         assert (scorer(features) - scorer(features | {spec: features[spec].roll(3, 0)})).abs().max() > 1e-6
 
 
-def test_the_steps_are_those_of_torchs_adam(project):
-    schedule = Schedule(epochs=2, batch_size=16, lr=0.01, weight_decay=0.1)
+@pytest.mark.parametrize("average_epochs", [0, 1.5])
+def test_the_steps_are_those_of_torchs_adam_and_their_average_is_kept(project, average_epochs):
+    schedule = Schedule(epochs=2, batch_size=16, lr=0.01, weight_decay=0.1, average_epochs=average_epochs)
     method, before, source, _ = fitted(project, "fusion", None, schedule)
     ours = {name: value.clone() for name, value in method.state_dict().items()}
     trainer = Trainer.of(Cache(project.cache), project.runs, {})
@@ -62,14 +63,16 @@ def test_the_steps_are_those_of_torchs_adam(project):
     method.load_state_dict(before)
     optimizer = torch.optim.Adam(method.parameters(), 0.01, weight_decay=0.1, fused=True)
     batches = [rows for epoch in range(2) for rows in loop.plan_epoch(truth, 16, 0, epoch, None)]
+    span, average = average_epochs * len(batches) / 2, dict(before)
     for rows, features in zip(batches, source.batches(method.reads, batches)):
         optimizer.zero_grad()
         with trainer.hardware.heads():
             loss = method.loss(features, method.context.numbers(truth[rows]))
         loss.backward()
         optimizer.step()
+        average = {name: (span * average[name] + value) / (span + 1) for name, value in method.state_dict().items()}
     assert any(not torch.equal(ours[name], before[name]) for name in ours)
-    torch.testing.assert_close(ours, dict(method.state_dict()), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours, average, atol=1e-4, rtol=1e-4)
 
 
 def test_training_stops_once_validation_has_stopped_improving(project):
@@ -86,8 +89,22 @@ def test_the_best_epoch_on_validation_is_kept(project, tmp_path):
     torch.testing.assert_close(best.state_dict(), after_one.state_dict())
 
 
+@pytest.mark.parametrize(("with_partners", "expected"), [(30.1, "object"), (30, "none"), (29.9, "none")])
+def test_hdaoe_keeps_partners_only_if_they_validate_better(project, tmp_path, monkeypatch, with_partners, expected):
+    def trained(pairing, *figures):
+        results = iter(figures)
+        monkeypatch.setattr(loop, "validate", lambda *_: {"auc": next(results)})
+        settings = {"compute.device": "cpu", "hdaoe": {"epochs": 1, "pairing": pairing}}
+        return Run.open(project.train("hdaoe", settings, runs=tmp_path)).tensors("method")
+
+    torch.testing.assert_close(trained("auto", 0, 30, 0, with_partners), trained(expected, 0, 1), atol=0, rtol=0)
+
+
 def test_an_interruption_in_mid_epoch_changes_nothing(project, tmp_path, monkeypatch):
-    schedule, cpu = Schedule(epochs=3, batch_size=5, lr=1e-3, decay_every=1), {"compute.device": "cpu"}
+    schedule, cpu = (
+        Schedule(epochs=3, batch_size=5, lr=1e-3, decay_every=1, average_epochs=1),
+        {"compute.device": "cpu"},
+    )
     whole, *_ = fitted(project, "hdaoe", tmp_path / "a", schedule, settings=cpu)
     saves, save = iter(range(10)), loop.write_bytes
 

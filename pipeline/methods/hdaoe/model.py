@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -19,6 +21,7 @@ from pipeline.methods.hdaoe.words import word_vectors
 from pipeline.methods.loop import descend
 from pipeline.methods.parts import TrainingWords, cosine, zeroed
 from pipeline.methods.settings import HdaOeSettings
+from pipeline.scoring.metrics import auc_or_accuracy
 from pipeline.utils.errors import PipelineError
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class WordEmbeddings(NamedTuple):
 
 
 class HdaOe(Method[WordEmbeddings, Triple]):
+    version = 2
     sections = (HdaOeSettings,)
     vectors: Tensor
 
@@ -57,13 +61,17 @@ class HdaOe(Method[WordEmbeddings, Triple]):
             zeroed(cast(nn.Linear, encoder[-1]))
         self.sdde = SDDE(settings)
         self.connector = Connector(context.backbone.width)
-        self.pairs_up = settings.pairing != "none" and (settings.partner or settings.mixing)
+        self.pairing: str = "object" if settings.pairing == "auto" else settings.pairing
         self.connector.requires_grad_(self.pairs_up and settings.mixing)
         self.sdde.requires_grad_(bool(settings.losses))
         # The word vectors' width is known only from their source, or from a saved run.
         self.register_load_state_dict_pre_hook(
             lambda _, state, prefix, *__: self._size_words(state[f"{prefix}vectors"])
         )
+
+    @property
+    def pairs_up(self) -> bool:
+        return self.pairing != "none" and (self.settings.partner or self.settings.mixing)
 
     def _size_words(self, vectors: Tensor) -> None:
         if not hasattr(self, "vectors"):
@@ -79,7 +87,29 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         if any(label.dish for label in self.context.vocabulary.labels):
             log.warning("HDA-OE knows a dish only by its composition, so it cannot tell apart those that share one")
         self.start()
-        return descend(self, self.loss, data, self.settings, self.partners if self.pairs_up else None)
+        if self.settings.pairing != "auto":
+            return self._descend(data, self.pairing)
+        return self._with_better_pairing(data) if data.val else self._descend(data, "none")
+
+    def _descend(self, data: TrainingData, pairing: str) -> Fit:
+        self.pairing = pairing
+        partners = self.partners if self.pairs_up else None
+        return descend(self, self.loss, data, self.settings, partners, attempt=pairing)
+
+    def _with_better_pairing(self, data: TrainingData) -> Fit:
+        """Train without partners and with the paper's, from the same start, and keep what validates better."""
+        start, fits, weights = deepcopy(self.state_dict()), {}, {}
+        for pairing in ("none", "object"):
+            self.load_state_dict(start)
+            with torch.random.fork_rng([]):
+                fits[pairing] = self._descend(data, pairing)
+            weights[pairing] = deepcopy(self.state_dict())
+        figures = {pairing: auc_or_accuracy(fit.history[fit.best_epoch]) for pairing, fit in fits.items()}
+        self.pairing = max(figures, key=figures.__getitem__)
+        self.load_state_dict(weights[self.pairing])
+        verdict = "Partners help" if self.pairs_up else "Partners do not help"
+        note = f"{verdict}: validation gives {figures['object']:.1f} with them, and {figures['none']:.1f} without"
+        return replace(fits[self.pairing], notes=[note])
 
     def start(self) -> None:
         """Look the vocabulary's words up. A saved run holds them already."""
@@ -119,7 +149,7 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         return torch.cat([self.embeddings.label(objects[part[:, 1]], attributes[part[:, 0]]) for part in parts])
 
     def partners(self, truth: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        return draw_partners(truth, self.training_words.places.cpu().numpy(), self.settings.pairing, generator)
+        return draw_partners(truth, self.training_words.places.cpu().numpy(), self.pairing, generator)
 
     def _synthesize(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """D_C: features [N, D], and two labels for each [N, 2], which differ only for mixed ones."""
