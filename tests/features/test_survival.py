@@ -254,7 +254,7 @@ def test_training_killed_with_kill_9_resumes_to_the_same_weights(plain, cli):
     plain.precompute()
     settings = ["--stage", "hdaoe", "--set", "hdaoe.epochs=25", "--set", "compute.device=cpu"]
     with running(command(plain, "train", *settings)) as process:
-        (checkpoint,) = wait_for(lambda: list(plain.runs.glob("*/*/checkpoint.safetensors")))
+        (checkpoint,) = wait_for(lambda: list(plain.runs.glob("*/*/checkpoint*.safetensors")))
         process.kill()
     with pytest.raises(PipelineError, match="unfinished"):
         Run.open(checkpoint.parent)

@@ -161,7 +161,7 @@ def test_every_setting_of_a_method_and_its_version_count_towards_its_identity(pr
         if isinstance(value, bool)
         else value + 1
         if isinstance(value, int)
-        else value / 2
+        else value / 2 or 0.5
         for section in kind.sections
         for key, value in trainer.config.section(section).model_dump().items()
         if isinstance(value, int | float)
