@@ -40,6 +40,15 @@ def quantize(graph: bytes, samples: Sequence[Mapping[str, np.ndarray]]) -> bytes
 
     last, tiny = constant(np.array([-1])), constant(np.float32(1e-12))
     step, zero = constant(np.float32(1 / 127)), constant(np.uint8(128))
+
+    def in_8_bits(tokens: str) -> tuple[str, str]:
+        """The tokens as uint8, and the peak of each. No step writes them out again as floats, which is slow."""
+        peak = emit("Max", emit("ReduceMax", tokens, last), emit("Neg", emit("ReduceMin", tokens, last)), tiny)
+        steps = emit("Reshape", emit("Mul", peak, step), last)
+        zeros = emit("Expand", zero, emit("Shape", steps))
+        rounded = emit("QuantizeLinear", emit("Flatten", tokens, axis=-1), steps, zeros, axis=0)
+        return emit("Reshape", rounded, emit("Shape", tokens)), peak
+
     prepared: dict[str, tuple[np.ndarray, str, str]] = {}
     for node in model.graph.node:
         if not node.input or node not in users.get(source := node.input[0], ()):
@@ -48,14 +57,14 @@ def quantize(graph: bytes, samples: Sequence[Mapping[str, np.ndarray]]) -> bytes
         if source not in prepared:
             rows = np.max([abs(numpy_helper.to_array(constants[user.input[1]])).max(1) for user in users[source]], 0)
             smoothing = np.sqrt(peaks[source].clip(0.1 * np.median(peaks[source]) + 1e-6) / rows.clip(1e-6))
-            smooth = emit("Mul", source, constant(1 / smoothing))
-            peak = emit("Max", emit("ReduceMax", emit("Abs", smooth), last), tiny)
-            prepared[source] = smoothing, peak, emit("QuantizeLinear", emit("Div", smooth, peak), step, zero)
-        smoothing, peak, activations = prepared[source]
+            prepared[source] = smoothing, *in_8_bits(emit("Mul", source, constant(1 / smoothing)))
+        smoothing, activations, peak = prepared[source]
         weights = numpy_helper.to_array(constants[node.input[1]]) * smoothing[:, None]
         scales = _weight_scales(weights)
         product = emit("MatMulInteger", activations, constant((weights / scales).round().astype(np.int8)), zero)
-        scaled = emit("Mul", emit("Cast", product, to=onnx.TensorProto.FLOAT), emit("Mul", step, constant(scales)))
+        # This is `step` again. ONNX Runtime fuses a product with its scales only if they are not all constants.
+        same_step = emit("Clip", emit("ReduceMax", peak, keepdims=0), step, step)
+        scaled = emit("Mul", emit("Cast", product, to=onnx.TensorProto.FLOAT), emit("Mul", same_step, constant(scales)))
         emit("Mul", scaled, peak, output=node.output[0])
     used = {name for node in nodes for name in node.input}
     kept = [tensor for name, tensor in constants.items() if name in used]

@@ -25,7 +25,7 @@ from pipeline.utils.process import cores
 log = logging.getLogger(__name__)
 
 OPSET = 20
-VERSION = 2
+VERSION = 3
 """Of the graphs that are kept in the user's cache folder."""
 
 
