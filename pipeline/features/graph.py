@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ANY_NUMBER = 2**30
+INT8_BATCH = 64
 VIT_L_ACTIVATIONS = 257 * 1024
 
 Arrays = dict[str, Tensor]
@@ -46,7 +47,9 @@ class Frozen:
     """Whether it is always given one square. Only such a model has an int8 graph."""
 
 
-def default_batch_size(hardware: Hardware, backbones: list[Backbone]) -> int:
+def default_batch_size(hardware: Hardware, backbones: list[Backbone], int8: bool = False) -> int:
+    if int8:  # Each core takes one photo at a time, and all wait for the last of a batch.
+        return INT8_BATCH
     if not hardware.gpu:
         return 8 if cores() <= 4 else 16
     usual = 128 if torch.cuda.get_device_properties(hardware.device).total_memory > 20e9 else 32
@@ -60,7 +63,8 @@ class Models:
     def __init__(self, hardware: Hardware, compiled: bool = False, int8: bool = False) -> None:
         self.hardware, self.compiled, self.int8 = hardware, compiled, int8
         self._loaded: dict[str, Any] = {}
-        self._most_photos = ANY_NUMBER
+        # A model with no int8 graph holds its whole batch at once, so it takes a smaller one.
+        self._most_photos = default_batch_size(hardware, []) if int8 else ANY_NUMBER
         self._compiled_for = 0
 
     def get(self, identity: Any, load: Callable[[], T]) -> T:

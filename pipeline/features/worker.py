@@ -85,9 +85,8 @@ def run_task(job: Job, task: Task, advance: Callable[[int], None]) -> Report:
     if job.threads and job.threads != torch.get_num_threads():
         torch.set_num_threads(job.threads)
     needed = upstream(task.extractors, stop=task.stored).values()
-    size = job.batch_size or default_batch_size(
-        hardware, [each.backbone for each in needed if isinstance(each, Encoding)]
-    )
+    backbones = [each.backbone for each in needed if isinstance(each, Encoding)]
+    size = job.batch_size or default_batch_size(hardware, backbones, int8=job.precision == "int8")
     readers = [extractor for extractor in needed if isinstance(extractor, Reader) and extractor.id not in task.stored]
     report, kept, watched = Report(), list[int](), list[tuple[str, torch.Tensor]]()
     outputs: dict[str, Arrays] = {extractor.id: {} for extractor in task.extractors}

@@ -16,12 +16,15 @@ from safetensors.torch import load_file, save_file
 from pipeline.api import Recognizer
 from pipeline.data import fingerprints
 from pipeline.encoders.backbones import find_backbone
+from pipeline.encoders.onnx import Session
 from pipeline.features import graph, text
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
+from pipeline.features.graph import Frozen, Models
 from pipeline.features.shard import Rows
 from pipeline.utils import files
 from pipeline.utils.errors import PipelineError
+from pipeline.utils.hardware import Hardware
 from tests import tiny
 from tests.conftest import REPOSITORY, Project
 
@@ -326,3 +329,16 @@ def test_another_mean_or_deviation_is_another_feature(plain, monkeypatch, key):
         "pipeline.features.precompute.find_backbone", lambda name: replace(find_backbone(name), **{key: [0.4] * 3})
     )
     assert plain.precompute().computed == {"tokens-original": 88}
+
+
+def test_int8_takes_large_batches_and_a_model_without_a_graph_takes_them_in_parts(plain, monkeypatch):
+    sizes, call = [], Session.__call__
+    monkeypatch.setattr(Session, "__call__", lambda session, pixels: sizes.append(len(pixels)) or call(session, pixels))
+    plain.precompute({"precision": "int8", "compute": {"shard_size": 88, "batch_size": None}})
+    assert sorted(sizes) == [24, 64]
+
+    layer, parts = torch.nn.Identity(), []
+    layer.forward = lambda pixels: parts.append(len(pixels)) or (pixels,)
+    pixels = torch.arange(64.0)
+    (found,) = Models(Hardware.find("cpu"), int8=True).run(Frozen("any", lambda: layer, square=False), pixels)
+    assert torch.equal(found, pixels) and max(parts) <= 16
