@@ -55,7 +55,8 @@ def worker_environments(workers: int, gpus: Sequence[str]) -> list[dict[str, str
 def _local_cluster(compute: Compute) -> Any:
     gpus = [str(index) for index in range(torch.cuda.device_count())] if Hardware.find(compute.device).gpu else []
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
-    options: dict[str, Any] = {"nthreads": 4 if gpus else 1, "memory_limit": 0, **LOOPBACK}
+    # While one of a worker's tasks loads or runs the models, another decodes its photos or writes its shard.
+    options: dict[str, Any] = {"nthreads": 4 if gpus else 2, "memory_limit": 0, **LOOPBACK}
     if compute.workers is None and len(gpus) <= 1:
         # A lone worker lives in this process, which saves starting Python and torch a second time.
         place = {"protocol": "inproc"}
