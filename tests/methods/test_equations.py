@@ -154,6 +154,21 @@ def debiased(debias, texts, tokens, branch):
     return texts + debias.gates[branch] * prime / prime.norm(dim=-1, keepdim=True)
 
 
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize(("count", "projected"), [(2, False), (500, True)])
+def test_debias_for_a_few_texts_projects_no_token_and_has_the_same_gradients(make, shared, count, projected):
+    debias = make("troika").debias
+    width = debias.attention.query.in_features
+    tokens, texts = torch.randn(4, 50, width), torch.randn((2, width) if shared else (4, 2, width))
+    memory = debias.remember(tokens, count)
+    assert memory.projected == projected
+    found, projecting = debias(texts, memory, 2), debias(texts, debias.remember(tokens, None), 2)
+    close(found, debiased(debias, texts, tokens, 2))
+    weights = [debias.attention.key.weight, debias.attention.value.weight, debias.attention.query.weight]
+    for pair in zip(*(torch.autograd.grad(each.sin().sum(), weights) for each in (found, projecting))):
+        close(*pair)
+
+
 def test_eqs_2_to_4_9_and_10_and_the_score(make, inputs):
     method = make("joint", {"loss": {"attribute": 0.2, "object": 0.5, "pair": 2}, "score": {"pair": 0.5, "product": 3}})
     composition, tokens = method.fusion(inputs)

@@ -1,6 +1,7 @@
 """SalientFusion's visual parts: SalientFormer (Eqs. 7 and 8), DebiasAT (Eqs. 9 and 10) and the decomposers."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,14 @@ Inputs = dict[str, Tensor]
 # Adam moves a parameter by about the learning rate a step. At 5e-5, an unscaled gate would stay where it began.
 GATE_SPEED = 50.0
 
-Memory = tuple[Tensor, Tensor]
-"""A photo's tokens as the keys and values that the texts attend to."""
+
+class Memory(NamedTuple):
+    """A photo's tokens as the keys and values that queries attend to."""
+
+    keys: Tensor
+    values: Tensor
+    projected: bool = False
+    """If so they are [B, heads, T, D / heads], and otherwise the tokens themselves, [B, T, D]."""
 
 
 class Attention(nn.Module):
@@ -28,29 +35,30 @@ class Attention(nn.Module):
         self.heads = heads
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
-    def remember(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def remember(self, keys: Tensor, values: Tensor) -> Memory:
         """Project keys and values [B, T, D] once, for any number of calls."""
-        return self._split(self.key(keys)), self._split(self.value(values))
+        return Memory(self._split(self.key(keys)), self._split(self.value(values)), projected=True)
 
-    def forward(self, queries: Tensor, memory: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(self, queries: Tensor, memory: Memory) -> Tensor:
         """[B, N, D] from queries [B, N, D], or [N, D] that all photos share."""
-        heads = self._split(self.query(queries)).expand(memory[0].shape[0], -1, -1, -1)
-        return self.out(F.scaled_dot_product_attention(heads, *memory).transpose(1, 2).flatten(2))
+        if not memory.projected:
+            return self.folded(queries, memory.keys, memory.values)[0]
+        heads = self._split(self.query(queries)).expand(memory.keys.shape[0], -1, -1, -1)
+        return self.out(F.scaled_dot_product_attention(heads, memory.keys, memory.values).transpose(1, 2).flatten(2))
 
-    def single(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The output [B, D] for one query [B, D] a photo, and its weights [B, heads, T].
+    def folded(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The same output from tokens [B, T, D], which is far cheaper for a few queries, and weights [B, N, heads, T].
 
-        The key projection is folded into the query and the values are averaged before theirs, so no token is ever
+        The key projection is folded into the queries and the values are averaged before theirs, so no token is ever
         multiplied by a D × D matrix. The key bias moves all of a head's logits alike, and drops out.
         """
-        key_weight, value_weight = (
-            layer.weight.view(self.heads, -1, layer.in_features) for layer in (self.key, self.value)
-        )
-        heads = self.query(query).reshape(query.shape[0], self.heads, -1)
-        folded = torch.einsum("bhe,hed->bhd", heads * (self.query.out_features // self.heads) ** -0.5, key_weight)
+        width, count = self.query.out_features, queries.shape[-2]
+        key_weight, value_weight = (layer.weight.view(self.heads, -1, width) for layer in (self.key, self.value))
+        heads = self.query(queries).reshape(-1, count, self.heads, width // self.heads) * (width // self.heads) ** -0.5
+        folded = torch.einsum("bnhe,hed->bnhd", heads, key_weight).flatten(1, 2)
         weights = (folded @ keys.transpose(1, 2)).softmax(-1)
-        mixed = torch.einsum("bhd,hed->bhe", weights @ values, value_weight)
-        return self.out(mixed.flatten(1) + self.value.bias), weights
+        mixed = torch.einsum("bnhd,hed->bnhe", (weights @ values).reshape(-1, count, self.heads, width), value_weight)
+        return self.out(mixed.flatten(2) + self.value.bias), weights.reshape(-1, count, self.heads, keys.shape[1])
 
     def _split(self, tokens: Tensor) -> Tensor:
         return tokens.reshape(*tokens.shape[:-1], self.heads, -1).transpose(-2, -3)
@@ -89,8 +97,8 @@ class SalientFormer(nn.Module):
     def summary(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """x_s^CLS alone, which is far cheaper, and where it looked [B, T]."""
         query, keys = self.gate(inputs, slice(1))
-        attended, weights = self.attention.single(query[:, 0], keys, inputs["original"])
-        return inputs["pooled"] + attended if self.residual else attended, weights.mean(1)
+        attended, weights = self.attention.folded(query, keys, inputs["original"])
+        return inputs["pooled"] + attended[:, 0] if self.residual else attended[:, 0], weights[:, 0].mean(1)
 
 
 class DebiasAT(nn.Module):
@@ -110,7 +118,11 @@ class DebiasAT(nn.Module):
         """λ in (0, 1) for the attribute, object and pair branches."""
         return (GATE_SPEED * self.gate).sigmoid()
 
-    def remember(self, tokens: Tensor) -> Memory:
+    def remember(self, tokens: Tensor, texts: int | None) -> Memory:
+        """For so many texts a photo, or for any number. Projecting the tokens pays only if there are many."""
+        count, width = tokens.shape[1:]
+        if texts and texts * (width + count * self.attention.heads) < count * width:
+            return Memory(tokens, tokens)
         return self.attention.remember(tokens, tokens)
 
     def forward(self, texts: Tensor, memory: Memory, branch: int) -> Tensor:

@@ -102,13 +102,13 @@ class SalientFusion(Method[Texts, Visual]):
         """The pooled vector under `pooled`, and each view's tokens under its name."""
         return {"pooled" if spec.kind == "pooled" else spec.view: features[spec] for spec in self.reads}
 
-    def visual(self, features: Features) -> tuple[Tensor, Memory | None]:
-        """x^c [B, D], and x_s as DebiasAT remembers it."""
+    def visual(self, features: Features, texts: int | None = None) -> tuple[Tensor, Memory | None]:
+        """x^c [B, D], and x_s as DebiasAT remembers it, for at most so many texts a photo."""
         inputs = self.by_view(features)
         if not self.debias:
             return (self.fusion.summary(inputs)[0] if self.fusion else inputs["pooled"]), None
         composition, tokens = self.fusion(inputs) if self.fusion else (inputs["pooled"], inputs["original"])
-        return composition, self.debias.remember(tokens)
+        return composition, self.debias.remember(tokens, texts)
 
     def logits(self, branch: int, composition: Tensor, memory: Memory | None, texts: Tensor) -> Tensor:
         """The exponents of Eq. 2, [B, N]."""
@@ -125,7 +125,7 @@ class SalientFusion(Method[Texts, Visual]):
 
     def loss(self, features: Features, truth: Tensor) -> Tensor:
         """Eqs. 3 and 4."""
-        composition, memory = self.visual(features)
+        composition, memory = self.visual(features, self.shortlist and self.shortlist * len(self.branches))
         all_texts = self._by_branch(self.prompts.of_training(), self.training_words.vocabulary)
         truths, terms = (*self.training_words.places[truth].T, truth), []
         for branch in self.branches:

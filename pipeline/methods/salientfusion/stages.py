@@ -91,7 +91,7 @@ class Tail(SalientFusion):
                 )
                 layer.register_forward_hook(partial(_adapt, self.adapters[-1]))
 
-    def visual(self, features: Features) -> tuple[Tensor, None]:
+    def visual(self, features: Features, texts: int | None = None) -> tuple[Tensor, None]:
         (encoder,), hidden = self._frozen, features[self.reads[0]].float()
         with self.context.hardware.mixed():
             for block in encoder.blocks:
