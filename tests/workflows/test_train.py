@@ -100,6 +100,13 @@ def test_hdaoe_keeps_partners_only_if_they_validate_better(project, tmp_path, mo
     torch.testing.assert_close(trained("auto", 0, 30, 0, with_partners), trained(expected, 0, 1), atol=0, rtol=0)
 
 
+def test_hdaoe_trains_once_if_a_partner_would_not_be_used(project, tmp_path, monkeypatch):
+    validations = []
+    monkeypatch.setattr(loop, "validate", lambda *_: validations.append(1) or {"auc": 0})
+    project.train("hdaoe", {"hdaoe": {"epochs": 1, "partner": False}}, runs=tmp_path)
+    assert len(validations) == 2
+
+
 def test_an_interruption_in_mid_epoch_changes_nothing(project, tmp_path, monkeypatch):
     schedule, cpu = (
         Schedule(epochs=3, batch_size=5, lr=1e-3, decay_every=1, average_epochs=1),

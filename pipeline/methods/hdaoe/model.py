@@ -87,7 +87,7 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         if any(label.dish for label in self.context.vocabulary.labels):
             log.warning("HDA-OE knows a dish only by its composition, so it cannot tell apart those that share one")
         self.start()
-        if self.settings.pairing != "auto":
+        if self.settings.pairing != "auto" or not self.pairs_up:
             return self._descend(data, self.pairing)
         return self._with_better_pairing(data) if data.val else self._descend(data, "none")
 
