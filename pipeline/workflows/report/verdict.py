@@ -71,7 +71,7 @@ def _figures(attempt: Attempt, own: float, other: float) -> str:
 def _last_learn(attempt: Attempt | None) -> str:
     if not attempt:
         return "No attempt to learn has been recorded yet."
-    said = f"The last attempt to learn, on {when(attempt.time)}, {DONE[attempt.verdict]}."
+    said = f"The last attempt to learn something new, on {when(attempt.time)}, {DONE[attempt.verdict]}."
     if attempt.verdict == "refused" and attempt.before is not None and attempt.after is not None:
         said += f" The refused one had {_figures(attempt, attempt.after, attempt.before)}."
     if attempt.new_dishes and attempt.verdict != "refused":
