@@ -10,13 +10,14 @@ import numpy as np
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from pipeline.config import Count, Section, Seed, merge, read_settings
+from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.methods.registry import STAGES, check_settings
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.metrics import intervals, measure, paired_difference
 from pipeline.utils.checksums import check_overwrite, with_digest_comment
-from pipeline.utils.errors import choose
+from pipeline.utils.errors import PipelineError, choose
 from pipeline.utils.files import json_bytes, write_files
 from pipeline.workflows.evaluator import Evaluator, Protocol
 from pipeline.workflows.report.plots import COLOURS, Line, chart
@@ -68,6 +69,8 @@ class Table(Section):
     sweep: Sweep | None = None
     against: str | None = None
     """The label of the row that the others are compared with, on the same resampled photos."""
+    twins: dict[str, re.Pattern[str]] = {}
+    """By dataset, the part of a photo's file name that its twins share. The AUC is then also given without them."""
 
     @property
     def all_rows(self) -> list[TableRow]:
@@ -111,6 +114,8 @@ class MeasuredRow(BaseModel):
     worlds: dict[str, dict[str, Summary]] = {}
     difference: dict[str, list[float]] = {}
     """For each world, its AUC less that of the row that the table compares with, then the 95% interval of that."""
+    without_twins: dict[str, Summary] = {}
+    """For each world, the AUC on the test photos that have no twin in training."""
     printed: dict[str, dict[str, float]] = {}
     encoder: str | None = None
 
@@ -136,6 +141,7 @@ def run_table(
         dataset, config = find_dataset(cache, settings)
         manifest = dataset.manifest
         worlds = [world for world in table.worlds if world != "real" or manifest.rows("real")]
+        twins = has_twin(manifest, pattern) if (pattern := table.twins.get(manifest.name.lower())) else None
         for row in table.all_rows:
             own, printed = merge(settings, table.set, row.set), row.printed.get(manifest.name.lower(), {})
             result = MeasuredRow.model_validate({"label": row.label, "printed": printed, "encoder": row.encoder})
@@ -150,12 +156,14 @@ def run_table(
             for world in (world for world in worlds if world in (row.worlds or worlds)):
                 protocol = Protocol.parse({"world": world, **row.protocol.model_dump()}, f"In the row {row.label}")
                 evaluators = [Evaluator(run, cache, protocol) for run in distinct]
-                words, each = (
-                    evaluators[0].top_candidates("test")[0].words,
-                    [e.top_candidates("test")[1] for e in evaluators],
-                )
-                result.worlds[world] = _summarize(each, words, [e.validation_bias() for e in evaluators])
-                top_candidates[row.label, world] = each, words
+                photos = evaluators[0].top_candidates("test")[0]
+                each = [evaluator.top_candidates("test")[1] for evaluator in evaluators]
+                biases = [evaluator.validation_bias() for evaluator in evaluators]
+                result.worlds[world] = _summarize(each, photos.words, biases)
+                top_candidates[row.label, world] = each, photos.words
+                if twins is not None:
+                    alone = _summarize([run[~twins[photos.rows]] for run in each], photos.words, biases)
+                    result.without_twins |= {world: alone["auc"]} if "auc" in alone else {}
     for result in (result for result in measured if result.label != table.against):
         for measured_in in result.worlds:
             if other := top_candidates.get((table.against or "", measured_in)):
@@ -167,6 +175,16 @@ def run_table(
     files = {paths[kind]: with_digest_comment("table", page.encode()) for kind, page in pages.items()}
     write_files(files | {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True))})
     return whole, text
+
+
+def has_twin(manifest: Manifest, pattern: re.Pattern[str]) -> np.ndarray:
+    """For each photo, whether `pattern` finds the same text in its file name as in a training photo's."""
+    shared = []
+    for image in manifest.images:
+        if not (found := pattern.search(Path(image).name)):
+            raise PipelineError(f"The table's twins pattern, {pattern.pattern}, finds nothing in the name of {image}.")
+        shared.append(found[0])
+    return np.isin(shared, [shared[row] for row in manifest.rows("train")])
 
 
 def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[float]) -> dict[str, Summary]:
@@ -181,12 +199,16 @@ def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[fl
 
 def markdown(table: MeasuredTable, worlds: Sequence[str], columns: Sequence[str], against: str | None) -> str:
     header = ["", "world", *(TITLES.get(column, column) for column in columns), "AUC, 95% interval"]
+    twins = any(row.without_twins for row in table.rows)
+    header += ["AUC without twins"] if twins else []
     header += [f"AUC less that of {_text(against)}, paired"] if against else []
     rows = [header, ["---"] * len(header)]
     for world, row in ((world, row) for world in worlds for row in table.rows):
         if metrics := row.worlds.get(world):
             interval = "{:.1f}–{:.1f}".format(*metrics["auc"].interval) if "auc" in metrics else "–"
             rows.append([_text(row.label), world, *(_cell(metrics.get(column)) for column in columns), interval])
+            if twins:
+                rows[-1].append(_cell(row.without_twins.get(world)))
             if against:
                 rows[-1].append("{:+.1f} ({:+.1f} to {:+.1f})".format(*d) if (d := row.difference.get(world)) else "")
         if printed := row.printed.get(world):

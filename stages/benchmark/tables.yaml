@@ -107,7 +107,8 @@ tables:
 
   salientfusion:
     title: General compositions (SalientFusion's Table 5)
-    worlds: [closed]
+    worlds: [closed, open]
+    twins: {ut-zappos: '^\d+'} # A file's name starts with its product's number, which all its colours share.
     rows:
       - label: zero-shot
         stage: zero-shot

@@ -4,6 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline.features.cache import Cache
+from pipeline.model.run import Run
+from pipeline.scoring.metrics import measure
+from pipeline.workflows.evaluator import Evaluator
+
 
 def test_an_experiment_table_gives_the_mean_of_its_runs(project, cli):
     rows = [
@@ -44,6 +49,23 @@ def test_rows_are_compared_in_pairs_and_stand_beside_the_printed_figures(project
     assert gain == pytest.approx(best["worlds"]["closed"]["auc"]["mean"] - zero_shot["worlds"]["closed"]["auc"]["mean"])
     assert 0 < low <= gain <= high and same["difference"]["closed"] == [0, 0, 0]
     assert "| b, as printed (encoder tuned) | closed | – | – | – | – | 38.4 |" in Path("out/t.md").read_text()
+
+
+def test_twins_are_left_out_of_a_second_auc(plain, cli):
+    rows = [line.split(",") for line in plain.table.read_text().splitlines()[1:]]
+    plain.precompute()
+    table = {"rows": [{"label": "b", "stage": "closed-form"}], "twins": {"labels": r"^\d+"}}
+    (found,) = run_table(cli, plain, table)["rows"]
+    assert "| AUC without twins |" in Path("out/t.md").read_text()
+
+    # Training has the files 0.png to 3.png of each seen pair, so an unseen pair's first four are twins.
+    evaluator = Evaluator(Run.open(found["runs"][0]), Cache(plain.cache))
+    photos, candidates = evaluator.top_candidates("test")
+    alone = np.array([int(Path(rows[row][0]).stem) > 3 for row in photos.rows])
+    assert 0 < alone.sum() < len(alone)
+    assert found["without_twins"]["closed"]["mean"] == pytest.approx(measure(candidates[alone], photos.words)["auc"])
+    assert found["without_twins"]["closed"]["interval"] != found["worlds"]["closed"]["auc"]["interval"]
+    assert "finds nothing in the name of" in run_table(cli, plain, table | {"twins": {"labels": "x"}}, status=1)
 
 
 def test_an_integer_setting_can_be_swept(project, cli):
