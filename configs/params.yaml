@@ -21,10 +21,10 @@ loss: {attribute: 1.0, object: 1.0, pair: 1.0}
 score: {pair: 1.0, product: 1.0}
 prompts:
   prefix: a photo of
-  lr: 1.0e-3
+  lr: null # It follows the form of the prompts.
 fusion:
   alpha: 0.7 # The paper uses 0.4 on VireoFood-172.
   residual: true
-  lr: 5.0e-5
+  lr: 3.0e-4
 debias:
   lr: 5.0e-5

@@ -1,5 +1,6 @@
 """The settings of the methods. They stand apart from the methods, so that checking them needs no torch."""
 
+import math
 import os
 from typing import Annotated, ClassVar, Literal, get_args
 
@@ -12,6 +13,8 @@ File = Annotated[str, AfterValidator(lambda path: os.path.abspath(in_project(pat
 
 Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
 Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility"]
+
+TOWER_STEPS, TOWER_VALIDATIONS = 400, 20
 
 
 class LossWeights(Section):
@@ -30,23 +33,41 @@ class ScoreWeights(Section):
 
 
 class PromptSettings(Schedule):
+    """What is left at None follows the form of the prompts."""
+
     key: ClassVar[str] = "prompts"
     form: Literal["outputs", "tokens"] = "outputs"
-    epochs: int = Field(12, ge=0, le=10**6)
+    epochs: int | None = Field(None, ge=0, le=10**6)  # type: ignore[assignment]
     batch_size: Count | None = None  # type: ignore[assignment]
-    lr: Weight = 1e-3
-    validate_every: Count = 3
+    lr: Weight | None = None  # type: ignore[assignment]
+    average_epochs: Weight | None = None  # type: ignore[assignment]
+    validate_every: Count | None = None  # type: ignore[assignment]
+    patience: Count | None = 3
     prefix: str = Field("a photo of", max_length=1000)
     seed: Seed | None = None
 
-    def schedule(self, through_tower: bool) -> Schedule:
-        """A step through the text tower is dear whatever its batch, so that form takes few, large ones."""
-        return self.model_copy(update={"batch_size": self.batch_size or (2048 if through_tower else 128)})
+    def schedule(self, through_tower: bool, photos: int) -> Schedule:
+        at_output = Schedule(epochs=12, batch_size=128, lr=1e-3, validate_every=3)
+        usual = self._through_tower(photos) if through_tower else at_output
+        return usual.model_copy(update=self.model_dump(include=set(Schedule.model_fields), exclude_none=True))
+
+    def _through_tower(self, photos: int) -> Schedule:
+        """A step through the text tower is dear whatever its batch, so this form takes a number of large ones."""
+        batch_size = self.batch_size or 1024
+        epochs = math.ceil(TOWER_STEPS / math.ceil(photos / batch_size)) if self.epochs is None else self.epochs
+        stretch = epochs / TOWER_VALIDATIONS
+        return Schedule(
+            epochs=epochs, batch_size=batch_size, lr=1e-2, average_epochs=stretch, validate_every=max(1, round(stretch))
+        )
 
 
 class FusionSettings(Schedule):
     key: ClassVar[str] = "fusion"
-    patience: Count | None = 3
+    # The attention learns where to look only once its output, which starts at zero, has grown. Until then validation
+    # stands still, and a lower rate or less patience ends training there.
+    lr: Weight = 3e-4
+    average_epochs: Weight = 2.0
+    patience: Count | None = 5
     alpha: Share = 0.7
     residual: bool = True
     heads: Count = 8

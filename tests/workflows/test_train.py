@@ -15,6 +15,7 @@ from pipeline.methods.base import TrainingData
 from pipeline.methods.registry import method_class
 from pipeline.methods.salientfusion.prompts import OutputPrompts
 from pipeline.methods.scorer import Scorer
+from pipeline.methods.settings import PromptSettings
 from pipeline.model.run import Run, run_identity
 from pipeline.scoring.candidates import evaluation_set, feasibility
 from pipeline.utils.errors import PipelineError
@@ -98,6 +99,21 @@ def test_hdaoe_keeps_partners_only_if_they_validate_better(project, tmp_path, mo
         return Run.open(project.train("hdaoe", settings, runs=tmp_path)).tensors("method")
 
     torch.testing.assert_close(trained("auto", 0, 30, 0, with_partners), trained(expected, 0, 1), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("photos", "epochs", "every"), [(50, 400, 20), (1024, 400, 20), (1025, 200, 10), (22_998, 18, 1)]
+)
+def test_prompts_through_the_tower_get_400_steps_however_few_the_photos(photos, epochs, every):
+    schedule = PromptSettings().schedule(through_tower=True, photos=photos)
+    assert (schedule.epochs, schedule.validate_every, schedule.patience) == (epochs, every, 3)
+    assert schedule.average_epochs == epochs / 20
+
+
+@pytest.mark.parametrize("through_tower", [True, False])
+def test_what_is_set_for_the_prompts_is_kept_even_if_it_is_zero(through_tower):
+    own = {"epochs": 0, "lr": 0, "average_epochs": 0, "batch_size": 7, "validate_every": 2, "patience": None}
+    assert PromptSettings(**own).schedule(through_tower, photos=100).model_dump(include=set(own)) == own
 
 
 def test_hdaoe_trains_once_if_a_partner_would_not_be_used(project, tmp_path, monkeypatch):

@@ -89,7 +89,7 @@ class SalientFusion(Method[Texts, Visual]):
         if self.schedule:
             schedule = self.context.config.section(self.schedule)
             if isinstance(schedule, PromptSettings):
-                schedule = schedule.schedule(through_tower=isinstance(self.prompts, TokenPrompts))
+                schedule = schedule.schedule(isinstance(self.prompts, TokenPrompts), len(data.train.source))
             # DebiasAT is the one head that is heavy enough for 16 bits to pay on a CPU too.
             hardware = self.context.hardware
             with hardware.mixed() if self.debias and not hardware.gpu else nullcontext():
