@@ -62,26 +62,38 @@ def race(job: str, photos: list[Path], settings: list[str], folder: Path) -> dic
     return result
 
 
+def train(stages: list[str], cache: Path, settings: list[str], runs: Path) -> dict[str, object]:
+    flags, result = [word for setting in settings for word in ("--set", setting)], {}
+    for stage in stages:
+        measured = support.command("train", "--stage", stage, *flags, "--cache", cache, "--runs", runs)
+        result[f"{stage}, s"], result[f"{stage}, GB"] = measured
+    return result
+
+
+def train_on_all_tokens(settings: list[str], folder: Path) -> dict[str, object]:
+    """Random tokens of three views, for as many photos as recipes90 has. They validate at chance, so no stage stops."""
+    support.random_cache(folder / "cache", "food", [916, 544])
+    settings = ["prompts.patience=null", "fusion.patience=null", "debias.patience=null", *settings]
+    return train(["fusion", "debias"], folder / "cache", settings, folder / "runs")
+
+
 def main() -> None:
     parser, absolute = support.parser(__doc__), lambda path: Path(path).absolute()
-    parser.add_argument("job", choices=[*JOBS, "train"])
-    parser.add_argument("folder", type=absolute, help="photos as <dish>/*.jpg; for `train`, a cache")
+    parser.add_argument("job", choices=[*JOBS, "train", "tokens"])
+    parser.add_argument("folder", type=absolute, nargs="?", help="photos as <dish>/*.jpg; for `train`, a cache")
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument(
         "--stages", nargs="+", default=["fusion", "debias", "hdaoe", "best"], help="in turn, from no runs"
     )
     options = parser.parse_args()
+    if options.job != "tokens" and not options.folder:
+        parser.error(f"{options.job} needs a folder")
     with support.scratch() as folder:
-        if options.job == "train":
-            flags = [
-                *(word for each in options.set for word in ("--set", each)),
-                "--cache",
-                options.folder,
-                "--runs",
-                folder,
-            ]
-            result = {f"{stage}, s": support.command("train", "--stage", stage, *flags)[0] for stage in options.stages}
+        if options.job == "tokens":
+            result = train_on_all_tokens(options.set, folder)
+        elif options.job == "train":
+            result = train(options.stages, options.folder, options.set, folder)
         else:
             result = race(options.job, sorted(options.folder.rglob("*.jpg"))[: options.count], options.set, folder)
     support.show(result, options.json)
