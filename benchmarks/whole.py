@@ -30,12 +30,16 @@ def int8_peak() -> float:
     return 2048**3 / min(support.seconds(lambda: torch._int_mm(left, right)) for _ in range(20))
 
 
+def as_flags(settings: list[str]) -> list[str]:
+    return [word for setting in settings for word in ("--set", setting)]
+
+
 def race(job: str, photos: list[Path], settings: list[str], folder: Path) -> dict[str, object]:
     def table(name: str, paths: list[Path]) -> Path:
         (path := folder / f"{name}.csv").write_text(as_csv([("image", "label"), *((p, p.parent.name) for p in paths)]))
         return path
 
-    flags, every = [word for setting in settings for word in ("--set", setting)], table("all", photos)
+    flags, every = as_flags(settings), table("all", photos)
     support.command(*JOBS[job], *flags, "--dataset", table("two", photos[:2]), "--cache", folder / "first")
     line = (
         ["learn", every, "--out", folder / "model", "--runs", folder / "runs"]
@@ -63,7 +67,7 @@ def race(job: str, photos: list[Path], settings: list[str], folder: Path) -> dic
 
 
 def train(stages: list[str], cache: Path, settings: list[str], runs: Path) -> dict[str, object]:
-    flags, result = [word for setting in settings for word in ("--set", setting)], {}
+    flags, result = as_flags(settings), {}
     for stage in stages:
         measured = support.command("train", "--stage", stage, *flags, "--cache", cache, "--runs", runs)
         result[f"{stage}, s"], result[f"{stage}, GB"] = measured
@@ -71,7 +75,7 @@ def train(stages: list[str], cache: Path, settings: list[str], runs: Path) -> di
 
 
 def train_on_all_tokens(settings: list[str], folder: Path) -> dict[str, object]:
-    """Random tokens of three views, for as many photos as recipes90 has. They validate at chance, so no stage stops."""
+    """Random tokens of three views, for as many photos as recipes90 has. They validate at chance, so patience is off."""
     support.random_cache(folder / "cache", "food", [916, 544])
     settings = ["prompts.patience=null", "fusion.patience=null", "debias.patience=null", *settings]
     return train(["fusion", "debias"], folder / "cache", settings, folder / "runs")
