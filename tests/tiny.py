@@ -171,8 +171,7 @@ def settings(models):
         "tokens": {"tail": [2]},
         "prompts": {"epochs": 3, "validate_every": 1, "lr": 3e-3},
         "hdaoe": quick | {"width": 16, "hidden": 32},
-        "fusion": quick | {"average_epochs": 0},
-        **{stage: dict(quick) for stage in ("debias", "joint", "tail")},
+        **{stage: dict(quick) for stage in ("fusion", "debias", "joint", "tail")},
     }
 
 

@@ -43,6 +43,8 @@ LEAST_PATIENCE = 40
 """Steps. On a small dataset a few epochs are too few steps to say that learning has stopped."""
 GRAPH_FROM = 50
 """Steps from which capturing a CUDA graph repays its start-up."""
+SPANS_IN_A_RUN = 5
+"""At least. The running average starts from the untrained weights, and five spans leave about 1% of them in it."""
 
 
 class Adam:
@@ -106,15 +108,18 @@ def minimize(
 class Stepper:
     """One step on a batch. On a GPU it is replayed as a CUDA graph, since launching it costs more than running it."""
 
-    def __init__(self, method: Method, loss: Loss, schedule: Schedule, graphed: bool, span: float = 0) -> None:
-        """A running average of the weights is kept over about `span` steps."""
+    def __init__(self, method: Method, loss: Loss, schedule: Schedule, epoch_steps: int) -> None:
         self.loss, self.hardware = loss, method.context.hardware
         self.parameters: dict[str, Tensor] = {name: p for name, p in method.named_parameters() if p.requires_grad}
         self.optimizer, gpu = Adam(self.parameters, schedule.lr, schedule.weight_decay), self.hardware.gpu
-        self._span, self._averages = span, {name: p.detach().clone() for name, p in self.parameters.items() if span}
+        self._span = min(schedule.average_epochs, schedule.epochs / SPANS_IN_A_RUN) * epoch_steps
+        """About how many steps the running average of the weights covers."""
+        self._averages = {name: p.detach().clone() for name, p in self.parameters.items() if self._span}
         self.total = torch.zeros((), device=self.hardware.device)
         """The sum of the losses since it was last zeroed. Reading it waits for the device."""
-        self._graphed, self._steps = graphed and gpu, 0
+        when = method.context.config.compute.compile
+        self._graphed = gpu and (when == "always" or (when == "auto" and epoch_steps * schedule.epochs >= GRAPH_FROM))
+        self._steps = 0
         self._graph: tuple[torch.cuda.CUDAGraph, Features, Tensor] | None = None
         self._stream = torch.cuda.Stream() if gpu else None
         self._queued: list[torch.cuda.Event] = []
@@ -237,9 +242,7 @@ def descend(
     truth, seed = data.train.truth(context.vocabulary.seen), method.seed(context.config) or 0
     checkpoint = data.checkpoints and data.checkpoints / CHECKPOINTS.replace("*", f"{context.place or ''}{attempt}")
     hardware, steps = context.hardware, math.ceil(len(truth) / schedule.batch_size)
-    when = context.config.compute.compile
-    graphed = when == "always" or (when == "auto" and steps * schedule.epochs >= GRAPH_FROM)
-    stepper = Stepper(method, loss, schedule, graphed, schedule.average_epochs * steps)
+    stepper = Stepper(method, loss, schedule, steps)
     progress, best, saved_at = Progress(), dict[str, Tensor](), time.monotonic()
 
     def save() -> None:

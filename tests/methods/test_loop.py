@@ -6,7 +6,7 @@ from pipeline.features.cache import Cache
 from pipeline.methods import loop
 from pipeline.methods.base import TrainingData
 from pipeline.methods.scorer import Scorer
-from pipeline.methods.settings import PromptSettings
+from pipeline.methods.settings import FusionSettings, PromptSettings
 from pipeline.model.run import Run
 from pipeline.workflows.train import Trainer
 
@@ -39,8 +39,8 @@ def test_at_the_papers_learning_rate_every_gate_moves_and_every_view_counts(proj
         assert (scorer(features) - scorer(features | {spec: features[spec].roll(3, 0)})).abs().max() > 1e-6
 
 
-@pytest.mark.parametrize("average_epochs", [0, 1.5])
-def test_the_steps_are_those_of_torchs_adam_and_their_average_is_kept(project, average_epochs):
+@pytest.mark.parametrize(("average_epochs", "used"), [(0, 0), (0.3, 0.3), (0.5, 0.4)])
+def test_the_steps_are_those_of_torchs_adam_and_their_average_is_kept(project, average_epochs, used):
     schedule = Schedule(epochs=2, batch_size=16, lr=0.01, weight_decay=0.1, average_epochs=average_epochs)
     method, before, source, _ = fitted(project, "fusion", None, schedule)
     ours = {name: value.clone() for name, value in method.state_dict().items()}
@@ -49,7 +49,7 @@ def test_the_steps_are_those_of_torchs_adam_and_their_average_is_kept(project, a
     method.load_state_dict(before)
     optimizer = torch.optim.Adam(method.parameters(), 0.01, weight_decay=0.1, fused=True)
     batches = [rows for epoch in range(2) for rows in loop.plan_epoch(truth, 16, 0, epoch, None)]
-    span, average = average_epochs * len(batches) / 2, dict(before)
+    span, average = used * len(batches) / 2, dict(before)
     for rows, features in zip(batches, source.batches(method.reads, batches)):
         optimizer.zero_grad()
         with trainer.hardware.heads():
@@ -59,6 +59,18 @@ def test_the_steps_are_those_of_torchs_adam_and_their_average_is_kept(project, a
         average = {name: (span * average[name] + value) / (span + 1) for name, value in method.state_dict().items()}
     assert any(not torch.equal(ours[name], before[name]) for name in ours)
     torch.testing.assert_close(ours, average, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 10])
+def test_a_short_run_is_not_averaged_back_to_the_untrained_weights(project, monkeypatch, epochs):
+    def go_to_one(optimizer, gradients):
+        for parameter in optimizer.parameters.values():
+            parameter.data.fill_(1)
+
+    monkeypatch.setattr(loop.Adam, "step", go_to_one)
+    method, before, *_ = fitted(project, "fusion", None, FusionSettings(epochs=epochs, batch_size=2))
+    assert not before["fusion.attention.out.weight"].any()
+    assert 0.98 < method.fusion.attention.out.weight.min() < 1
 
 
 def test_training_stops_once_validation_has_stopped_improving(project):
