@@ -136,7 +136,8 @@ class PixelSource(FeatureSource):
         extractors = {spec: encoder.extractor(spec) for spec in specs}
         readers = [each for each in upstream(extractors.values()).values() if isinstance(each, Reader)]
         photos = self._photos({name for each in extractors.values() for name in each.imports})
-        usual = default_batch_size(encoder.hardware, [features.backbone for features in encoder.dataset])
+        backbones = [features.backbone for features in encoder.dataset]
+        usual = default_batch_size(encoder.hardware, backbones, int8=all(models.int8 for models in encoder.models))
         size = min(size, encoder.configs[0].compute.batch_size or usual)
 
         def ready(photo: Photo | Unreadable) -> Prepared | Unreadable:

@@ -336,6 +336,10 @@ def test_int8_takes_large_batches_and_a_model_without_a_graph_takes_them_in_part
     monkeypatch.setattr(Session, "__call__", lambda session, pixels: sizes.append(len(pixels)) or call(session, pixels))
     plain.precompute({"precision": "int8", "compute": {"shard_size": 88, "batch_size": None}})
     assert sorted(sizes) == [24, 64]
+    recognizer = Recognizer.load(plain.train("zero-shot", {"precision": "int8", "compute.batch_size": None}))
+    sizes.clear()
+    recognizer.predict([plain.photo()] * 70)
+    assert sizes == [64, 6]
 
     layer, parts = torch.nn.Identity(), []
     layer.forward = lambda pixels: parts.append(len(pixels)) or (pixels,)
