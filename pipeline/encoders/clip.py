@@ -20,7 +20,8 @@ from pipeline.encoders.weights import assign, find_weights, is_torchscript, load
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import read_json
 
-ROW_TOKENS = 128
+ROW_TOKENS = 384
+"""The most tokens in a row of prompts. Longer rows need less padding, and their attention costs more."""
 PINNED = {"timm/vit_large_patch14_clip_224.openai/": "open_clip_model.safetensors"}
 """The file of our default. Without a name, open_clip takes whichever of several files the repository holds."""
 
@@ -202,16 +203,17 @@ class Text(TextTower):
                 torch.tensor(last, device=device),
                 torch.arange(rows.shape[1], device=device),
             )
-        length = max(ROW_TOKENS, max(map(len, prompts)) + 2)
         trees: list[dict[tuple[int, Token], int]] = [{}]
-        ends = [0] * len(prompts)
+        places = [(0, 0)] * len(prompts)
         for index in sorted(range(len(prompts)), key=lambda index: tuple(prompts[index])):
-            if len(trees[-1]) + len(prompts[index]) + 2 > length:
+            if trees[-1] and len(trees[-1]) + len(prompts[index]) + 2 > ROW_TOKENS:
                 trees.append({})
             tree, node = trees[-1], -1
             for token in (start, *prompts[index], end):
                 node = tree.setdefault((node, token), len(tree))
-            ends[index] = (len(trees) - 1) * length + node
+            places[index] = len(trees) - 1, node
+        length = max(map(len, trees))
+        ends = [row * length + node for row, node in places]
         table = np.zeros((len(trees), length, 2), np.int64)
         visible = np.tile(np.eye(length, dtype=bool), (len(trees), 1, 1))
         for row, tree in enumerate(trees):

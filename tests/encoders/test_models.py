@@ -56,7 +56,16 @@ def test_clip_matches_open_clip(models, picture):
     close(tokens[:, 1:], layers["image_intermediates"][0] @ model.visual.proj, 2e-2)
     tower = load_text_tower(backbone, CPU)
     close(text.embed(tower, TEXTS), model.encode_text(open_clip.tokenize(TEXTS, 40), normalize=True))
-    assert tower.pack([[(1, 0), (2, 0), (n, 0)] for n in range(50)]).ids.numel() == 128
+
+
+def test_clips_prompts_share_their_beginnings_and_fill_as_many_rows_as_they_need(models):
+    tower = load_text_tower(find_backbone(str(models / "clip")), CPU)
+    assert tower.pack([[(1, 0), (2, 0), (n, 0)] for n in range(50)]).ids.shape == (1, 3 + 2 * 50)
+
+    texts = [f"a photo of {number} eggs" for number in range(300)]
+    assert len(tower.pack([[(token, 0) for token in tower.tokenize(each)] for each in texts]).ids) == 3
+    model = open_clip.create_model(f"local-dir:{models / 'clip'}").eval()
+    close(text.embed(tower, texts), model.encode_text(open_clip.tokenize(texts, 40), normalize=True))
 
 
 def test_siglip_matches_transformers(models, picture):
