@@ -14,7 +14,7 @@ File = Annotated[str, AfterValidator(lambda path: os.path.abspath(in_project(pat
 Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
 Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility"]
 
-TOWER_STEPS, TOWER_VALIDATIONS = 400, 20
+TOWER_STEPS, TOWER_VALIDATIONS, TOWER_LR = 400, 20, 1e-2
 
 
 class LossWeights(Section):
@@ -46,18 +46,18 @@ class PromptSettings(Schedule):
     prefix: str = Field("a photo of", max_length=1000)
     seed: Seed | None = None
 
-    def schedule(self, through_tower: bool, photos: int) -> Schedule:
+    def schedule(self, through_tower: bool, photos: int, tower_lr: float = TOWER_LR) -> Schedule:
         at_output = Schedule(epochs=12, batch_size=128, lr=1e-3, validate_every=3)
-        usual = self._through_tower(photos) if through_tower else at_output
+        usual = self._through_tower(photos, tower_lr) if through_tower else at_output
         return usual.model_copy(update=self.model_dump(include=set(Schedule.model_fields), exclude_none=True))
 
-    def _through_tower(self, photos: int) -> Schedule:
+    def _through_tower(self, photos: int, lr: float) -> Schedule:
         """A step through the text tower is dear whatever its batch, so this form takes a number of large ones."""
         batch_size = self.batch_size or 1024
         epochs = math.ceil(TOWER_STEPS / math.ceil(photos / batch_size)) if self.epochs is None else self.epochs
         stretch = epochs / TOWER_VALIDATIONS
         return Schedule(
-            epochs=epochs, batch_size=batch_size, lr=1e-2, average_epochs=stretch, validate_every=max(1, round(stretch))
+            epochs=epochs, batch_size=batch_size, lr=lr, average_epochs=stretch, validate_every=max(1, round(stretch))
         )
 
 

@@ -113,6 +113,14 @@ def test_what_is_set_for_the_prompts_is_kept_even_if_it_is_zero(through_tower):
     assert PromptSettings(**own).schedule(through_tower, photos=100).model_dump(include=set(own)) == own
 
 
+@pytest.mark.parametrize(("stage", "given", "lr"), [("coop", None, 1e-2), ("csp", None, 2e-3), ("csp", 0.5, 0.5)])
+def test_csp_learns_its_words_at_a_lower_rate_than_coop_its_prefix(project, tmp_path, monkeypatch, stage, given, lr):
+    rates = []
+    monkeypatch.setattr(loop.Adam, "step", lambda optimizer, _: rates.append(optimizer.rate.item()))
+    project.train(stage, {"prompts": {"epochs": 1, "lr": given}}, runs=tmp_path)
+    assert rates == pytest.approx([lr])
+
+
 def test_hdaoe_trains_once_if_a_partner_would_not_be_used(project, tmp_path, monkeypatch):
     validations = []
     monkeypatch.setattr(loop, "validate", lambda *_: validations.append(1) or {"auc": 0})

@@ -17,7 +17,14 @@ from pipeline.methods.loop import descend
 from pipeline.methods.parts import TrainingWords, cosine
 from pipeline.methods.salientfusion.fusion import DebiasAT, Decomposer, Memory, SalientFormer
 from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, OutputPrompts, TokenPrompts
-from pipeline.methods.settings import DebiasSettings, FusionSettings, LossWeights, PromptSettings, ScoreWeights
+from pipeline.methods.settings import (
+    TOWER_LR,
+    DebiasSettings,
+    FusionSettings,
+    LossWeights,
+    PromptSettings,
+    ScoreWeights,
+)
 from pipeline.utils.hardware import one_at_a_time
 
 REFINED_AT_ONCE = {"cuda": 2**17, "cpu": 2**15, "mps": 2**15}
@@ -55,6 +62,8 @@ class SalientFusion(Method[Texts, Visual]):
     schedule: ClassVar[type[Schedule] | None] = None
     exact: ClassVar[bool] = False
     """Whether it takes no short cut in training: prompts are learned through the text tower, with no shortlist."""
+    tower_lr: ClassVar[float] = TOWER_LR
+    """The rate of prompts that are learned through the text tower, unless `prompts.lr` is set."""
 
     scale: Tensor
 
@@ -89,7 +98,8 @@ class SalientFusion(Method[Texts, Visual]):
         if self.schedule:
             schedule = self.context.config.section(self.schedule)
             if isinstance(schedule, PromptSettings):
-                schedule = schedule.schedule(isinstance(self.prompts, TokenPrompts), len(data.train.source))
+                through_tower = isinstance(self.prompts, TokenPrompts)
+                schedule = schedule.schedule(through_tower, len(data.train.source), self.tower_lr)
             # DebiasAT is the one head that is heavy enough for 16 bits to pay on a CPU too.
             hardware = self.context.hardware
             with hardware.mixed() if self.debias and not hardware.gpu else nullcontext():

@@ -39,7 +39,9 @@ class CoOp(LearnedPrompts):
 
 
 class Csp(LearnedPrompts):
+    version = 3
     trains, exact = ("prompts.words",), True
+    tower_lr = 2e-3  # At CoOp's rate, the accuracy on unseen pairs differs widely between seeds.
 
 
 class FusionStage(SalientFusion):
