@@ -131,14 +131,16 @@ class ShardSource(FeatureSource):
         """The features of each array of places, in turn."""
         arrays = self._arrays(specs)
         loaded = self._load(batches, [array for array in arrays if array not in self._resident])
-        on_device = self.hardware.put(torch.from_numpy(np.concatenate(batches))).split([len(rows) for rows in batches])
-        for rows, stored in zip(on_device, loaded):
+        for rows, stored in zip(self._on_device(batches), loaded):
             parts: dict[FeatureSpec, dict[str, Tensor]] = {spec: {} for spec in specs}
             for array in arrays:
                 parts[array[0]][array[1]] = (
                     stored[array] if array in stored else self._resident[array].index_select(0, rows)
                 )
             yield {spec: decode(spec, named, self.hardware) for spec, named in parts.items()}
+
+    def _on_device(self, batches: Sequence[np.ndarray]) -> Sequence[Tensor]:
+        return self.hardware.put(torch.from_numpy(np.concatenate(batches))).split([len(rows) for rows in batches])
 
     def _in_order(self, size: int) -> list[np.ndarray]:
         return np.split(np.arange(len(self)), range(size, len(self), size))

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from pipeline.config import Schedule
+from pipeline.config import Schedule, merge
 from pipeline.features.cache import Cache
 from pipeline.methods import loop
 from pipeline.methods.base import TrainingData
+from pipeline.methods.salientfusion.model import SalientFusion
 from pipeline.methods.scorer import Scorer
 from pipeline.methods.settings import FusionSettings, PromptSettings
 from pipeline.model.run import Run
@@ -147,3 +148,25 @@ def test_an_interruption_in_mid_epoch_changes_nothing(project, tmp_path, monkeyp
         fitted(project, "hdaoe", tmp_path / "b", schedule, settings=cpu)
     resumed, *_ = fitted(project, "hdaoe", tmp_path / "b", schedule, settings=cpu)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("resident_gb", "passes"), [(1, 1), (0, 2)])
+def test_debias_learns_from_the_fusions_output_what_it_learns_through_the_fusion(project, resident_gb, passes):
+    settings = {"compute.resident_gb": resident_gb, "debias": {"epochs": 2, "batch_size": 8, "lr": 1e-3}}
+    trainer = Trainer.of(Cache(project.cache), project.runs, merge(settings))
+    data = TrainingData(trainer.examples(trainer.manifest.rows("train")), None)
+    apart, through, fused = trainer.build("debias"), trainer.build("debias"), []
+    apart.start()
+    apart.prompts.fix()
+    torch.nn.init.normal_(apart.fusion.attention.out.weight, std=0.3)
+    through.load_state_dict(apart.state_dict())
+    apart.fusion.register_forward_hook(lambda module, inputs, output: fused.append(len(output[0])))
+    ours, plain = apart.fit(data), SalientFusion.fit(through, data)
+    assert [epoch["loss"] for epoch in ours.history[1:]] == pytest.approx(
+        [epoch["loss"] for epoch in plain.history[1:]], rel=1e-3
+    )
+    assert apart.debias.attention.out.weight.abs().max() > 2e-3
+    torch.testing.assert_close(
+        apart.debias.attention.out.weight, through.debias.attention.out.weight, atol=5e-4, rtol=0
+    )
+    assert sum(fused) == 1 + passes * len(data.train.source)  # One photo tells how large the output is.

@@ -1,5 +1,6 @@
 """SalientFusion's stages, and the baselines that are made of its parts."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,8 +8,9 @@ from torch import Tensor, nn
 
 from pipeline.config import Config
 from pipeline.encoders.backbones import load_image_encoder
+from pipeline.features.computed import ComputedSource
 from pipeline.features.source import Features
-from pipeline.methods.base import Context
+from pipeline.methods.base import Context, Examples, Fit, TrainingData
 from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.model import SalientFusion
 from pipeline.methods.settings import DebiasSettings, FusionSettings, JointSettings, PromptSettings, TailSettings
@@ -52,6 +54,31 @@ class FusionStage(SalientFusion):
 class DebiasStage(SalientFusion):
     parent, sections = "fusion", (*FusionStage.sections, DebiasSettings)
     parts, trains, schedule = ("decomposers", "fusion", "debias"), ("debias",), DebiasSettings
+
+    def fit(self, data: TrainingData) -> Fit:
+        """The frozen fusion would be most of each step's work, so DebiasAT is trained apart from it, on its output."""
+        alone = DebiasAlone(self.context).to(self.context.hardware.device)
+        alone.load_state_dict(self.state_dict(), strict=False)
+        fit = alone.fit(replace(data, train=self._fused(data.train), val=data.val and self._fused(data.val)))
+        self.load_state_dict(alone.state_dict(), strict=False)
+        return fit
+
+    def _fused(self, photos: Examples) -> Examples:
+        """The same photos, with x_s^CLS as their pooled vector and x_s as their original view."""
+
+        def fuse(features: Features) -> Features:
+            assert self.fusion
+            with self.context.hardware.heads():
+                pooled, tokens = self.fusion(self.by_view(features))
+            return {self.context.spec(): pooled, self.context.spec("tokens"): tokens}
+
+        return Examples(ComputedSource(photos.source, self.reads, fuse))
+
+
+class DebiasAlone(SalientFusion):
+    """No stage, but the part of `DebiasStage` that follows the fusion."""
+
+    parent, parts, trains, schedule = "fusion", ("decomposers", "debias"), ("debias",), DebiasSettings
 
 
 class Troika(SalientFusion):
