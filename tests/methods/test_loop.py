@@ -3,7 +3,7 @@ import torch
 
 from pipeline.config import Schedule, merge
 from pipeline.features.cache import Cache
-from pipeline.methods import loop
+from pipeline.methods import loop, steps
 from pipeline.methods.base import TrainingData
 from pipeline.methods.salientfusion.model import SalientFusion
 from pipeline.methods.scorer import Scorer
@@ -68,7 +68,7 @@ def test_a_short_run_is_not_averaged_back_to_the_untrained_weights(project, monk
         for parameter in optimizer.parameters.values():
             parameter.data.fill_(1)
 
-    monkeypatch.setattr(loop.Adam, "step", go_to_one)
+    monkeypatch.setattr(steps.Adam, "step", go_to_one)
     method, before, *_ = fitted(project, "fusion", None, FusionSettings(epochs=epochs, batch_size=2))
     assert not before["fusion.attention.out.weight"].any()
     assert 0.98 < method.fusion.attention.out.weight.min() < 1
@@ -117,7 +117,7 @@ def test_what_is_set_for_the_prompts_is_kept_even_if_it_is_zero(through_tower):
 @pytest.mark.parametrize(("stage", "given", "lr"), [("coop", None, 1e-2), ("csp", None, 2e-3), ("csp", 0.5, 0.5)])
 def test_csp_learns_its_words_at_a_lower_rate_than_coop_its_prefix(project, tmp_path, monkeypatch, stage, given, lr):
     rates = []
-    monkeypatch.setattr(loop.Adam, "step", lambda optimizer, _: rates.append(optimizer.rate.item()))
+    monkeypatch.setattr(steps.Adam, "step", lambda optimizer, _: rates.append(optimizer.rate.item()))
     project.train(stage, {"prompts": {"epochs": 1, "lr": given}}, runs=tmp_path)
     assert rates == pytest.approx([lr])
 

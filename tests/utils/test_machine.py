@@ -67,7 +67,7 @@ def test_training_out_of_gpu_memory_ends_with_advice(project, cli, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("pipeline.methods.loop.Stepper._step", fail)
+    monkeypatch.setattr("pipeline.methods.steps.Stepper._step", fail)
     assert "batch_size" in cli("train", "--stage", "hdaoe", "--cache", project.cache, status=1)
 
 

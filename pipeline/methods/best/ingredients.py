@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.methods.class_means import ClassMeans, Ridges
-from pipeline.methods.loop import descend_in_memory
 from pipeline.methods.parts import Estimated, lookup
+from pipeline.methods.steps import descend_in_memory
 
 TEXT_PHOTOS = 2.0
 """How many photos the mean predicted from a class's text counts as."""

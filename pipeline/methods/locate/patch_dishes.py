@@ -10,9 +10,9 @@ from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Context, Examples
 from pipeline.methods.locate.mixture import Mixture, Patches, PatchLabels, affine
-from pipeline.methods.loop import minimize
 from pipeline.methods.parts import Estimated
 from pipeline.methods.settings import LocateSettings
+from pipeline.methods.steps import minimize
 
 BATCH = 32
 TEMPERATURE = 4.0

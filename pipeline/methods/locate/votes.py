@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Box
 from pipeline.methods.locate.finder import MOST_PORTIONS
-from pipeline.methods.loop import minimize
+from pipeline.methods.steps import minimize
 
 WIDTH, DILATIONS, BATCH, RATE, DROPOUT = 48, (1, 2, 4), 8, 0.01, 0.2
 REACH = 0.35
