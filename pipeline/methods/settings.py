@@ -36,7 +36,7 @@ class PromptSettings(Schedule):
     """What is left at None follows the form of the prompts."""
 
     key: ClassVar[str] = "prompts"
-    form: Literal["outputs", "tokens", "merged"] = "outputs"
+    form: Literal["outputs", "tokens"] = "outputs"
     epochs: int | None = Field(None, ge=0, le=10**6)  # type: ignore[assignment]
     batch_size: Count | None = None  # type: ignore[assignment]
     lr: Weight | None = None  # type: ignore[assignment]

@@ -96,28 +96,6 @@ def test_eq_1_learned_prompts_are_open_clips_text_tower_on_moved_embeddings(make
     close(prompts([(2, Label("stir-fried", "pork"))]), expected)
 
 
-@pytest.mark.parametrize("shaken", [True, False])
-def test_a_merged_word_is_one_token_with_the_mean_of_its_embeddings(make, models, shaken):
-    prompts = make("coop", {"prompts.form": "merged"}, shaken).prompts
-    reference = open_clip.create_model(f"local-dir:{models / 'clip'}").eval()
-    table = reference.token_embedding.weight.detach()
-    unit = table.std() / 0.02
-
-    def mean(word):
-        return table[open_clip.SimpleTokenizer().encode(word)].mean(0)
-
-    sentence = open_clip.tokenize(["a photo of x x", "a photo of x x lunch", "a photo of lunch"], 40)
-    embeddings = table[sentence]
-    embeddings[:, 1:4] += unit * prompts.prefixes[32:35]
-    embeddings[0, 4:6] = torch.stack([mean("stir fried"), mean("pork")]) + unit * prompts.words[[1, 3]]
-    embeddings[1, 4:6] = torch.stack([mean("stir fried") + unit * prompts.words[1], mean("sea bass")])
-    reference.token_embedding.register_forward_hook(lambda *_: embeddings)
-    expected = reference.encode_text(sentence, normalize=True)
-    labels = [Label("stir-fried", "pork"), Label("stir-fried", "sea bass", "lunch"), Label("", "", "lunch")]
-    close(prompts([(2, label) for label in labels]), expected)
-    close(prompts([(2, labels[2])]), expected[2:])
-
-
 def test_output_prompts_are_the_plain_text_plus_the_offsets_of_its_branch_and_words(make):
     prompts = make("prompts").prompts
     plain = text.embed(prompts.context.text.tower, ["a photo of stir fried pork", "a photo of braised kale"])

@@ -16,7 +16,7 @@ from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.loop import descend
 from pipeline.methods.parts import TrainingWords, cosine
 from pipeline.methods.salientfusion.fusion import DebiasAT, Decomposer, Memory, SalientFormer
-from pipeline.methods.salientfusion.prompts import ATTRIBUTE, FORMS, OBJECT, PAIR, TokenPrompts
+from pipeline.methods.salientfusion.prompts import ATTRIBUTE, OBJECT, PAIR, OutputPrompts, TokenPrompts
 from pipeline.methods.settings import (
     TOWER_LR,
     DebiasSettings,
@@ -73,10 +73,8 @@ class SalientFusion(Method[Texts, Visual]):
         config, width = context.config, context.backbone.width
         self.training_words = TrainingWords(context.vocabulary, context.hardware.device)
         self.branches = (ATTRIBUTE, OBJECT, PAIR) if "decomposers" in self.parts else (PAIR,)
-        form = config.section(PromptSettings).form
-        if self.exact and form == "outputs":
-            form = "tokens"
-        self.prompts = FORMS[form](context, self.training_words, self.branches)
+        tokens = self.exact or config.section(PromptSettings).form == "tokens"
+        self.prompts = (TokenPrompts if tokens else OutputPrompts)(context, self.training_words, self.branches)
         self.decomposers = nn.ModuleList(Decomposer(width) for _ in self.branches[:-1])
         self.fusion = SalientFormer(width, config.section(FusionSettings)) if "fusion" in self.parts else None
         self.debias = DebiasAT(width, config.section(DebiasSettings)) if "debias" in self.parts else None

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.encoders import text
-from pipeline.encoders.base import Packed, Token
+from pipeline.encoders.base import Packed
 from pipeline.methods.base import Context
 from pipeline.methods.parts import TrainingWords
 from pipeline.methods.settings import PromptSettings
@@ -117,61 +116,25 @@ class TokenPrompts(Prompts):
     def __init__(self, context: Context, training: TrainingWords, branches: Sequence[int]) -> None:
         super().__init__(context, training, branches, 3 * LONGEST_PREFIX, context.backbone.text_width)
 
-    def _prepare(self, prompts: Sequence[Prompt]) -> Sequence[object]:
-        return text.pack(self.context.text.tower, [list(chain(*self._tokens(*prompt))) for prompt in prompts])
+    def _prepare(self, prompts: Sequence[Prompt]) -> list[Packed]:
+        tower, sequences = self.context.text.tower, []
+        for branch, label in prompts:
+            prefix, *words = text.tokenize(tower, [self.prefix, *label])
+            if len(prefix) > LONGEST_PREFIX:
+                raise PipelineError(f"prompts.prefix is {len(prefix)} tokens long; the limit is {LONGEST_PREFIX}.")
+            start = [(token, 1 + branch * LONGEST_PREFIX + index) for index, token in enumerate(prefix)]
+            slots = (*self._word_slots(label), 0)
+            sequences.append(start + [(token, slot) for word, slot in zip(words, slots) for token in word])
+        return text.pack(tower, sequences)
 
-    def _tokens(self, branch: int, label: Label) -> list[list[Token]]:
-        """Those of the prefix, the attribute, the object and the name."""
-        prefix, *words = text.tokenize(self.context.text.tower, [self.prefix, *label])
-        if len(prefix) > LONGEST_PREFIX:
-            raise PipelineError(f"prompts.prefix is {len(prefix)} tokens long; the limit is {LONGEST_PREFIX}.")
-        start = [(token, 1 + branch * LONGEST_PREFIX + index) for index, token in enumerate(prefix)]
-        slots = (*self._word_slots(label), 0)
-        return [start, *([(token, slot) for token in word] for word, slot in zip(words, slots))]
-
-    def _encode(self, prepared: Sequence[Any]) -> Tensor:
-        return self._through_tower(prepared, self.unit * self._offsets())
-
-    def _through_tower(self, chunks: Sequence[Packed], offsets: Tensor) -> Tensor:
+    def _encode(self, prepared: Sequence[Packed]) -> Tensor:
         with self.context.hardware.mixed():
-            return text.encode(self.context.text.tower, chunks, offsets)
+            return text.encode(self.context.text.tower, prepared, self.unit * self._offsets())
 
     @cached_property
     def unit(self) -> float:
         """What offsets are multiplied by, so that one learning rate suits towers whose embeddings differ in size."""
         return float(self.context.text.tower.token_embedding.weight.std()) / USUAL_SPREAD
-
-
-class MergedPrompts(TokenPrompts):
-    """The form behind CoOp's and CSP's printed figures: a word of several tokens is one, the mean of their embeddings.
-
-    It is laid out as its first token, with a row of offsets of its own that also moves it to that mean.
-    """
-
-    def _prepare(self, prompts: Sequence[Prompt]) -> tuple[list[Packed], Tensor, Tensor]:
-        tower, first_row = self.context.text.tower, len(self._offsets())
-        rows: dict[tuple[Token, ...], int] = {}
-        sequences = []
-        for prompt in prompts:
-            prefix, attribute, object_, name = self._tokens(*prompt)
-            words = [tuple(word) for word in (attribute, object_) if word]
-            merged = [(word[0][0], rows.setdefault(word, first_row + len(rows))) for word in words]
-            sequences.append(prefix + merged + name)
-        slots = self.context.numbers([word[0][1] for word in rows]).long()
-        to_means = torch.zeros(len(rows), self.words.shape[1], device=self.words.device)
-        for row, word in enumerate(rows):
-            embeddings = tower.token_embedding(self.context.numbers([token for token, _ in word]))
-            to_means[row] = embeddings.mean(0) - embeddings[0]
-        return text.pack(tower, sequences), slots, to_means
-
-    def _encode(self, prepared: Sequence[Any]) -> Tensor:
-        chunks, slots, to_means = prepared
-        offsets = self.unit * self._offsets()
-        return self._through_tower(chunks, torch.cat([offsets, offsets.index_select(0, slots) + to_means]))
-
-    def _afresh(self, prompts: Sequence[Prompt]) -> Tensor:
-        """Even untrained, these are not plain text."""
-        return self._encode(self._prepare(prompts))
 
 
 class OutputPrompts(Prompts):
@@ -191,10 +154,3 @@ class OutputPrompts(Prompts):
         plain, slots = prepared
         moves = self._offsets().index_select(0, slots.flatten()).unflatten(0, slots.shape)
         return F.normalize(plain + self.unit * moves.sum(1), dim=-1)
-
-
-FORMS: dict[str, type[OutputPrompts | TokenPrompts]] = {
-    "outputs": OutputPrompts,
-    "tokens": TokenPrompts,
-    "merged": MergedPrompts,
-}
