@@ -81,7 +81,7 @@ def load_image_encoder(backbone: Backbone) -> ImageEncoder:
 
 
 def load_text_tower(backbone: Backbone, hardware: Hardware) -> TextTower:
-    """A tower to run under `hardware.mixed`."""
+    """A tower to run under `hardware.mixed`. One that is loaded in 32 bits also runs under a 16-bit `mixed`."""
     if not backbone.has_text:
         raise PipelineError(f"The backbone {backbone.name} has no text tower. Use clip-l14 or siglip-b16.")
     tower = FAMILIES[backbone.family].Text(backbone)

@@ -185,7 +185,7 @@ class Text(TextTower):
         self.tokenizer = SimpleTokenizer()
         self.token_embedding = self.model.token_embedding
         self.longest = self.model.context_length - 2
-        self.causal = not backbone.architecture["text"].get("no_causal_mask")
+        self.causal = backbone.causal_text
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)

@@ -72,6 +72,11 @@ class Backbone:
         return self.text_width > 0
 
     @property
+    def causal_text(self) -> bool:
+        """Whether a token of the text tower sees only those before it, so that prompts can share their beginnings."""
+        return self.family in ("open_clip", "timm") and not self.architecture["text"].get("no_causal_mask")
+
+    @property
     def identity(self) -> list[Any]:
         """What shapes its output. Not its name or place: the same weights elsewhere are the same backbone."""
         frame = list(self.frame.describe().values())
