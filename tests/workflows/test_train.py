@@ -13,8 +13,8 @@ from tests import tiny
 
 
 def test_streaming_from_shards_trains_the_same_model(project, tmp_path):
-    held = Run.open(project.train("fusion"))
-    streamed = Run.open(project.train("fusion", {"compute.resident_gb": 0}, runs=tmp_path))
+    held = Run.open(project.train("fusion", runs=tmp_path / "held"))
+    streamed = Run.open(project.train("fusion", {"compute.resident_gb": 0}, runs=tmp_path / "streamed"))
     torch.testing.assert_close(streamed.tensors("method"), held.tensors("method"), atol=1e-4, rtol=0)
 
 
