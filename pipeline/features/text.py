@@ -31,10 +31,9 @@ class TextEncoder:
     def __init__(self, backbone: Backbone, hardware: Hardware, store: Path | None = None, source: str | None = None):
         """`source` says where the weights now are."""
         self._recorded, self._source, self.hardware = backbone, source, hardware
-        # Prompts that share a row are summed in an order that depends on their neighbours. In 16 bits that moves a
-        # feature by 0.002, and a stored one would carry its first batch into every later run.
-        self._arithmetic = replace(hardware, half=False) if backbone.causal_text else hardware
-        self._store = store and store / digest_value([backbone.identity, self._arithmetic.half])[:16]
+        self.arithmetic = replace(hardware, half=False) if backbone.causal_text else hardware
+        """For features that are kept. In 16 bits, a prompt that shares a row moves by 0.002 with its neighbours."""
+        self._store = store and store / digest_value([backbone.identity, self.arithmetic.half])[:16]
         self.memory: dict[str, Tensor] = {}
         """Features by the digest of their text. A run saves these, so that it predicts without the tower."""
 
@@ -44,7 +43,7 @@ class TextEncoder:
 
     @cached_property
     def tower(self) -> TextTower:
-        return load_text_tower(self.backbone, self._arithmetic)
+        return load_text_tower(self.backbone, self.arithmetic)
 
     def logit_scale(self) -> float:
         return logit_scale(self.backbone)
@@ -91,5 +90,5 @@ class TextEncoder:
 
     def _encode(self, texts: Sequence[str]) -> Tensor:
         tower = self.tower
-        with self._arithmetic.mixed():
+        with self.arithmetic.mixed():
             return text.embed(tower, texts)

@@ -128,7 +128,8 @@ class TokenPrompts(Prompts):
         return text.pack(tower, sequences)
 
     def _encode(self, prepared: Sequence[Packed]) -> Tensor:
-        with self.context.hardware.mixed():
+        hardware = self.context.hardware if self.learning else self.context.text.arithmetic
+        with hardware.mixed():
             return text.encode(self.context.text.tower, prepared, self.unit * self._offsets())
 
     @cached_property
