@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
@@ -165,7 +166,7 @@ class Images(ImageEncoder):
 
     def project(self, hidden: Tensor) -> Tensor:
         pooled, _ = self.visual._pool(hidden)
-        return torch.cat([pooled[:, None], self.visual.ln_post(hidden[:, 1:])], dim=1) @ self.visual.proj
+        return F.linear(torch.cat([pooled[:, None], self.visual.ln_post(hidden[:, 1:])], dim=1), self.visual.proj.T)
 
     def pool(self, hidden: Tensor) -> Tensor:
         return self.visual._pool(hidden)[0] @ self.visual.proj

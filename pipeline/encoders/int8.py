@@ -1,96 +1,149 @@
-"""Turn a graph's large matrix products into 8-bit ones, with standard ONNX operators alone.
+"""Trace a model's large linear layers as 8-bit products, with standard ONNX operators alone.
 
 A transformer's activations have outliers in a few channels and in a few tokens, and one scale for a whole tensor
 spends most of its 8 bits on those. So each channel is first scaled down, and its weights up to match, as SmoothQuant
 does. Then each token gets a scale of its own, which also keeps a photo's result independent of its batch.
+
+The layers are replaced while the model is traced. The exporter holds several copies of all weights that it is given,
+so it must never see those of a large model in float32.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-
-from pipeline.encoders.runtime import start_session
-from pipeline.utils.process import cores
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 SMALLEST = 1024
 """Matrices with fewer entries stay as they are."""
+STEP, ZERO = 1 / 127, 128
+ONNX_FLOAT = 1
 
 
-def quantize(graph: bytes, samples: Sequence[Mapping[str, np.ndarray]]) -> bytes:
-    model = onnx.load_from_string(graph)
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    users: dict[str, list[onnx.NodeProto]] = {}
-    for node in model.graph.node:
-        weight = constants.get(node.input[1]) if node.op_type == "MatMul" else None
-        if weight and len(weight.dims) == 2 and np.prod(weight.dims) >= SMALLEST:
-            users.setdefault(node.input[0], []).append(node)
-    peaks = _channel_peaks(model, list(users), samples)
-    nodes: list[onnx.NodeProto] = []
+class _Linears(TorchFunctionMode):
+    """Meanwhile `replace` stands in for each large linear layer over tokens.
 
-    def constant(value: np.ndarray | np.generic) -> str:
-        name = f"int8/constant{len(constants)}"
-        constants[name] = numpy_helper.from_array(np.asarray(value), name)
-        return name
-
-    def emit(operator: str, *inputs: str, output: str = "", **attributes: int) -> str:
-        nodes.append(helper.make_node(operator, inputs, [output or f"int8/{len(nodes)}"], **attributes))  # type: ignore[arg-type]
-        return nodes[-1].output[0]
-
-    last, tiny = constant(np.array([-1])), constant(np.float32(1e-12))
-    step, zero = constant(np.float32(1 / 127)), constant(np.uint8(128))
-
-    def in_8_bits(tokens: str) -> tuple[str, str]:
-        """The tokens as uint8, and the peak of each. No step writes them out again as floats, which is slow."""
-        peak = emit("Max", emit("ReduceMax", tokens, last), emit("Neg", emit("ReduceMin", tokens, last)), tiny)
-        steps = emit("Reshape", emit("Mul", peak, step), last)
-        zeros = emit("Expand", zero, emit("Shape", steps))
-        rounded = emit("QuantizeLinear", emit("Flatten", tokens, axis=-1), steps, zeros, axis=0)
-        return emit("Reshape", rounded, emit("Shape", tokens)), peak
-
-    prepared: dict[str, tuple[np.ndarray, str, str]] = {}
-    for node in model.graph.node:
-        if not node.input or node not in users.get(source := node.input[0], ()):
-            nodes.append(node)
-            continue
-        if source not in prepared:
-            rows = np.max([abs(numpy_helper.to_array(constants[user.input[1]])).max(1) for user in users[source]], 0)
-            smoothing = np.sqrt(peaks[source].clip(0.1 * np.median(peaks[source]) + 1e-6) / rows.clip(1e-6))
-            prepared[source] = smoothing, *in_8_bits(emit("Mul", source, constant(1 / smoothing)))
-        smoothing, activations, peak = prepared[source]
-        weights = numpy_helper.to_array(constants[node.input[1]]) * smoothing[:, None]
-        scales = _weight_scales(weights)
-        product = emit("MatMulInteger", activations, constant((weights / scales).round().astype(np.int8)), zero)
-        # This is `step` again. ONNX Runtime fuses a product with its scales only if they are not all constants.
-        same_step = emit("Clip", emit("ReduceMax", peak, keepdims=0), step, step)
-        scaled = emit("Mul", emit("Cast", product, to=onnx.TensorProto.FLOAT), emit("Mul", same_step, constant(scales)))
-        emit("Mul", scaled, peak, output=node.output[0])
-    used = {name for node in nodes for name in node.input}
-    kept = [tensor for name, tensor in constants.items() if name in used]
-    rewritten = helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, kept)
-    return helper.make_model(
-        rewritten, opset_imports=model.opset_import, ir_version=model.ir_version
-    ).SerializeToString()
-
-
-def _weight_scales(weights: np.ndarray) -> np.ndarray:
-    """A scale for each column, at which every weight fits in 8 bits, and so does the sum of rows 2k and 2k + 1.
-
-    An x86 processor without VNNI adds those two rows' products in 16 bits, and silently clips a sum that is larger.
+    It is also told whether the layer before had the same input, as keys and values have that of the queries.
     """
-    sums = np.add.reduceat(weights, range(0, len(weights), 2))
-    return abs(np.concatenate([weights, sums])).max(0).clip(1e-12) / 127
+
+    def __init__(self, replace: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]) -> None:
+        super().__init__()
+        self._replace = replace
+        self._last: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear or kwargs or args[0].ndim < 3 or args[1].numel() < SMALLEST:
+            return func(*args, **kwargs or {})
+        tokens, weight, bias = (*args, None)[:3]
+        same_input, self._last = tokens is self._last, tokens
+        return self._replace(tokens, weight, bias, same_input)
 
 
-def _channel_peaks(
-    model: onnx.ModelProto, names: list[str], samples: Sequence[Mapping[str, np.ndarray]]
-) -> dict[str, np.ndarray]:
-    count = len(model.graph.output)
-    model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
-    session = start_session(model.SerializeToString(), cores())
-    del model.graph.output[count:]
-    peaks = [
-        [abs(v).reshape(-1, v.shape[-1]).max(0) for v in session.run(names, sample)] for sample in samples if names
+@dataclass
+class _Group:
+    """Linear layers that read the same tokens."""
+
+    peaks: Tensor
+    """[D] the largest size of each channel of those tokens."""
+    weights: list[Tensor] = field(default_factory=list)
+
+
+def in_8_bits(call: Callable[..., Any], samples: Iterable[Tensor]) -> Callable[..., Any]:
+    """`call`, such that tracing it gives 8-bit products. It is run on each of `samples`, to find the outliers."""
+    passes = [_observe(call, sample) for sample in samples]
+    layers = [
+        layer
+        for seen in zip(*passes)
+        for layer in _quantized(seen[0].weights, torch.stack([group.peaks for group in seen]).amax(0))
     ]
-    return {name: np.max(column, 0) for name, column in zip(names, zip(*peaks))}
+
+    def quantized(*inputs: Tensor) -> Any:
+        waiting, rounded = iter(layers), list[Tensor]()
+
+        def replace(tokens: Tensor, weight: Tensor, bias: Tensor | None, same_input: bool) -> Tensor:
+            shrink, weights, scales = next(waiting)
+            if not same_input:
+                rounded[:] = _Round.apply(tokens * shrink)
+            product = _Product.apply(F.linear(tokens, weight), *rounded, weights, scales)
+            return product if bias is None else product + bias
+
+        with _Linears(replace):
+            return call(*inputs)
+
+    return quantized
+
+
+@torch.no_grad()
+def _observe(call: Callable[..., Any], sample: Tensor) -> list[_Group]:
+    groups: list[_Group] = []
+
+    def note(tokens: Tensor, weight: Tensor, bias: Tensor | None, same_input: bool) -> Tensor:
+        if not same_input:
+            groups.append(_Group(tokens.abs().flatten(0, -2).amax(0)))
+        groups[-1].weights.append(weight.detach())
+        return F.linear(tokens, weight, bias)
+
+    with _Linears(note):
+        call(sample)
+    return groups
+
+
+def _quantized(weights: list[Tensor], peaks: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each layer of a group: the factor for its input [D], its weights [D, N] in int8, and their scales [N]."""
+    largest = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0)
+    smoothing = (peaks.clamp(min=0.1 * peaks.quantile(0.5) + 1e-6) / largest.clamp(min=1e-6)).sqrt()
+    for weight in weights:
+        scales = _weight_scales(smoothed := weight * smoothing)
+        yield 1 / smoothing, (smoothed / scales[:, None]).round().to(torch.int8).T.contiguous(), scales
+
+
+def _weight_scales(weight: Tensor) -> Tensor:
+    """A scale for each row, at which every weight fits in 8 bits, and so does the sum of columns 2k and 2k + 1.
+
+    An x86 processor without VNNI adds those two columns' products in 16 bits, and silently clips a sum that is larger.
+    """
+    sums = weight[:, :-1:2] + weight[:, 1::2]
+    return torch.maximum(weight.abs().amax(1), sums.abs().amax(1)).clamp(min=1e-12) * STEP
+
+
+def _constant(graph: Any, value: Any, dtype: torch.dtype | None = None) -> Any:
+    return graph.op("Constant", value_t=torch.tensor(value, dtype=dtype))
+
+
+class _Round(torch.autograd.Function):
+    """Tokens [..., D] as uint8, and the peak of each [..., 1]. Only `symbolic` computes: a trace needs just shapes."""
+
+    @staticmethod
+    def forward(context: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens.to(torch.uint8), tokens[..., :1].clone()
+
+    @staticmethod
+    def symbolic(graph: Any, tokens: Any) -> tuple[Any, Any]:
+        """No step writes the tokens out again as floats, which is slow."""
+        op, last = graph.op, _constant(graph, [-1])
+        peak = op("Max", op("ReduceMax", tokens, last), op("Neg", op("ReduceMin", tokens, last)))
+        peak = op("Max", peak, _constant(graph, 1e-12))
+        steps = op("Reshape", op("Mul", peak, _constant(graph, STEP)), last)
+        zeros = op("Expand", _constant(graph, ZERO, torch.uint8), op("Shape", steps))
+        rounded = op("QuantizeLinear", op("Flatten", tokens, axis_i=-1), steps, zeros, axis_i=0)
+        return op("Reshape", rounded, op("Shape", tokens)), peak
+
+
+class _Product(torch.autograd.Function):
+    """In a graph, the product of rounded tokens and weights. While it is traced, `exact` stands in for that."""
+
+    @staticmethod
+    def forward(context: Any, exact: Tensor, *_: Tensor) -> Tensor:
+        return exact.clone()
+
+    @staticmethod
+    def symbolic(graph: Any, exact: Any, rounded: Any, peak: Any, weights: Any, scales: Any) -> Any:
+        op, step = graph.op, _constant(graph, STEP)
+        product = op("MatMulInteger", rounded, weights, _constant(graph, ZERO, torch.uint8))
+        # This is `step` again. ONNX Runtime fuses a product with its scales only if they are not all constants.
+        same_step = op("Clip", op("ReduceMax", peak, keepdims_i=0), step, step)
+        scaled = op("Mul", op("Cast", product, to_i=ONNX_FLOAT), op("Mul", same_step, scales))
+        return op("Mul", scaled, peak).setType(exact.type())

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pipeline.encoders.backbones import load_image_encoder
 from pipeline.encoders.description import Backbone
+from pipeline.encoders.int8 import in_8_bits
 from pipeline.encoders.runtime import start_session
 from pipeline.utils.checksums import DIGEST_BYTES, has_right_digest, with_digest
 from pipeline.utils.digests import digest_value
@@ -25,7 +26,7 @@ from pipeline.utils.process import cores
 log = logging.getLogger(__name__)
 
 OPSET = 20
-VERSION = 3
+VERSION = 4
 """Of the graphs that are kept in the user's cache folder."""
 
 
@@ -101,12 +102,12 @@ def kept_graph(identity: Any, load: Callable[[], Any], size: int, int8: bool, *a
             return content[:-DIGEST_BYTES]
     log.info("Converting a model to ONNX%s; later commands reuse it", " in int8" if int8 else "")
     model, pixels = load().eval().requires_grad_(False), sample_pixels(size)
-    names = [f"output{index}" for index in range(len(model(pixels[:1], *arguments)))]
-    graph = trace(model, lambda pixels: model(pixels, *arguments), {"pixels": pixels[:1]}, names)
-    if int8:
-        from pipeline.encoders.int8 import quantize
 
-        graph = quantize(graph, [{"pixels": part.numpy()} for part in pixels.split(1)])
+    def call(pixels: Tensor) -> Any:
+        return model(pixels, *arguments)
+
+    names = [f"output{index}" for index in range(len(call(pixels[:1])))]
+    graph = trace(model, in_8_bits(call, pixels.split(1)) if int8 else call, {"pixels": pixels[:1]}, names)
     with suppress(OSError, PipelineError):  # Keeping it only saves time.
         write_bytes(path, with_digest(graph))
     return graph

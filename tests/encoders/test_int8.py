@@ -5,7 +5,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from pipeline.encoders.int8 import quantize
+from pipeline.encoders.int8 import in_8_bits
 from pipeline.encoders.onnx import trace
 
 
@@ -15,9 +15,10 @@ def test_products_fit_in_16_bits_so_every_processor_gives_the_same_answer(width,
     torch.manual_seed(0)
     layer, rows = torch.nn.Linear(width, 32, bias=False), torch.empty(2, 8, width).uniform_(least, 1)
     torch.nn.init.uniform_(layer.weight, least, 1)
-    graph = quantize(trace(layer, layer, {"rows": rows}, ["out"]), [{"rows": rows.numpy()}])
+    graph = trace(layer, in_8_bits(layer, [rows]), {"rows": rows}, ["out"])
 
-    constants = map(numpy_helper.to_array, onnx.load_from_string(graph).graph.initializer)
+    nodes = onnx.load_from_string(graph).graph.node
+    constants = [numpy_helper.to_array(node.attribute[0].t) for node in nodes if node.op_type == "Constant"]
     (weights,) = (each.astype(int) for each in constants if each.dtype == np.int8)
     assert 255 * abs(weights[:-1:2] + weights[1::2]).max() < 2**15
 
@@ -31,6 +32,21 @@ def test_an_outlying_channel_and_an_outlying_token_cost_the_others_no_precision(
     rows[..., 3] *= 300
     rows[:, 0] *= 50
     layer.weight.data[:, 3] /= 300
-    graph = quantize(trace(layer, layer, {"rows": rows}, ["out"]), [{"rows": rows.numpy()}])
+    graph = trace(layer, in_8_bits(layer, [rows]), {"rows": rows}, ["out"])
     (found,) = onnxruntime.InferenceSession(graph).run(None, {"rows": rows.numpy()})
     assert torch.cosine_similarity(torch.tensor(found), layer(rows), -1).min() > 0.999
+
+
+def test_layers_that_share_their_input_round_it_once_and_no_float_weight_is_left():
+    torch.manual_seed(0)
+    layers, rows = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3)), torch.randn(2, 8, 64)
+
+    def call(rows):
+        return layers[2](layers[0](rows) * layers[1](rows))
+
+    graph = trace(layers, in_8_bits(call, [rows]), {"rows": rows}, ["out"])
+    operators = [node.op_type for node in onnx.load_from_string(graph).graph.node]
+    assert (operators.count("QuantizeLinear"), operators.count("MatMulInteger"), operators.count("MatMul")) == (2, 3, 0)
+    assert len(graph) < 2 * 3 * 64 * 64
+    (found,) = onnxruntime.InferenceSession(graph).run(None, {"rows": rows[:1].numpy()})
+    assert torch.cosine_similarity(torch.tensor(found), call(rows[:1]), -1).min() > 0.999
