@@ -157,7 +157,7 @@ class Config(Section):
     data: Data = Data()
     backbone: str = "clip-l14"
     views: list[str] = list(VIEWS)
-    precision: Literal["auto", "float32", "int8"] = "auto"
+    precision: Literal["auto", "int8", "float16", "bfloat16", "float32"] = "auto"
     masks: Masks = Masks()
     depth: Depth = Depth()
     tokens: Tokens = Tokens()

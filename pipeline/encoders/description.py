@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+LARGEST_GRAPH = 2**31
+"""The bytes that one ONNX file holds."""
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -75,6 +78,16 @@ class Backbone:
     def causal_text(self) -> bool:
         """Whether a token of the text tower sees only those before it, so that prompts can share their beginnings."""
         return self.family in ("open_clip", "timm") and not self.architecture["text"].get("no_causal_mask")
+
+    @property
+    def block_weights(self) -> int:
+        """How many weights its blocks have: about 12 for each pair of a block's channels."""
+        return 12 * self.blocks * self.hidden_width**2
+
+    @property
+    def suits_int8(self) -> bool:
+        """Whether it is a plain transformer whose int8 graph fits in one file. timm's are often convolutional."""
+        return self.family != "timm" and self.block_weights < 0.8 * LARGEST_GRAPH
 
     @property
     def identity(self) -> list[Any]:

@@ -37,7 +37,7 @@ class _Linears(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or args[0].ndim < 3 or args[1].numel() < SMALLEST:
             return func(*args, **kwargs or {})
-        tokens, weight, bias = (*args, None)[:3]
+        tokens, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         same_input, self._last = tokens is self._last, tokens
         return self._replace(tokens, weight, bias, same_input)
 

@@ -118,6 +118,16 @@ class Cache:
     def shard_sets(self) -> list[ShardSet]:
         return [ShardSet(recipe.parent) for recipe in sorted(self.root.glob("shards/*/recipe.json"))]
 
+    def precisions(self) -> set[str]:
+        """Those that any of its rows were computed in. Release 0.1.0 recorded only "auto"."""
+        recipes, found = [shards.recipe for shards in self.shard_sets()], set[str]()
+        while recipes:
+            recipe = recipes.pop()
+            recipes += recipe.get("needs", ())
+            if "precision" in recipe:
+                found.add(recipe["precision"])
+        return found
+
     def unfinished(self) -> list[Path]:
         """What interrupted writers left behind."""
         return [path for folder in ("", "datasets/", "shards/*/") for path in self.root.glob(folder + UNFINISHED)]

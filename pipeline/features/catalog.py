@@ -92,8 +92,8 @@ def _find_features(
     own = {path: header for path, header in known.items() if header.settings.dataset == asked.get("dataset")}
     # The features of the dataset itself come first, and of those the ones with the same root.
     order = sorted(known, key=lambda path: (path not in own, _other_root(known[path].settings, asked)))
-    if not (fitting := [path for path in order if not any(_differences(known[path].settings, asked))]):
-        why = f" with {some(_differences(known[order[0]].settings, asked))}" if known else ""
+    if not (fitting := [path for path in order if not any(_differences(known[path], asked))]):
+        why = f" with {some(_differences(known[order[0]], asked))}" if known else ""
         raise PipelineError(f"Nothing has been precomputed in {cache.root}{why}. Run `pipeline precompute` first.")
     dataset = asked.get("dataset") or known[fitting[0]].settings.dataset
     fewest: list[str] | None = None
@@ -141,9 +141,11 @@ def _other_backbones(known: Mapping[Path, Header], dataset: CachedDataset) -> li
     return found[len(dataset.by_backbone) :]
 
 
-def _differences(recorded: Config, asked: Settings) -> Iterator[str]:
+def _differences(header: Header, asked: Settings) -> Iterator[str]:
     """What was asked of `precompute` that it was not run with. Labels do not count: they can be read again."""
-    had, wanted = fixed_settings(recorded), fixed_settings(recorded.updated(asked))
+    had, wanted = fixed_settings(header.settings), fixed_settings(header.settings.updated(asked))
+    if wanted["precision"] == header.precision:
+        had["precision"] = header.precision
     for section in SECTIONS[2:]:
         have, want = had[section], wanted[section]
         pairs = (

@@ -112,14 +112,14 @@ def connect(compute: Compute) -> Iterator[Any]:
         yield client
 
 
-def _frozen_precision(device: str) -> str:
-    return Hardware.find(device).frozen_precision
+def _fastest_precision(device: str, has_int8: bool) -> str:
+    return Hardware.find(device).fastest_precision(has_int8)
 
 
-def remote_precision(compute: Compute) -> str:
-    """The arithmetic that `precision=auto` comes to on the user's cluster."""
+def remote_precision(compute: Compute, has_int8: bool) -> str:
+    """`Hardware.fastest_precision` on the user's cluster."""
     with connect(compute) as client:
-        return client.submit(_frozen_precision, compute.device, pure=False).result()
+        return client.submit(_fastest_precision, compute.device, has_int8, pure=False).result()
 
 
 def _work(job: Job, task: Task, topic: str) -> Report:

@@ -114,7 +114,8 @@ class PhotoEncoder:
         config = config.updated({"views": ["original", spec.view], "precision": features.header.settings.precision})
         plan = make_plan(config, backbone, features.precision, format_1=not features.header.precision)
         wanted, extractor = features.header.shelves[spec.extractor], plan.get(spec.extractor)
-        if not extractor or (wanted != extractor.id and wanted != format_1_ids(config, backbone, plan)[extractor.id]):
+        older = format_1_ids(config, backbone, features.precision, plan)
+        if not extractor or wanted not in (extractor.id, older[extractor.id]):
             raise PipelineError(
                 f"{spec.extractor} would not be made as in training: the weights or settings behind it differ. "
                 "The run's own are in its config.yaml."

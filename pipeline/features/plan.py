@@ -37,11 +37,11 @@ def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool
     return {extractor.name: extractor for extractor in stored}
 
 
-def format_1_ids(config: Config, backbone: Backbone, plan: dict[str, Extractor]) -> dict[str, str]:
+def format_1_ids(config: Config, backbone: Backbone, precision: str, plan: dict[str, Extractor]) -> dict[str, str]:
     """For the id of each extractor in or behind `plan`, the id that the first release kept its rows under.
 
-    Its recipes said "auto" for any precision, and resized every depth model's input in the same way.
+    Its recipes said "auto" for any precision but int8, and resized every depth model's input in the same way.
     """
-    earlier = make_plan(config, backbone, config.precision, format_1=True)
+    earlier = make_plan(config, backbone, "int8" if precision == "int8" else config.precision, format_1=True)
     ids = ([id_ for id_, each in upstream(p.values()).items() if each.row_bytes] for p in (plan, earlier))
     return dict(zip(*ids, strict=True))

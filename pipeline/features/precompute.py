@@ -15,9 +15,9 @@ from pipeline.encoders.backbones import find_again, find_backbone
 from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
-from pipeline.features.catalog import headers, precompute_config, record, table_digests
+from pipeline.features.catalog import precompute_config, record, table_digests
 from pipeline.features.dataset import CachedDataset, CachedFeatures, Header
-from pipeline.features.graph import Extractor
+from pipeline.features.graph import Extractor, upstream
 from pipeline.features.plan import format_1_ids, make_plan
 from pipeline.features.source import FeatureSpec
 from pipeline.features.tasks import Scan, Task, check_space, make_tasks, scan, scan_files
@@ -63,10 +63,15 @@ class Work:
     def of(cls, config: Config, backbone: Backbone, precision: str, only: Collection[str]) -> "Work":
         plan = make_plan(config, backbone, precision)
         wanted = [each for name, each in plan.items() if not only or name.startswith(tuple(only))]
-        return cls(config, backbone, precision, plan, format_1_ids(config, backbone, plan), wanted)
+        return cls(config, backbone, precision, plan, format_1_ids(config, backbone, precision, plan), wanted)
 
     def tasks(self, cache: Cache, scanned: Scan, shard_size: int) -> list[Task]:
         return list(make_tasks(cache, self.older, self.wanted, list(scanned.photos.values()), shard_size))
+
+    def rows_held(self, cache: Cache, scanned: Scan) -> int:
+        stored = (each for each in upstream(self.plan.values()).values() if each.row_bytes)
+        shard_sets = {each: cache.shard_set(each.id, self.older[each.id]) for each in stored}
+        return sum(each.key(photo) in held for each, held in shard_sets.items() for photo in scanned.photos.values())
 
 
 def precompute(
@@ -94,11 +99,11 @@ def encode(
         for leftover in cache.unfinished():
             leftover.unlink(missing_ok=True)
         scanned, report, names = scan(manifest, config, prints), Report(), backbone_names(config.backbone)
-        shard_size, precision = _shard_size(config, scanned, hardware), _precision(config, hardware)
+        shard_size = _shard_size(config, scanned, hardware)
         backbones = [find_backbone(name) for name in names]
         if scanned.manifest.portions:  # A dish may lie at a tray's very edge.
             backbones = [replace(each, frame=each.frame.whole) for each in backbones]
-        works = [_work(cache, config.updated({"backbone": b.name}), b, precision, only, scanned) for b in backbones]
+        works = [_work(cache, config.updated({"backbone": b.name}), b, hardware, only, scanned) for b in backbones]
         for work in works:
             report.add(_fill(cache, work, scanned, shard_size, hardware))
         dataset, digests = (
@@ -144,7 +149,8 @@ def encode_like(
                 {"views": ["original", *(spec.view for spec in own)], "compute.scheduler": None}
             )
             backbone, only = find_again(dataset[place].backbone, config.backbone), [spec.extractor for spec in own]
-            used[place] = work = _work(cache, config, backbone, _precision(config, hardware), only, scanned)
+            precision = dataset[place].precision if dataset[place].precision != "auto" else hardware.frozen_precision
+            used[place] = work = Work.of(config, backbone, precision, only)
             _fill(cache, work, scanned, _shard_size(config, scanned, hardware), hardware)
         covered = {place: _cached_features(cache, work, scanned, []) for place, work in used.items()}
     unread = covered[min(covered)]  # It stands in for the backbones that the run does not read.
@@ -178,24 +184,27 @@ def _fill(cache: Cache, work: Work, scanned: Scan, shard_size: int, hardware: Ha
     return report
 
 
-def _precision(config: Config, hardware: Hardware) -> str:
-    if config.precision == "auto" and config.compute.scheduler:
+def _work(
+    cache: Cache, config: Config, backbone: Backbone, hardware: Hardware, only: Collection[str], scanned: Scan
+) -> Work:
+    """With `precision=auto`, photos go on in the precision that most of their rows have. New ones get the fastest."""
+    if config.precision != "auto":
+        return Work.of(config, backbone, config.precision, only)
+    if config.compute.scheduler:
         from pipeline.features.cluster import remote_precision
 
-        return remote_precision(config.compute)
-    return hardware.frozen_precision if config.precision == "auto" else config.precision
-
-
-def _work(
-    cache: Cache, config: Config, backbone: Backbone, precision: str, only: Collection[str], scanned: Scan
-) -> Work:
-    """With `precision=auto`, rows from other hardware serve too, if they leave nothing to compute."""
-    work = Work.of(config, backbone, precision, only)
-    others = {header.precision for header in headers(cache).values()} - {None, "int8", precision}
-    if config.precision == "auto" and others and work.tasks(cache, scanned, len(scanned.photos)):
-        for other in (Work.of(config, backbone, str(name), only) for name in sorted(map(str, others))):
-            if not other.tasks(cache, scanned, len(scanned.photos)):
-                return other
+        fastest = remote_precision(config.compute, backbone.suits_int8)
+    else:
+        fastest = hardware.fastest_precision(backbone.suits_int8)
+    cached = {hardware.frozen_precision if name == "auto" else name for name in cache.precisions()}
+    works = [Work.of(config, backbone, name, only) for name in (fastest, *sorted(cached - {fastest}))]
+    work = max(works, key=lambda each: each.rows_held(cache, scanned)) if len(works) > 1 else works[0]
+    if work.precision != fastest:
+        log.info(
+            "These photos were begun in %s, and go on in it. --set precision=%s is faster, but encodes them all again",
+            work.precision,
+            fastest,
+        )
     return work
 
 

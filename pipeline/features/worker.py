@@ -78,10 +78,6 @@ def run_task(job: Job, task: Task, advance: Callable[[int], None]) -> Report:
     if not cache.exists():
         raise PipelineError(f"A worker cannot see the cache {job.cache}. All need the same paths on a shared disk.")
     hardware = Hardware.find(job.device, job.precision)
-    if job.precision not in ("int8", hardware.frozen_precision):
-        raise PipelineError(
-            f"The workers' hardware differs: one cannot compute in {job.precision}. Set precision=float32."
-        )
     if job.threads and job.threads != torch.get_num_threads():
         torch.set_num_threads(job.threads)
     needed = upstream(task.extractors, stop=task.stored).values()

@@ -67,8 +67,9 @@ class Hardware:
         if device != "cpu" and (not getattr(torch, device).is_available() or (device == "cuda" and why_gpu_fails())):
             why = why_no_gpu() or "torch sees no such GPU"
             raise PipelineError(f"compute.device is {device}, but {why}. Leave it at auto to use the CPU.")
-        capable = device == "cuda" or (device == "cpu" and torch.cpu._is_avx512_bf16_supported())
-        return cls(torch.device(device), half=capable and precision != "float32")
+        # A CPU's 16 bits are bfloat16, which is coarser than float16. There, float32 stands in for float16.
+        capable = device == "cpu" and torch.cpu._is_avx512_bf16_supported() and precision != "float16"
+        return cls(torch.device(device), half=(capable or device == "cuda") and precision != "float32")
 
     def announce(self, asked: str, precision: str | None = None) -> None:
         """Log what a command runs on. `asked` is the setting `compute.device`; `precision` defaults to the heads'."""
@@ -80,7 +81,7 @@ class Hardware:
         )
         log.info("Computing on %s, in %s", "mps (untested)" if self.device.type == "mps" else place, precision)
         if self.gpu and precision == "int8":
-            log.warning("int8 runs on the CPU only, so the GPU stands idle. To use it, --set precision=auto")
+            log.warning("int8 runs on the CPU only, so the GPU stands idle. To use it, --set precision=float16")
         if asked == "auto" and not self.gpu and (why := why_no_gpu()):
             log.warning("This machine has an NVIDIA GPU that cannot be used: %s", why)
 
@@ -91,8 +92,12 @@ class Hardware:
 
     @property
     def frozen_precision(self) -> str:
-        """The arithmetic of the frozen image models, as the cache records it."""
+        """The arithmetic of the frozen image models when torch runs them."""
         return "float32" if not self.half else "float16" if self.gpu else "bfloat16"
+
+    def fastest_precision(self, has_int8: bool) -> str:
+        """Of those that cost no accuracy. `has_int8` says whether the backbone has an int8 graph that does not."""
+        return "int8" if has_int8 and self.device.type == "cpu" else self.frozen_precision
 
     @property
     def mixed_dtype(self) -> torch.dtype:

@@ -11,7 +11,7 @@ from google.protobuf.message import EncodeError
 from onnx import helper
 
 from pipeline.data.images import Unreadable, load_image
-from pipeline.encoders.description import Backbone
+from pipeline.encoders.description import LARGEST_GRAPH
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
 from pipeline.features.source import ShardSource
@@ -30,7 +30,7 @@ from pipeline.workflows.results import Export
 
 log = logging.getLogger(__name__)
 
-CHECKED, FEW_CHECKED, LARGEST = 16, 4, 2**31
+CHECKED, FEW_CHECKED = 16, 4
 CLOSE = 0.05
 NEAR_TIE, LEAST_SHARE, MOST_SHIFT = 0.2, 0.9, 0.1
 """An export fails if, near ties aside, under nine answers in ten agree, or over a tenth of the probability moves."""
@@ -68,7 +68,8 @@ def prepare(
         )
     head = make_head(model, menu)
     places = [*{spec.backbone for spec in head.reads}, *([head.cropper.crops.backbone] if head.cropper else [])]
-    if (size := sum(_graph_bytes(model.context.each[place].text.backbone, int8) for place in places)) > LARGEST:
+    weights = sum(model.context.each[place].backbone.block_weights for place in places)
+    if (size := weights * (1 if int8 else 4)) > LARGEST_GRAPH:
         raise PipelineError(
             f"This export would take about {size_text(size)}, and one ONNX file holds at most 2 GB. "
             f"{'Use' if int8 else 'Add --int8, or use'} fewer or smaller backbones."
@@ -111,11 +112,6 @@ def prepare(
     if len(found) < len(pictures) and (len(model.pooled) > 1 or abs(found - expected).max() > CLOSE):
         found, expected = both(len(pictures))
     return content, description, Export(str(out), len(content), len(found), *_compare(head, found, expected))
-
-
-def _graph_bytes(backbone: Backbone, int8: bool) -> int:
-    """A transformer's block has about 12 weights for each pair of its channels."""
-    return 12 * backbone.blocks * backbone.hidden_width**2 * (1 if int8 else 4)
 
 
 def _check_photos(run: Run, given: Iterable[Path | str] | None) -> tuple[list[str], list[int]]:

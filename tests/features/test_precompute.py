@@ -282,16 +282,47 @@ def test_several_backbones_share_their_shards_with_each_ones_single_use(plain, m
     assert len(Cache(plain.cache).shard_sets()) == 2
 
 
-def test_rows_of_two_precisions_never_share_a_shard_set(plain, monkeypatch):
-    def on_a_cpu_with(bfloat16):
-        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
-        return work(plain.precompute({"compute.device": "cpu"})).get("tokens-original")
+def precisions(project):
+    return {
+        json.loads(path.read_text())["needs"][0]["precision"] for path in project.cache.glob("shards/*/recipe.json")
+    }
 
-    assert (on_a_cpu_with(False), on_a_cpu_with(True)) == (88, None)
+
+def test_a_cpu_encodes_in_int8_by_default(plain):
+    plain.precompute({"compute.device": "cpu"})
+    assert precisions(plain) == {"int8"}
+    assert work(plain.precompute({"precision": "int8"})) == {}
+    plain.precompute()
+    assert plain.train("zero-shot", {"precision": "int8"}) == plain.train("zero-shot")
+
+
+@pytest.mark.parametrize("change", [{"family": "timm"}, {"blocks": 64, "hidden_width": 1792}])
+def test_a_backbone_with_no_fit_int8_graph_keeps_torch_by_default(models, change):
+    backbone, cpu = find_backbone(str(models / "clip")), Hardware.find("cpu", "float32")
+    assert cpu.fastest_precision(backbone.suits_int8) == "int8"
+    assert cpu.fastest_precision(replace(backbone, **change).suits_int8) == "float32"
+
+
+@pytest.mark.parametrize("begun", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_a_dataset_goes_on_in_the_precision_that_it_was_begun_in(plain, monkeypatch, begun, bfloat16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+    plain.precompute({"precision": begun, "compute.device": "cpu"})
+    shutil.rmtree(plain.cache / "datasets")  # As after a kill.
     tiny.draw(plain.photo(), seed=50)
-    assert on_a_cpu_with(True) == 88
-    recipes = [json.loads(path.read_text()) for path in plain.cache.glob("shards/*/recipe.json")]
-    assert {recipe["needs"][0]["precision"] for recipe in recipes} == {"float32", "bfloat16"}
+    assert work(plain.precompute()) == {"tokens-original": 1}
+    assert precisions(plain) == {begun}
+
+
+def test_other_photos_in_the_same_cache_get_the_fastest_precision(plain):
+    plain.precompute({"precision": "float32"})
+    plain.precompute({"compute.device": "cpu"}, dataset=tiny.save_menu(plain.folder / "menu", photos=2, start=50))
+    assert precisions(plain) == {"float32", "int8"}
+
+
+def test_a_cpu_adds_to_rows_from_a_gpu_in_float32_and_never_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert [Hardware.find("cpu", each).frozen_precision for each in ("float16", "bfloat16")] == ["float32", "bfloat16"]
 
 
 def test_int8_rows_are_the_same_with_and_without_bfloat16_instructions(plain, monkeypatch, tmp_path):
@@ -305,7 +336,8 @@ def test_int8_rows_are_the_same_with_and_without_bfloat16_instructions(plain, mo
     np.testing.assert_equal(on_a_cpu_with(True), on_a_cpu_with(False))
 
 
-def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(warm):
+def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(fresh):
+    (warm := fresh).precompute({"precision": "float32"})
     exact = {
         name: arrays(warm, *name) for name in [("tokens-original", "pooled"), ("depth", "depth"), ("masks", "mask")]
     }

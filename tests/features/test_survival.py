@@ -112,21 +112,23 @@ def test_a_real_cluster_finishes_when_one_of_its_workers_is_killed(plain, tmp_pa
     np.testing.assert_equal(arrays(plain), uninterrupted(plain))
 
 
-def test_models_load_once_and_no_array_passes_through_the_scheduler(plain, monkeypatch):
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_models_load_once_and_no_array_passes_through_the_scheduler(plain, monkeypatch, precision):
     import pickle
 
-    from pipeline.features import tokens
+    from pipeline.features import graph, tokens
 
-    loads, messages, load = [], [], tokens.load_image_encoder
+    loader = (graph, "Session") if precision == "int8" else (tokens, "load_image_encoder")
+    loads, messages, load = [], [], getattr(*loader)
 
     def spy(job, task, advance):
         report = worker.run_task(job, task, advance)
         messages.extend(len(pickle.dumps(message)) for message in ((job, task), report))
         return report
 
-    monkeypatch.setattr(tokens, "load_image_encoder", lambda backbone: loads.append(1) or load(backbone))
+    monkeypatch.setattr(*loader, lambda given: loads.append(1) or load(given))
     monkeypatch.setattr(cluster, "run_task", spy)
-    plain.precompute({"compute.shard_size": 44})
+    plain.precompute({"compute.shard_size": 44, "precision": precision})
     assert (len(loads), len(messages)) == (1, 4)
     assert max(messages) < shards(plain)[0].stat().st_size / 4
 

@@ -133,8 +133,7 @@ def test_a_run_of_format_1_takes_menu_changes_and_exports(tmp_path):
 
 def test_rows_that_the_first_release_called_auto_are_used_and_never_added_to(plain, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.features.precompute._precision", lambda *_: "auto")
-        patch.setattr("pipeline.utils.hardware.Hardware.frozen_precision", "auto")
+        patch.setattr("pipeline.utils.hardware.Hardware.fastest_precision", lambda *_: "auto")
         plain.precompute()
     (older,) = Path("cache/shards").iterdir()
     shards = set(older.iterdir())

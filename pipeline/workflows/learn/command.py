@@ -27,7 +27,7 @@ from pipeline.workflows.results import Learned
 
 log = logging.getLogger(__name__)
 
-DEFAULTS = {"backbone": "siglip-b16", "views": ["original"], "precision": "int8", "data.split": "none"}
+DEFAULTS = {"backbone": "siglip-b16", "views": ["original"], "data.split": "none"}
 TRAY_BACKBONES = "dinov2-s14-336+siglip-b16"
 """DINOv2's fine grid finds the portions, and SigLIP names them."""
 

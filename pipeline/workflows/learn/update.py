@@ -57,7 +57,7 @@ class Update:
             stage=run.record.stage,
             identity=run.record.id,
             changes=[change.id for change in menu.history],
-            precision="int8" if self.config.precision == "int8" else "float32",
+            precision="float32" if self.config.precision == "float32" else "int8",
             thresholds=run.thresholds,
             dish_of=self.corrections.dish_of,
             measured=(measured := measure(run, menu, self.cache, self.compute)),
