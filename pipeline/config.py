@@ -82,18 +82,12 @@ class Data(Section):
 class Masks(Section):
     folder: str | None = None
     model: str = "facebook/sam-vit-base"
-    scorer: str = "siglip-b16"
+    scorer: str | None = None
     resolution: int = Field(224, ge=64, le=1024, multiple_of=16)
     points: int = Field(4, ge=1, le=16)
-    threshold: Share = 0.83
-    foreground: Words = (
-        "food, a meal, a dish, meat, dessert, vegetables, bread, cake, salad, soup, noodles, rice, seafood, "
-        "fried food, sauce, fruit, pastry"
-    ).split(", ")
-    background: Words = (
-        "a plate, an empty plate, a table, cutlery, a fork, a bowl, a napkin, a tablecloth, a glass, a wall, a hand, "
-        "a person, a tray, a wooden table, paper, background, a white plate, a cup, a pan"
-    ).split(", ")
+    threshold: Share | None = None
+    foreground: Words | None = None
+    background: Words | None = None
 
 
 class Depth(Section):

@@ -85,6 +85,11 @@ def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json
     lines = [f"Skipped {entry['image']}: {entry['reason']}" for entry in result.skipped]
     lines.append(f"{result.images} photos are in {cache}.")
     lines += [f"  {name}: {count} computed" for name, count in result.computed.items()]
+    if masks := result.computed.get("masks"):
+        lines.append(
+            f"{result.kept_nearly_all} of {masks} masks kept nearly everything, as suits a close-up. "
+            "To look at some: pipeline preview PHOTO... --out FILE.png"
+        )
     if result.kept_whole:
         lines.append(f"{result.kept_whole} masks left under 5% of the picture; those photos were kept whole.")
     common.emit(asdict(result), as_json, "\n".join(lines))

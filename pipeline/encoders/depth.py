@@ -36,6 +36,11 @@ class DepthModel:
     mean: list[float]
     std: list[float]
 
+    @property
+    def suits_int8(self) -> bool:
+        """Other kinds have not been tried in 8 bits, and some are too large for one graph."""
+        return read_json(Path(self.weights.path) / "config.json")["model_type"] in ("dpt", "depth_anything")
+
 
 @dataclass(frozen=True)
 class Resizing:

@@ -1,4 +1,4 @@
-"""T_s of SalientFusion's Eq. 5: Segment Anything proposes regions, and a scorer decides which are the subject."""
+"""T_s of SalientFusion's Eq. 5: Segment Anything proposes regions, and a scorer's tokens say which are the subject."""
 
 import math
 import re
@@ -42,6 +42,8 @@ RENAMES = (
 WORKING_SIZE = 56
 SHARPNESS = 100.0
 OWN_VOTE = 2.0
+CLOSE_UP = 0.55
+"""If no part of a photo is this unlike its edge, it has no background."""
 
 
 def load_sam(weights: Weights) -> Any:
@@ -127,12 +129,38 @@ def relevance(patches: Tensor, foreground: Tensor, background: Tensor) -> Tensor
     return logits.float().softmax(-1)[..., : len(foreground)].sum(-1).view(-1, 1, side, side)
 
 
-def select(logits: Tensor, quality: Tensor, relevant: Tensor, threshold: float) -> Tensor:
+def select_by_words(logits: Tensor, quality: Tensor, relevant: Tensor, threshold: float) -> Tensor:
     """A mask [B, MAP_SIZE, MAP_SIZE] from region logits [B, R, h, w], their quality [B, R] and `relevance`.
 
-    Each region votes its mean relevance onto its pixels. Small confident regions weigh most, so a dish outvotes
-    the plate that contains it, and a pixel in no region keeps its own relevance. The cut is relative to the
-    picture's most relevant tenth: a close-up that is all food stays whole.
+    The cut is relative to the picture's most relevant tenth, so a close-up that is all food stays whole.
+    """
+    score = _vote(logits, quality, relevant)
+    return _as_mask(score > threshold * _percentile(score, 90))
+
+
+def select_subject(logits: Tensor, quality: Tensor, tokens: Tensor, threshold: float) -> Tensor:
+    """The same with no words, from the photo's tokens [B, 1 + G², D].
+
+    A subject is unlike the frame's edge, and like the photo as a whole. The second cue keeps what runs over the edge.
+    `threshold` is the share of the way from the least likely part of the photo to the most likely.
+    """
+    tokens, side = F.normalize(tokens.float(), dim=-1), math.isqrt(tokens.shape[1] - 1)
+    patches = tokens[:, 1:].unflatten(1, (side, side))
+    edge = torch.cat([patches[:, 0], patches[:, -1], patches[:, 1:-1, 0], patches[:, 1:-1, -1]], dim=1)
+    # Only the nearest third of the edge counts, since a table and a wall are both background.
+    nearest = torch.einsum("bhwd,bed->bhwe", patches, edge).topk(max(1, edge.shape[1] // 3)).values
+    unlike_edge = 1 - nearest.mean(-1)[:, None]
+    like_photo = torch.einsum("bhwd,bd->bhw", patches, tokens[:, 0])[:, None]
+    score = _vote(logits, quality, unlike_edge + like_photo)
+    is_close_up = _blur(unlike_edge, 3).amax((2, 3), keepdim=True) < CLOSE_UP
+    return _as_mask((score > torch.lerp(_percentile(score, 2), _percentile(score, 99), threshold)) | is_close_up)
+
+
+def _vote(logits: Tensor, quality: Tensor, relevant: Tensor) -> Tensor:
+    """Each region votes its mean relevance onto its pixels, [B, 1, WORKING_SIZE, WORKING_SIZE].
+
+    Small confident regions weigh most, so a dish outvotes the plate that contains it. A pixel in no region keeps its
+    own relevance.
     """
     relevant = F.interpolate(relevant, WORKING_SIZE, mode="bilinear")
     regions = _blur(F.interpolate(logits, WORKING_SIZE, mode="area"), 3).sigmoid()
@@ -140,10 +168,16 @@ def select(logits: Tensor, quality: Tensor, relevant: Tensor, threshold: float) 
     votes = (regions * relevant).sum((2, 3), keepdim=True) / area
     weights = regions * quality.clamp(0, 1)[..., None, None] ** 4 / (area / WORKING_SIZE**2).clamp(min=0.02)
     total = (weights * votes).sum(1, keepdim=True) + OWN_VOTE * _blur(relevant, 5)
-    score = _blur(total / (weights.sum(1, keepdim=True) + OWN_VOTE), 3)
-    top = score.flatten(1).sort().values[:, WORKING_SIZE**2 * 9 // 10]
-    kept = (score > threshold * top.view(-1, 1, 1, 1)).float()
-    closed = -F.max_pool2d(-F.max_pool2d(kept, 5, 1, 2), 5, 1, 2)
+    return _blur(total / (weights.sum(1, keepdim=True) + OWN_VOTE), 3)
+
+
+def _percentile(score: Tensor, percent: int) -> Tensor:
+    return score.flatten(1).sort().values[:, WORKING_SIZE**2 * percent // 100].view(-1, 1, 1, 1)
+
+
+def _as_mask(kept: Tensor) -> Tensor:
+    """With small holes closed, and at full size."""
+    closed = -F.max_pool2d(-F.max_pool2d(kept.float(), 5, 1, 2), 5, 1, 2)
     return F.interpolate(_blur(closed, 3), MAP_SIZE, mode="bilinear")[:, 0] > 0.5
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MAP_SIZE = 224
-LEAST_FOREGROUND = 0.05
+LEAST_FOREGROUND, NEARLY_ALL = 0.05, 0.95
 
 
 def pack_mask(masks: Tensor) -> Tensor:

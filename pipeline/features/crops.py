@@ -105,8 +105,8 @@ class CropEncoder:
         for start in range(0, len(photos), AT_ONCE):
             rows = slice(start, start + AT_ONCE)
             pixels = hardware.put(cut(canvases(photos[rows], self.frame), boxes[rows], self.size))
-            with hardware.inference():  # There is one int8 graph, and it gives the patches too.
-                parts.append(self._models.run(self._encoder, pixels, [], self._int8)[0][:, 0].half().cpu())
+            # There is one int8 graph, and it gives the patches too.
+            parts.append(self._models.run(self._encoder, pixels, [], self._int8)[0][:, 0].half().cpu())
         vectors = torch.cat(parts)
         check_finite([(f"crops of {self._recorded.name}", vectors.isfinite().all())])
         return vectors

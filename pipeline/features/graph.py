@@ -10,7 +10,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -43,8 +43,10 @@ class Frozen:
 
     identity: Any
     load: Callable[[], nn.Module]
-    square: bool = True
-    """Whether it is always given one square. Only such a model has an int8 graph."""
+    in_int8: bool = True
+    """Whether it may run as an int8 graph. For that it must always be given one square."""
+    in_bfloat16: bool = True
+    """Whether it stands that rounding. If not, it runs in float32 on a CPU."""
 
 
 def default_batch_size(hardware: Hardware, backbones: list[Backbone], int8: bool = False) -> int:
@@ -73,13 +75,15 @@ class Models:
         return self._loaded[key]
 
     def run(self, frozen: Frozen, pixels: Tensor, *arguments: Any) -> list[Tensor]:
-        if self.int8 and frozen.square:
+        if self.int8 and frozen.in_int8:
             graph = partial(kept_graph, frozen.identity, frozen.load, pixels.shape[1], True, *arguments)
             return self.get([frozen.identity, arguments], lambda: Session(graph()))(pixels)
-        model = self.get(frozen.identity, lambda: self._ready(frozen.load()))
+        hardware = self.hardware if frozen.in_bfloat16 or self.hardware.gpu else replace(self.hardware, half=False)
+        model = self.get(frozen.identity, lambda: self._compile(hardware.freeze(frozen.load())))
         while True:
             try:
-                parts = [self._call(model, part, arguments) for part in pixels.split(self._most_photos)]
+                with hardware.inference():
+                    parts = [self._call(model, part, arguments) for part in pixels.split(self._most_photos)]
                 return list(parts[0]) if len(parts) == 1 else [torch.cat(column) for column in zip(*parts)]
             except torch.OutOfMemoryError as error:
                 self._most_photos = self._compiled_for = min(self._most_photos, len(pixels)) // 2
@@ -89,8 +93,7 @@ class Models:
                     ) from error
                 log.warning("The GPU ran out of memory; going on with %d photos at a time", self._most_photos)
 
-    def _ready(self, model: nn.Module) -> nn.Module:
-        model = self.hardware.freeze(model)
+    def _compile(self, model: nn.Module) -> nn.Module:
         # A model's blocks are alike, so compiling one serves them all.
         for block in getattr(model, "blocks", ()) if self.compiled else ():
             block.compile(dynamic=False)
@@ -230,7 +233,7 @@ class Batch:
 
     def __getitem__(self, extractor: Extractor) -> Arrays:
         if extractor.id not in self._arrays:
-            with self.models.hardware.inference():
+            with torch.no_grad():
                 self._arrays[extractor.id] = extractor.compute(self)
         return self._arrays[extractor.id]
 

@@ -18,20 +18,28 @@ from pipeline.data.maps import decode_depth, decode_mask
 from pipeline.encoders.backbones import find_backbone
 from pipeline.encoders.depth import MOST_ASPECT, DepthEstimator, Resizing, find_depth_model, normalize_depth
 from pipeline.encoders.description import Frame
-from pipeline.encoders.sam import Segmenter, relevance, select
+from pipeline.encoders.sam import Segmenter, relevance, select_by_words, select_subject
 from pipeline.encoders.views import MAP_SIZE, pack_mask
 from pipeline.encoders.weights import find_weights
-from pipeline.features.graph import Arrays, Batch, Extractor, Frozen, Photo, Reader
+from pipeline.features.graph import Arrays, Batch, Extractor, Frozen, Models, Photo, Reader
 from pipeline.features.text import TextEncoder
 from pipeline.features.tokens import Encoding, Pixels, Tokens
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import user_cache
-from pipeline.utils.hardware import Hardware
 
 ADVICE = (
     "To go on, give a local folder or checkpoint with --set masks.model=PATH or masks.scorer=DIR, import your own "
     "masks with --masks DIR, or use fewer views: --views original."
 )
+SUBJECT_THRESHOLD, WORDS_THRESHOLD = 0.4, 0.83
+FOOD = (
+    "food, a meal, a dish, meat, dessert, vegetables, bread, cake, salad, soup, noodles, rice, seafood, "
+    "fried food, sauce, fruit, pastry"
+).split(", ")
+TABLEWARE = (
+    "a plate, an empty plate, a table, cutlery, a fork, a bowl, a napkin, a tablecloth, a glass, a wall, a hand, "
+    "a person, a tray, a wooden table, paper, background, a white plate, a cup, a pan"
+).split(", ")
 
 
 class BadMap(Unreadable):
@@ -65,41 +73,52 @@ class Imported(Reader):
 
 
 class Masks(Extractor):
+    """SAM's regions, chosen by the photo alone. With words, or a scorer that reads them, they are chosen by those."""
+
     name = "masks"
     row_bytes = MAP_SIZE**2 // 8
 
     def __init__(self, settings: MaskSettings, precision: str) -> None:
-        self.settings = settings
-        self.weights = find_weights(settings.model, ADVICE)
+        self.weights, has_words = find_weights(settings.model, ADVICE), settings.foreground or settings.background
         try:
-            scorer = find_backbone(settings.scorer)
+            self.scorer = scorer = find_backbone(settings.scorer or ("siglip-b16" if has_words else "dinov2-s14"))
         except PipelineError as error:
             raise PipelineError(f"masks.scorer: {str(error).splitlines()[0]}\n{ADVICE}") from error
-        if not scorer.has_text:
-            raise PipelineError(f"masks.scorer needs a text tower, which {scorer.name} lacks. Use siglip-b16.")
-        self.scorer = scorer
+        if has_words and not scorer.has_text:
+            raise PipelineError(f"Words need a masks.scorer with a text tower, which {scorer.name} lacks.")
+        self.resolution, self.points = settings.resolution, settings.points
+        self.foreground, self.background = (
+            (settings.foreground or FOOD, settings.background or TABLEWARE) if scorer.has_text else ([], [])
+        )
+        usual = WORDS_THRESHOLD if self.foreground else SUBJECT_THRESHOLD
+        self.threshold = usual if settings.threshold is None else settings.threshold
         # The scorer must see the whole photo. If it is also the backbone, one pass serves both.
-        whole = Pixels(replace(scorer.frame, crop=False))
-        self.needs = (Pixels(Frame(settings.resolution)), Tokens(Encoding(scorer, whole, precision)))
+        whole = Pixels(replace(scorer.frame, crop=False) if self.foreground else scorer.frame.whole)
+        self.needs = (Pixels(Frame(self.resolution)), Tokens(Encoding(scorer, whole, precision)))
 
     def describe(self) -> dict[str, Any]:
-        chosen = self.settings.model_dump(exclude={"folder", "scorer"})
-        return {"version": 1, **chosen, "model": self.weights.digest}
+        regions = {"model": self.weights.digest, "resolution": self.resolution, "points": self.points}
+        words = {"foreground": self.foreground, "background": self.background}
+        return {"version": 1, **regions, "threshold": self.threshold, **words}
 
     def compute(self, batch: Batch) -> Arrays:
-        settings, models = self.settings, batch.models
-        words = models.get([self.id, "words"], lambda: self._words(models.hardware))
-        segmenter = Frozen(self.id, lambda: Segmenter(self.weights, settings.resolution, settings.points))
+        regions = (self.weights, self.resolution, self.points)
+        # In bfloat16, a twelfth of the pixels of SAM's regions change sides.
+        segmenter = Frozen([self.weights.digest, *regions[1:]], lambda: Segmenter(*regions), in_bfloat16=False)
         original, scored = (batch[extractor] for extractor in self.needs)
-        count = len(settings.foreground)
-        relevant = relevance(scored["tokens"][:, 1:], words[:count], words[count:])
         logits, quality = batch.run("masks", segmenter, original["pixels"])
+        if not self.foreground:
+            return {"mask": pack_mask(select_subject(logits, quality, scored["tokens"], self.threshold))}
+        relevant = relevance(scored["tokens"][:, 1:], *self._words(batch.models))
         batch.watch("masks", relevant)
-        return {"mask": pack_mask(select(logits, quality, relevant, settings.threshold))}
+        return {"mask": pack_mask(select_by_words(logits, quality, relevant, self.threshold))}
 
-    def _words(self, hardware: Hardware) -> Tensor:
-        texts = [f"a photo of {word}" for word in (*self.settings.foreground, *self.settings.background)]
-        return TextEncoder(self.scorer, hardware, user_cache() / "texts").embed(texts)
+    def _words(self, models: Models) -> tuple[Tensor, Tensor]:
+        """Unit features of the foreground's words, and of the background's."""
+        texts = [f"a photo of {word}" for word in (*self.foreground, *self.background)]
+        encoder = TextEncoder(self.scorer, models.hardware, user_cache() / "texts")
+        words = models.get([self.id, "words"], lambda: encoder.embed(texts))
+        return words[: len(self.foreground)], words[len(self.foreground) :]
 
 
 class ImportedMasks(Imported):
@@ -148,7 +167,7 @@ class Depth(Extractor):
 
     def compute(self, batch: Batch) -> Arrays:
         given = batch[self.needs[0]]
-        estimator = Frozen(self.id, lambda: DepthEstimator(self.model), square="shape" not in given)
+        estimator = Frozen(self.id, lambda: DepthEstimator(self.model), "shape" not in given and self.model.suits_int8)
         depth = given["pixels"].new_empty(len(given["pixels"]), MAP_SIZE, MAP_SIZE)
         for rows, pixels in _by_shape(given):
             depth[rows] = normalize_depth(batch.run("depth", estimator, pixels)[0], self.model.near)

@@ -46,6 +46,8 @@ class Precomputed:
     """Photos, among those computed, whose mask left too little to use."""
     encoded: int = 0
     """Photos for which anything was computed."""
+    kept_nearly_all: int = 0
+    """Masks, among those computed, that kept over 95% of the photo."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ def encode(
         skipped=[{"image": image, "reason": reason} for image, reason in faults.items()],
         kept_whole=report.flags["whole"],
         encoded=len(report.photos),
+        kept_nearly_all=report.flags["nearly all"],
     )
 
 

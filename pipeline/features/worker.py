@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from pipeline.data.images import Unreadable
+from pipeline.encoders.views import NEARLY_ALL
 from pipeline.features.cache import Cache
 from pipeline.features.graph import (
     Arrays,
@@ -145,3 +147,5 @@ def _store(cache: Cache, extractor: Extractor, keys: list[str], outputs: Arrays,
     report.computed[extractor.name] += len(keys)
     report.photos.update(() if extractor.imports else keys)
     report.flags.update({name: int(arrays[name].sum()) for name in FLAGS if name in arrays})
+    if "mask" in arrays:
+        report.flags["nearly all"] += int((np.unpackbits(arrays["mask"], axis=-1).mean((1, 2)) > NEARLY_ALL).sum())

@@ -18,7 +18,7 @@ from pipeline.encoders import clip, text
 from pipeline.encoders.backbones import find_backbone, load_image_encoder, load_text_tower
 from pipeline.encoders.depth import DepthEstimator, find_depth_model, normalize_depth
 from pipeline.encoders.description import Frame
-from pipeline.encoders.sam import Segmenter, load_sam, relevance, select
+from pipeline.encoders.sam import Segmenter, load_sam, relevance, select_by_words, select_subject
 from pipeline.encoders.views import depth_view, foreground_view, pack_mask, unpack_mask
 from pipeline.encoders.weights import find_weights
 from pipeline.utils.errors import PipelineError
@@ -167,8 +167,47 @@ def test_a_dish_outvotes_the_plate_that_holds_it():
     regions = 10 * torch.stack([radius < 0.4, radius < 0.8, (radius > 0.4) & (radius < 0.8), radius > 0.8]).float() - 5
     food, plate = torch.eye(2)
     patches = torch.where(radius[2::4, 2::4].reshape(1, -1, 1) < 0.45, food, plate)
-    mask = select(regions[None], torch.ones(1, 4), relevance(patches, food[None], plate[None]), 0.83)[0, ::4, ::4]
+    relevant = relevance(patches, food[None], plate[None])
+    mask = select_by_words(regions[None], torch.ones(1, 4), relevant, 0.83)[0, ::4, ::4]
     assert mask[radius < 0.3].all() and not mask[radius > 0.5].any()
+
+
+def subject_mask(subject, apart=1.0):
+    """Of a photo whose `subject` [56, 56] is one of SAM's regions, and has a cosine of 1 - `apart` to the rest."""
+    ground, thing = torch.tensor([1.0, 0]), torch.tensor([1 - apart, (1 - (1 - apart) ** 2) ** 0.5])
+    patches = torch.where(subject[2::4, 2::4].reshape(-1, 1), thing, ground)
+    tokens = torch.cat([(thing + ground)[None], patches])[None]
+    regions = 10 * torch.stack([subject, ~subject]).float() - 5
+    return select_subject(regions[None], torch.ones(1, 2), tokens, 0.4)[0, 2::4, 2::4]
+
+
+def disc(across, down, radius):
+    places = torch.cartesian_prod(*[torch.linspace(0, 1, 56)] * 2)
+    return ((places - torch.tensor([down, across])).norm(dim=1) < radius).view(56, 56)
+
+
+def iou(one, other):
+    return (one & other).sum() / (one | other).sum()
+
+
+@pytest.mark.parametrize("subject", [disc(0.5, 0.5, 0.4), disc(0.3, 0.7, 0.17)], ids=["large", "under a tenth"])
+def test_without_words_the_subject_is_what_is_unlike_the_edge(subject):
+    assert iou(subject_mask(subject), subject) > 0.8
+
+
+def test_a_subject_that_runs_over_the_edge_is_kept_because_it_is_like_the_whole_photo():
+    food, garnish = disc(0, 0.5, 0.75), disc(0.3, 0.5, 0.15)
+    table, plain, odd = torch.eye(3)
+    patches = torch.where(food[2::4, 2::4].reshape(-1, 1), plain, table)
+    patches[garnish[2::4, 2::4].flatten()] = odd
+    regions = 10 * torch.stack([food & ~garnish, garnish, ~food]).float()[None] - 5
+    mask = select_subject(regions, torch.ones(1, 3), torch.cat([plain[None], patches])[None], 0.4)[0, 2::4, 2::4]
+    assert iou(mask, food) > 0.9
+
+
+@pytest.mark.parametrize(("apart", "whole"), [(0.53, True), (0.57, False)])
+def test_a_photo_in_which_nothing_is_very_unlike_the_edge_stays_whole(apart, whole):
+    assert bool(subject_mask(disc(0.5, 0.5, 0.3), apart).all()) == whole
 
 
 @pytest.mark.parametrize(("kind", "sign"), [("relative", 1), ("metric", -1)])

@@ -14,10 +14,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pipeline.api import Recognizer
+from pipeline.config import build
 from pipeline.data import fingerprints
 from pipeline.encoders.backbones import find_backbone
 from pipeline.encoders.onnx import Session
-from pipeline.features import graph, text
+from pipeline.features import graph, maps, text
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.graph import Frozen, Models
@@ -342,12 +343,12 @@ def test_int8_has_rows_of_its_own_that_stay_close_and_that_predict_matches(fresh
         name: arrays(warm, *name) for name in [("tokens-original", "pooled"), ("depth", "depth"), ("masks", "mask")]
     }
     assert work(warm.precompute({"precision": "int8"})) == dict.fromkeys(ALL, 88)
-    (pooled, found), *maps = (
+    (pooled, found), depth, masks = (
         [np.stack(list(rows.values())) for rows in (exact[name], arrays(warm, *name))] for name in exact
     )
     assert 0.98 < torch.cosine_similarity(torch.tensor(pooled).float(), torch.tensor(found).float()).min() < 1
-    assert abs(maps[0][0].astype(int) - maps[0][1]).mean() < 5
-    assert (np.unpackbits(maps[1][0]) == np.unpackbits(maps[1][1])).mean() > 0.9
+    assert abs(depth[0].astype(int) - depth[1]).mean() < 5
+    assert (np.unpackbits(masks[0]) == np.unpackbits(masks[1])).mean() > 0.9
     np.testing.assert_array_equal(
         Recognizer.load(warm.train("zero-shot")).embed(warm.photo())[0], arrays(warm, name="pooled")[str(warm.photo())]
     )
@@ -376,5 +377,38 @@ def test_int8_takes_large_batches_and_a_model_without_a_graph_takes_them_in_part
     layer, parts = torch.nn.Identity(), []
     layer.forward = lambda pixels: parts.append(len(pixels)) or (pixels,)
     pixels = torch.arange(64.0)
-    (found,) = Models(Hardware.find("cpu"), int8=True).run(Frozen("any", lambda: layer, square=False), pixels)
+    (found,) = Models(Hardware.find("cpu"), int8=True).run(Frozen("any", lambda: layer, in_int8=False), pixels)
     assert torch.equal(found, pixels) and max(parts) <= 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "scorer", "words"),
+    [
+        ({}, "dinov2-s14", []),
+        ({"foreground": ["a shoe"]}, "siglip-b16", ["a shoe"]),
+        ({"scorer": "siglip-b16"}, "siglip-b16", maps.FOOD),
+    ],
+)
+def test_masks_use_words_only_if_asked_to(models, monkeypatch, settings, scorer, words):
+    tiny_one = {"dinov2-s14": "vit", "siglip-b16": "siglip"}
+    monkeypatch.setattr(maps, "find_backbone", lambda name: find_backbone(str(models / tiny_one[name])))
+    masks = maps.Masks(build({"masks": settings | {"model": models / "sam.pth"}}).masks, "int8")
+    assert (masks.scorer.family, masks.foreground) == (tiny_one[scorer], words)
+
+
+def test_masks_are_the_same_with_and_without_bfloat16_for_sam(plain, models, monkeypatch):
+    found, select = [], maps.select_subject
+    monkeypatch.setattr(maps, "select_subject", lambda logits, *rest: found.append(logits) or select(logits, *rest))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    plain.table.write_text("\n".join(plain.table.read_text().splitlines()[:3]))
+    for precision in ("bfloat16", "float32"):
+        asked = {"precision": precision, "masks.scorer": models / "vit", "compute.device": "cpu"}
+        plain.precompute(asked | {"views": ["original", "foreground"]})
+    assert torch.equal(*found)
+
+
+def test_the_command_says_how_many_masks_kept_nearly_everything(plain, cli):
+    shares = iter([1.0, 0.975, 0.925, *[0.5] * 85])
+    masks = save_maps(plain, "masks", lambda: np.repeat(np.arange(40)[:, None] < 40 * next(shares), 48, axis=1))
+    asked = ["--config", plain.config, "--dataset", plain.table, "--masks", masks, "--views", "original,foreground"]
+    assert "2 of 88 masks kept nearly everything" in cli("precompute", *asked)

@@ -10,12 +10,7 @@ from pipeline.data.manifest import Label, Manifest, Problem
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import read_text
 
-SETTINGS: Settings = {
-    "masks": {
-        "foreground": ["an object", "a product", "an animal", "a person", "food", "a plant", "a building", "a vehicle"],
-        "background": ["background", "a white background", "a wall", "the floor", "the ground", "the sky", "a table"],
-    },
-}
+SETTINGS: Settings = {}
 LAYOUT = "images/, compositional-split-natural/{train,val,test}_pairs.txt and metadata_compositional-split-natural.t7"
 
 
