@@ -13,8 +13,8 @@ from pipeline.config import build
 from pipeline.data.datasets import read_dataset
 from pipeline.data.manifest import Draw, Label, Manifest
 from pipeline.data.named import food101
-from pipeline.data.named.lexicon import find_ingredient, find_method
-from pipeline.data.named.vireo172 import SHAPE
+from pipeline.data.named.lexicon import find_ingredient, find_method, labelled_ingredients
+from pipeline.data.named.vireo172 import SHAPE, parted_objects, read_dish
 from pipeline.data.splitting import with_split
 from pipeline.encoders.text import as_prompt
 from pipeline.utils.errors import PipelineError
@@ -104,6 +104,7 @@ def test_vireo_trains_with_the_papers_alpha_and_reports_a_listed_photo_that_is_g
 def test_absent_datasets_say_where_to_get_them(cli):
     said = cli("precompute", "--dataset", "vireo172", status=1)
     assert "data/vireo172" in said and "vireo.cs.cityu.edu.hk" in said and "ready_chinese_food/" in said
+    assert "--dataset demo" in said and "--dataset food101 --download" in said
     assert "--download" in cli("check", "--dataset", "food101", status=1)
     assert "compositional-split-natural" in cli("check", "--dataset", "cgqa", status=1)
 
@@ -163,6 +164,41 @@ def test_food101_as_distributed(shared):
 )
 def test_the_lexicon(name, method, ingredient):
     assert (find_method(name), find_ingredient(name)) == (method, ingredient)
+
+
+def pairs_of(*dishes):
+    readings = [read_dish(*([dish] if isinstance(dish, str) else dish)) for dish in dishes]
+    return [f"{reading.method} {object_}" for reading, object_ in zip(readings, parted_objects(readings))]
+
+
+def test_a_name_with_no_method_takes_the_one_that_its_kind_or_its_ingredient_suggests():
+    found = pairs_of("Lion's Head Meatballs", "Tea egg", "Spinach with garlic", "Spicy duck necks")
+    assert found == ["braised meatball", "boiled egg", "stir-fried spinach", "marinated duck"]
+
+
+def test_dishes_that_would_share_a_pair_are_parted_by_what_is_theirs_alone():
+    assert pairs_of("Braised lamb with carrots") == ["braised lamb"]
+    assert pairs_of("Braised lamb", "Braised lamb with carrots", "Braised lamb legs") == [
+        "braised lamb",
+        "braised lamb and carrot",
+        "braised lamb leg",
+    ]
+    by_labels = pairs_of(("Braised tofu", ["tofu", "leek"]), ("Mapo tofu", ["tofu", "leek", "pork"]))
+    assert by_labels == ["braised tofu", "braised tofu and pork"]
+
+
+@pytest.mark.parametrize(("share", "found"), [(0.19, ["beef"]), (0.21, ["beef", "carrot"])])
+def test_a_rare_ingredient_label_is_no_part_of_a_dish(share, found):
+    assert labelled_ingredients({"Soy sauce": 1, "Beaf balls": 0.9, "Julienned carrot": share}) == found
+
+
+def test_vireos_real_names_keep_their_dishes(shared):
+    names, labels = (
+        (shared / "vireo172" / f"{each}.txt").read_text().splitlines() for each in ("some-dishes", "ingredients")
+    )
+    assert len(set(pairs_of(*names))) >= 58
+    assert find_ingredient("Batonnet tenderloin") == "pork"
+    assert all(len((find_ingredient(label) or "").split()) <= 2 for label in labels)
 
 
 def save_metadata(root, rows, name="compositional-split-natural"):

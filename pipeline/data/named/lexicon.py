@@ -1,4 +1,4 @@
-"""Read a cooking method and a main ingredient out of a dish's English name."""
+"""Read a cooking method and the ingredients out of a dish's English name."""
 
 import re
 import unicodedata
@@ -13,6 +13,8 @@ Phrases = dict[tuple[str, ...], str]
 
 # "Pickled cabbage" in a side clause is an ingredient, not the way that the dish is cooked.
 CLAUSES = {"with", "in", "on", "over"}
+COMMON = 0.2
+"""The share of a dish's photos from which an ingredient is one of the dish's own."""
 
 
 def _singular(word: str) -> str:
@@ -76,23 +78,39 @@ def find_method(name: str) -> str | None:
     return implied[-1] if implied else next(iter(stated), None)
 
 
-def find_ingredient(name: str) -> str | None:
-    """The first ingredient named, except that "egg fried rice" is rice and "beef noodles" are noodles."""
+def usual_method(name: str) -> str | None:
+    """For a name that states and implies none: how its ingredient is most often cooked."""
+    if not (ingredient := find_ingredient(name)):
+        return None
+    usual = _lexicon()["usual"]
+    named = [usual[phrase] for phrase in usual if len(phrase) > 1 and " ".join(phrase) in " ".join(_words(name)[0])]
+    return named[0] if named else usual.get(tuple(_split(ingredient)), "stir-fried")
+
+
+def find_ingredients(name: str) -> list[str]:
+    """In the order named, except that minor ones come last, and that "egg fried rice" is first of all rice."""
     (words, head), lexicon = _words(name), _lexicon()
     minor = set(lexicon["minor"].values())
     found = [hit for hit in _labels(words, lexicon["seasonings"] | lexicon["minor"] | lexicon["ingredients"]) if hit[2]]
-    found = [hit for hit in found if hit[2] not in minor] or found
     staples = [label for _, end, label in found if end == head and label in ("rice", "noodle", "dumpling", "bun")]
-    return staples[0] if staples else next((label for *_, label in found), None)
+    return list(dict.fromkeys([*staples, *sorted((label for *_, label in found), key=minor.__contains__)]))
 
 
-def main_ingredient(counts: Mapping[str, float]) -> str | None:
-    """Of the ingredient labels of a dish's photos, the commonest that is not a seasoning."""
-    totals: dict[str, float] = {}
-    seasonings, minor = _lexicon()["seasonings"], set(_lexicon()["minor"].values())
-    for label, count in counts.items():
-        words = _words(label)[0]
-        name = find_ingredient(label) or (None if any(_labels(words, seasonings)) else label.lower())
-        if name and count:
-            totals[name] = totals.get(name, 0) + count * (0.5 if name in minor else 1)
-    return max(totals, key=totals.__getitem__, default=None)
+@cache
+def find_ingredient(name: str) -> str | None:
+    return next(iter(find_ingredients(name)), None)
+
+
+def find_parts(name: str) -> list[str]:
+    """What else tells a dish from others of its ingredient, such as "wing" or "shredded"."""
+    return [label for *_, label in _labels(_words(name)[0], _lexicon()["parts"])]
+
+
+def labelled_ingredients(shares: Mapping[str, float]) -> list[str]:
+    """From the share of a dish's photos that has each ingredient label. The commonest comes first."""
+    totals, minor = dict[str, float](), set(_lexicon()["minor"].values())
+    for label, share in shares.items():
+        if share and (name := find_ingredient(label)):
+            totals[name] = totals.get(name, 0) + share * (0.5 if name in minor else 1)
+    ranked = sorted(totals, key=lambda name: -totals[name])
+    return ranked[:1] + [name for name in ranked[1:] if totals[name] >= COMMON]

@@ -2,17 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.config import Config, Settings
 from pipeline.data.images import list_images
 from pipeline.data.manifest import Manifest, Problem, Shape
-from pipeline.data.named.lexicon import find_ingredient, find_method, main_ingredient
+from pipeline.data.named.lexicon import find_ingredients, find_method, find_parts, labelled_ingredients, usual_method
 from pipeline.data.readers.class_names import compose, read_compositions
 from pipeline.data.readers.sheet import as_csv
 from pipeline.utils.digests import digest_bytes
@@ -24,7 +26,11 @@ SHAPE = Shape(pairs=164, seen=54, held=10)
 EXPECTED = """Request VireoFood-172 from its authors at http://vireo.cs.cityu.edu.hk/VireoFood172/ and unpack it as
   ready_chinese_food/<1..172>/*.jpg
   SplitAndIngreLabel/{FoodList,IngredientList,TR,VAL,TE,IngreLabel}.txt
-in data/vireo172, or name its folder with --root."""
+in data/vireo172, or name its folder with --root.
+To try the pipeline meanwhile, use --dataset demo, which it draws itself, or --dataset food101 --download."""
+BEFORE = {"shredded", "sliced", "minced", "mashed", "spicy", "sweet and sour", "sour"}
+"""The parts that stand before their ingredient, as in "shredded pork". Others follow it, as in "chicken wing"."""
+PHOTOS_READ = 200
 
 
 def read(config: Config, root: Path, cache: Path) -> Manifest:
@@ -75,21 +81,49 @@ def _listed(found: Mapping[str, Path], folder: Path, count: int) -> dict[int, li
     return listed
 
 
+class Reading(NamedTuple):
+    """What a dish's name and its photos' ingredient labels say of it."""
+
+    method: str
+    main: str
+    others: list[str]
+    """Objects that would tell it from another dish of that pair, the most telling first."""
+    source: str
+
+
+def read_dish(name: str, labelled: Sequence[str] = ()) -> Reading | None:
+    named, stated = find_ingredients(name), find_method(name)
+    if not ((method := stated or usual_method(name)) and (ingredients := [*named, *labelled])):
+        return None
+    main = ingredients[0]
+    with_part = [f"{part} {main}" if part in BEFORE else f"{main} {part}" for part in find_parts(name)]
+    by_name, by_label = ([f"{main} and {other}" for other in each if other != main] for each in (named, labelled))
+    source = ("name" if named else "name and ingredient labels") + ("" if stated else "; the usual method")
+    return Reading(method, main, [*by_name, *with_part, *by_label], source)
+
+
+def parted_objects(readings: Sequence[Reading]) -> list[str]:
+    """Each dish's object. Dishes that would share a pair take a second ingredient, or a part, that is theirs alone."""
+    objects = []
+    for reading in readings:
+        rivals = [each for each in readings if each is not reading and each[:2] == reading[:2]]
+        own = (other for other in reading.others if rivals and not any(other in rival.others for rival in rivals))
+        objects.append(next(own, reading.main))
+    return objects
+
+
 def _derive(dishes: Mapping[int, str], found: Mapping[str, Path], cache: Path) -> Path:
     """Write the table. It is named after its content and never overwritten, so edits made in place are safe too."""
-    methods = {number: find_method(dish) for number, dish in dishes.items()}
-    objects = {number: find_ingredient(dish) for number, dish in dishes.items()}
-    unnamed = {number for number in dishes if methods[number] and not objects[number]}
-    labelled = (
-        _from_labels(found, unnamed) if unnamed and {"ingrelabel.txt", "ingredientlist.txt"} <= set(found) else {}
-    )
+    labelled = _from_labels(found) if {"ingrelabel.txt", "ingredientlist.txt"} <= set(found) else {}
+    readings = {n: reading for n, dish in dishes.items() if (reading := read_dish(dish, labelled.get(n, ())))}
+    objects = dict(zip(readings, parted_objects(list(readings.values()))))
     rows: list[tuple[object, ...]] = [("number", "dish", "attribute", "object", "source")]
     for number, dish in dishes.items():
-        method, object_ = methods[number], objects[number] or labelled.get(number)
-        if method and object_:
-            rows.append((number, dish, method, object_, "name" if objects[number] else "name and ingredient labels"))
+        if reading := readings.get(number):
+            rows.append((number, dish, reading.method, objects[number], reading.source))
         else:
-            rows.append((number, dish, "", "", f"left out: no {'ingredient' if method else 'cooking method'} found"))
+            lacking = "ingredient" if find_method(dish) else "cooking method"
+            rows.append((number, dish, "", "", f"left out: no {lacking} found"))
     content = as_csv(rows).encode("utf-8-sig")
     path = cache / "tables" / f"vireo172-{digest_bytes(content)[:8]}.csv"
     if not path.exists():
@@ -97,13 +131,14 @@ def _derive(dishes: Mapping[int, str], found: Mapping[str, Path], cache: Path) -
     return path
 
 
-def _from_labels(found: Mapping[str, Path], numbers: set[int]) -> dict[int, str | None]:
+def _from_labels(found: Mapping[str, Path]) -> dict[int, list[str]]:
+    """Each dish's ingredients, from the labels of its first photos."""
     ingredients, path = _lines(found["ingredientlist.txt"]), found["ingrelabel.txt"]
-    counts = {number: np.zeros(len(ingredients)) for number in numbers}
+    photos: dict[int, list[np.ndarray]] = defaultdict(list)
     for row, line in enumerate(read_text(path).splitlines(), 1):
-        if (place := _place(line)) and place[0] in counts:
+        if (place := _place(line)) and len(photos[place[0]]) < PHOTOS_READ:
             flags = place[1].replace(",", " ").split()[1:]
             if len(flags) != len(ingredients):
                 raise PipelineError(f"{path} line {row} has {len(flags)} flags for {len(ingredients)} ingredients.")
-            counts[place[0]] += np.array(flags) == "1"
-    return {number: main_ingredient(dict(zip(ingredients, count))) for number, count in counts.items()}
+            photos[place[0]].append(np.array(flags) == "1")
+    return {number: labelled_ingredients(dict(zip(ingredients, np.mean(own, 0)))) for number, own in photos.items()}
