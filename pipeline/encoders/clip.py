@@ -23,8 +23,15 @@ from pipeline.utils.files import read_json
 
 ROW_TOKENS = 384
 """The most tokens in a row of prompts. Longer rows need less padding, and their attention costs more."""
-PINNED = {"timm/vit_large_patch14_clip_224.openai/": "open_clip_model.safetensors"}
-"""The file of our default. Without a name, open_clip takes whichever of several files the repository holds."""
+OPENAI_PIXELS = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+DEFAULT = ("ViT-L-14-quickgelu", "openai")
+DEFAULT_MODEL = {
+    "embed_dim": 768,
+    "vision_cfg": {"image_size": 224, "layers": 24, "width": 1024, "patch_size": 14},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 768, "heads": 12, "layers": 12},
+}
+DEFAULT_WEIGHTS = {"hf_hub": "timm/vit_large_patch14_clip_224.openai/", "quick_gelu": True}
+"""What open_clip says of our default. Importing it takes three seconds, which a command in int8 can save."""
 
 RENAMES = (
     (r"^vision_model\.", "visual."),
@@ -54,31 +61,42 @@ def describe(name: str, weights: Weights) -> Backbone:
 
 def describe_named(name: str, architecture: str, source: str) -> Backbone:
     """One of open_clip's architectures, with a pretrained tag or a checkpoint file."""
-    import open_clip
-
-    if architecture not in open_clip.list_models():
-        raise PipelineError(f"open_clip has no architecture {architecture!r}; open_clip.list_models() names them.")
     tag, at, revision = source.partition("@")
-    model, pretrained = open_clip.get_model_config(architecture), open_clip.get_pretrained_cfg(architecture, tag)
+    is_default = (architecture, tag) == DEFAULT
+    model, pretrained = (dict(DEFAULT_MODEL), DEFAULT_WEIGHTS) if is_default else _ask_open_clip(architecture, tag)
     if pretrained:
         # The activation belongs to the weights: OpenAI's load under plain GELU too, and then give wrong tokens.
         model["quick_gelu"] = pretrained.get("quick_gelu", False)
         _check_supported(name, model)
         label = f"{name} (open_clip {architecture}, {source} weights)"
         with loading(label, backbone_advice(name)):
-            if (place := pretrained.get("hf_hub", "")) in PINNED or revision:
-                file = download(place.rstrip("/") + at + revision, PINNED.get(place, "open_clip_model.safetensors"))
+            # Given no file's name, open_clip takes whichever of several the repository holds.
+            if (place := pretrained.get("hf_hub", "")) == DEFAULT_WEIGHTS["hf_hub"] or revision:
+                file = download(place.rstrip("/") + at + revision, "open_clip_model.safetensors")
             else:
-                file = Path(open_clip.download_pretrained(pretrained))
+                from open_clip import download_pretrained
+
+                file = Path(download_pretrained(pretrained))
             weights = weights_at(label, file)
     elif Path(source).expanduser().is_file():
         weights = find_weights(source, backbone_advice(name))
         if is_torchscript(Path(weights.path)):  # Only OpenAI's weights come in this form.
             model["quick_gelu"] = True
     else:
-        tags = ", ".join(open_clip.list_pretrained_tags_by_model(architecture))
+        from open_clip import list_pretrained_tags_by_model
+
+        tags = ", ".join(list_pretrained_tags_by_model(architecture))
         raise PipelineError(f"Backbone {name!r} names no weights. Write {architecture}:FILE, or a tag from: {tags}.")
     return _describe(name, weights, model, pretrained)
+
+
+def _ask_open_clip(architecture: str, tag: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The architecture's settings, and those of the tag, if it has such a tag."""
+    import open_clip
+
+    if architecture not in open_clip.list_models():
+        raise PipelineError(f"open_clip has no architecture {architecture!r}; open_clip.list_models() names them.")
+    return open_clip.get_model_config(architecture), open_clip.get_pretrained_cfg(architecture, tag)
 
 
 def _check_supported(name: str, model: dict[str, Any]) -> None:
@@ -108,8 +126,6 @@ def _timm_grid(name: str, model: dict[str, Any]) -> int:
 
 
 def _describe(name: str, weights: Weights, model: dict[str, Any], preprocessing: dict[str, Any]) -> Backbone:
-    from open_clip.constants import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
-
     _check_supported(name, model)
     vision = model["vision_cfg"]
     size = vision.get("image_size", 224)
@@ -120,8 +136,8 @@ def _describe(name: str, weights: Weights, model: dict[str, Any], preprocessing:
         family="timm" if timm else "open_clip",
         weights=weights,
         frame=Frame(size, crop=preprocessing.get("resize_mode") != "squash", resample=int(resample)),
-        mean=list(preprocessing.get("mean", OPENAI_DATASET_MEAN)),
-        std=list(preprocessing.get("std", OPENAI_DATASET_STD)),
+        mean=list(preprocessing.get("mean", OPENAI_PIXELS["mean"])),
+        std=list(preprocessing.get("std", OPENAI_PIXELS["std"])),
         grid=_timm_grid(name, model) if timm else size // vision["patch_size"],
         width=model["embed_dim"],
         hidden_width=0 if timm else vision["width"],

@@ -269,3 +269,11 @@ def test_bfloat16_tokens_stay_close_to_fp32(models, picture):
     with half.inference():
         tokens = half.freeze(load_image_encoder(backbone))(torch.tensor(backbone.frame.cut(picture)[0])[None])[0]
     assert 0.999 < torch.cosine_similarity(tokens.float(), tokens_of(backbone, picture), dim=-1).min() < 1
+
+
+def test_the_default_backbone_is_described_as_open_clip_describes_it(monkeypatch, tmp_path):
+    (weights := tmp_path / "weights.safetensors").write_bytes(b"any")
+    monkeypatch.setattr("pipeline.encoders.clip.download", lambda *_: weights)
+    ours = find_backbone("clip-l14")
+    monkeypatch.setattr("pipeline.encoders.clip.DEFAULT", None)
+    assert find_backbone("clip-l14") == ours
