@@ -30,7 +30,7 @@ DEFAULT_MODEL = {
     "vision_cfg": {"image_size": 224, "layers": 24, "width": 1024, "patch_size": 14},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 768, "heads": 12, "layers": 12},
 }
-DEFAULT_WEIGHTS = {"hf_hub": "timm/vit_large_patch14_clip_224.openai/", "quick_gelu": True}
+DEFAULT_WEIGHTS: dict[str, Any] = {"hf_hub": "timm/vit_large_patch14_clip_224.openai/", "quick_gelu": True}
 """What open_clip says of our default. Importing it takes three seconds, which a command in int8 can save."""
 
 RENAMES = (

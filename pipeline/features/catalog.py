@@ -1,7 +1,7 @@
 """Find a precomputed dataset in the cache."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from pipeline.data.datasets import backbone_names, dataset_defaults, label_files
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
-from pipeline.features.dataset import SECTIONS, CachedDataset, CachedFeatures, Header, fixed_settings
+from pipeline.features.dataset import SECTIONS, CachedDataset, CachedFeatures, Header, fixed_settings, view_extractors
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError, some
 from pipeline.utils.files import write_bytes
@@ -32,6 +32,18 @@ def headers(cache: Cache) -> dict[Path, Header]:
     """The header of each dataset's features, newest first."""
     found = {path: Header.load(path) for path in cache.root.glob(f"datasets/{'[0-9a-f]' * 32}.json.gz")}
     return dict(sorted(found.items(), key=lambda item: -item[1].written))
+
+
+def earlier_shelves(cache: Cache, config: Config, precision: str, views: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Where earlier commands put the rows of some views under these settings: each extractor's two shard sets."""
+    found = {}
+    for header in reversed(headers(cache).values()) if views else ():
+        for map_name, tokens_name in map(view_extractors, views):
+            for name, sections in ((map_name, {map_name}), (tokens_name, {map_name, "backbone", "tokens"})):
+                alike = header.settings.model_dump(include=sections) == config.model_dump(include=sections)
+                if alike and header.precision == precision and (shelf := header.shelves.get(name)):
+                    found[name] = shelf, header.older.get(name, shelf)
+    return found
 
 
 def precompute_config(cache: Cache, settings: Mapping[str, Any]) -> Config:

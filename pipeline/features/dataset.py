@@ -29,6 +29,11 @@ def fixed_settings(config: Config) -> Settings:
     return config.model_dump(include=set(SECTIONS))
 
 
+def view_extractors(view: str) -> tuple[str, str]:
+    """The names of a further view's map and of its tokens. The map's is also that of its settings."""
+    return {"foreground": "masks", "depth": "depth"}[view], f"tokens-{view}"
+
+
 class Header(BaseModel, frozen=True):
     """The part of `CachedFeatures` that can be read without its rows. Version 1 lacks the fields that have defaults."""
 

@@ -1,7 +1,10 @@
 """Which extractors a config asks for."""
 
+from collections.abc import Collection
+
 from pipeline.config import Config
 from pipeline.encoders.description import Backbone
+from pipeline.features.dataset import view_extractors
 from pipeline.features.graph import Extractor, upstream
 from pipeline.features.maps import Depth, ImportedDepth, ImportedMasks, Masks
 from pipeline.features.tokens import DepthView, Encoding, ForegroundView, Hidden, Pixels, SmallTokens, Tokens
@@ -35,6 +38,16 @@ def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool
         stored.append(SmallTokens(full, tokens) if small else full)
     stored += [Hidden(Encoding(backbone, original, precision), blocks) for blocks in tokens.tail]
     return {extractor.name: extractor for extractor in stored}
+
+
+def views_needed(config: Config, only: Collection[str]) -> list[str]:
+    """Those that `only` asks for, and those that need no model of their own."""
+
+    def needed(view: str) -> bool:
+        map_name, tokens_name = view_extractors(view)
+        return not only or map_name in only or tokens_name in only or bool(getattr(config, map_name).folder)
+
+    return ["original", *filter(needed, config.views[1:])]
 
 
 def format_1_ids(config: Config, backbone: Backbone, precision: str, plan: dict[str, Extractor]) -> dict[str, str]:

@@ -15,10 +15,10 @@ from pipeline.encoders.backbones import find_again, find_backbone
 from pipeline.encoders.description import Backbone
 from pipeline.features import shard
 from pipeline.features.cache import Cache
-from pipeline.features.catalog import precompute_config, record, table_digests
+from pipeline.features.catalog import earlier_shelves, precompute_config, record, table_digests
 from pipeline.features.dataset import CachedDataset, CachedFeatures, Header
 from pipeline.features.graph import Extractor, upstream
-from pipeline.features.plan import format_1_ids, make_plan
+from pipeline.features.plan import format_1_ids, make_plan, views_needed
 from pipeline.features.source import FeatureSpec
 from pipeline.features.tasks import Scan, Task, check_space, make_tasks, scan, scan_files
 from pipeline.features.worker import Job, Report
@@ -55,6 +55,8 @@ class Work:
     """What is asked of one backbone."""
 
     config: Config
+    planned: Config
+    """The same, less the views that are not asked for now. Their models need not be there."""
     backbone: Backbone
     precision: str
     plan: dict[str, Extractor]
@@ -63,9 +65,10 @@ class Work:
 
     @classmethod
     def of(cls, config: Config, backbone: Backbone, precision: str, only: Collection[str]) -> "Work":
-        plan = make_plan(config, backbone, precision)
+        planned = config.updated({"views": views_needed(config, only)})
+        plan = make_plan(planned, backbone, precision)
         wanted = [each for name, each in plan.items() if not only or name.startswith(tuple(only))]
-        return cls(config, backbone, precision, plan, format_1_ids(config, backbone, precision, plan), wanted)
+        return cls(config, planned, backbone, precision, plan, format_1_ids(planned, backbone, precision, plan), wanted)
 
     def tasks(self, cache: Cache, scanned: Scan, shard_size: int) -> list[Task]:
         return list(make_tasks(cache, self.older, self.wanted, list(scanned.photos.values()), shard_size))
@@ -179,7 +182,7 @@ def _fill(cache: Cache, work: Work, scanned: Scan, shard_size: int, hardware: Ha
     report = Report()
     # A photo that fails may have stood in for an identical one, whose rows the next round then computes.
     while tasks := work.tasks(cache, scanned, shard_size):
-        check_space(cache.root, tasks, work.config, work.backbone)
+        check_space(cache.root, tasks, work.planned, work.backbone)
         report.add(finished := _run(cache, work, tasks, hardware))
         _drop_faults(scanned, finished.faults)
         if not finished.faults:
@@ -245,14 +248,18 @@ def _cached_features(cache: Cache, work: Work, scanned: Scan, together: list[str
     images = scanned.manifest.images
     manifest = scanned.manifest.keep([row for row, image in enumerate(images) if image in scanned.photos])
     shelves, older, keys = {}, dict[str, str](), {}
-    for name, extractor in work.plan.items():
-        wanted = [extractor.key(scanned.photos[image]) for image in manifest.images]
-        shards = cache.shard_set(extractor.id, work.older[extractor.id])
+    others = earlier_shelves(cache, work.config, work.precision, set(work.config.views) - set(work.planned.views))
+    for name, (own, first) in ({n: (each.id, work.older[each.id]) for n, each in work.plan.items()} | others).items():
+        extractor = work.plan.get(name, work.plan["tokens-original"])
+        wanted, shards = (
+            [extractor.key(scanned.photos[image]) for image in manifest.images],
+            cache.shard_set(own, first),
+        )
         if all(key in shards for key in wanted):
             folders = {shards.places[key][0].parent.name for key in wanted}
-            keys[name], shelves[name] = wanted, extractor.id if extractor.id in folders else work.older[extractor.id]
-            older |= {name: work.older[extractor.id]} if len(folders) > 1 else {}
-        elif extractor in work.wanted:
+            keys[name], shelves[name] = wanted, own if own in folders else first
+            older |= {name: first} if len(folders) > 1 else {}
+        elif name in (each.name for each in work.wanted):
             raise PipelineError(f"Shards of {name} are not in {cache.root} though the workers wrote them.")
     header = Header(
         written=0,

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections import namedtuple
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -412,3 +413,23 @@ def test_the_command_says_how_many_masks_kept_nearly_everything(plain, cli):
     masks = save_maps(plain, "masks", lambda: np.repeat(np.arange(40)[:, None] < 40 * next(shares), 48, axis=1))
     asked = ["--config", plain.config, "--dataset", plain.table, "--masks", masks, "--views", "original,foreground"]
     assert "2 of 88 masks kept nearly everything" in cli("precompute", *asked)
+
+
+def test_each_part_needs_only_its_own_model_and_the_parts_add_up(fresh, models, cli):
+    sam, depth = (Path(shutil.copy(models / "sam.pth", ".")), Path(shutil.copytree(models / "depth", "depth")))
+    fresh.table.write_text("\n".join(fresh.table.read_text().splitlines()[:7]))
+    asked = ["--config", fresh.config, "--dataset", fresh.table, "--json"]
+    asked += ["--set", f"masks.model={sam.absolute()}", "--set", f"depth.model={depth.absolute()}"]
+
+    def without(absent, *only, more=()):
+        absent.rename("away")
+        done = cli("precompute", *asked, *more, *(word for name in only for word in ("--only", name)))["computed"]
+        Path("away").rename(absent)
+        return done
+
+    assert without(depth, "masks", "tokens-foreground") == {"masks": 6, "tokens-foreground": 6}
+    assert without(sam, "depth", "tokens-depth") == {"depth": 6, "tokens-depth": 6}
+    without(sam, "tokens-original", "hidden")
+    lower = ["--set", "masks.threshold=0.5"]
+    assert without(depth, "masks", more=lower) == {"masks": 6}
+    assert set(find_dataset(Cache(fresh.cache), {})[0][0].keys) == ALL - {"tokens-foreground"}
