@@ -46,6 +46,7 @@ for command in (
     daily.learn,
     daily.rollback,
     datasets.check,
+    datasets.preview,
     datasets.precompute,
     research.train,
     research.evaluate,

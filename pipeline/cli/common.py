@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from pipeline.methods.registry import STAGES, check_settings
+from pipeline.utils.checksums import check_overwrite
 from pipeline.utils.process import in_project
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -27,6 +28,14 @@ def several(*decorators: Decorator) -> Decorator:
         return function
 
     return apply
+
+
+def png_file(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Check where a picture is to be written."""
+    if path and path.suffix.lower() != ".png":
+        raise click.BadParameter("the picture is a PNG, so its name must end in .png")
+    check_overwrite(path, "picture")
+    return path
 
 
 def _shared_folder(name: str, text: str) -> Decorator:
@@ -51,9 +60,10 @@ dataset_options = several(
     classes_option,
     click.option("--download", flag_value=True, default=None, help="Fetch Food-101 if it is not there."),
 )
+views_option = click.option("--views", help="Some of original,foreground,depth.")
 model_options = several(
     click.option("--backbone", help="clip-l14, siglip-b16, a hub model, a folder, and so on. A+B uses both."),
-    click.option("--views", help="Some of original,foreground,depth."),
+    views_option,
 )
 map_options = several(
     click.option("--masks", type=EXISTING_FOLDER, help="A folder of your own foreground masks."),

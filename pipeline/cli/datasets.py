@@ -96,6 +96,22 @@ def precompute(only: tuple[str, ...], receipt: Path | None, cache: Path, as_json
 
 
 @click.command()
+@click.argument("photos", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
+@click.option("--out", type=common.NEW_FILE, default="preview.png", show_default=True, callback=common.png_file)
+@common.views_option
+@common.map_options
+@common.settings_options
+@common.json_option
+def preview(photos: tuple[Path, ...], out: Path, as_json: bool, **flags: Any) -> None:
+    """Draw photos, or folders of them, beside their foreground and depth. It needs no dataset."""
+    settings = common.gather(**flags)
+    from pipeline.workflows.preview import preview
+
+    count = preview(photos, out, settings)
+    common.emit({"preview": str(out), "photos": count}, as_json, f"{count} photos and their views are in {out}.")
+
+
+@click.command()
 @common.dataset_options
 @common.model_options
 @common.settings_options

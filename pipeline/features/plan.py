@@ -3,12 +3,24 @@
 from collections.abc import Collection
 
 from pipeline.config import Config
-from pipeline.encoders.description import Backbone
+from pipeline.encoders.description import Backbone, Frame
 from pipeline.features.dataset import view_extractors
 from pipeline.features.graph import Extractor, upstream
 from pipeline.features.maps import Depth, ImportedDepth, ImportedMasks, Masks
 from pipeline.features.tokens import DepthView, Encoding, ForegroundView, Hidden, Pixels, SmallTokens, Tokens
 from pipeline.utils.errors import PipelineError
+
+
+def make_views(config: Config, frame: Frame, precision: str, format_1: bool = False) -> list[Extractor]:
+    """The extractor of each view's pixels. Those after the original need it, and then their map."""
+    views: list[Extractor] = [original := Pixels(frame)]
+    if "foreground" in config.views:
+        masks = ImportedMasks() if config.masks.folder else Masks(config.masks, precision)
+        views.append(ForegroundView(original, masks))
+    if "depth" in config.views:
+        depth = ImportedDepth(config.depth) if config.depth.folder else Depth(config.depth, precision, format_1)
+        views.append(DepthView(original, depth))
+    return views
 
 
 def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool = False) -> dict[str, Extractor]:
@@ -23,15 +35,8 @@ def make_plan(config: Config, backbone: Backbone, precision: str, format_1: bool
         raise PipelineError(
             f"tokens.tail must count blocks of {backbone.name}, of which {backbone.blocks} can be tuned."
         )
-    original = Pixels(backbone.frame)
-    views: list[Extractor] = [original]
-    stored: list[Extractor] = []
-    if "foreground" in config.views:
-        stored.append(ImportedMasks() if config.masks.folder else Masks(config.masks, precision))
-        views.append(ForegroundView(original, stored[-1]))
-    if "depth" in config.views:
-        stored.append(ImportedDepth(config.depth) if config.depth.folder else Depth(config.depth, precision, format_1))
-        views.append(DepthView(original, stored[-1]))
+    original, *others = views = make_views(config, backbone.frame, precision, format_1)
+    stored = [view.needs[1] for view in others]
     small = tokens.dtype != "float16" or tokens.grid not in (None, backbone.grid)
     for view in views:
         full = Tokens(Encoding(backbone, view, precision))

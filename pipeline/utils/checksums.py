@@ -75,6 +75,8 @@ def has_right_seal(kind: str, content: bytes) -> bool:
 def is_ours(path: Path, kind: str) -> bool:
     if not (path.is_file() and path.stat().st_size <= LARGEST):
         return False
+    if kind == "picture":
+        return has_right_digest(path.read_bytes())
     if has_seal(content := path.read_bytes()):
         return has_right_seal(kind, content)
     markup, comment, _ = content.rpartition(b"\n<!-- pipeline ")
