@@ -73,7 +73,7 @@ Array = tuple[FeatureSpec, str]
 """One of the arrays that a feature is stored as."""
 Stored = dict[Array, Tensor]
 
-HOST_BUDGET = 2e9
+HOST_BUDGET, GPU_WORKING_ROOM = 2e9, 10e9
 LOAD_AT_ONCE = 64
 
 
@@ -83,7 +83,9 @@ def memory_budget(hardware: Hardware, gigabytes: float | None) -> float:
         return gigabytes * 1e9
     if hardware.gpu:
         free, total = torch.cuda.mem_get_info()
-        return max(0.0, min(free, total * torch.cuda.get_per_process_memory_fraction()) - 10e9) * 0.9
+        # The driver counts the blocks that torch has cached as taken, though they are ours to use again.
+        ours = min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
+        return max(0.0, ours - torch.cuda.memory_allocated() - GPU_WORKING_ROOM) * 0.9
     # On a CPU the page cache serves a large cache almost as fast, and gives way when memory runs short.
     limit = Path("/sys/fs/cgroup/memory.max")
     allowed = int(text) if limit.exists() and (text := limit.read_text().strip()).isdigit() else np.inf

@@ -135,6 +135,12 @@ class Hardware:
         with torch.no_grad(), nullcontext() if self.gpu else self.mixed():
             yield
 
+    def same_random_numbers(self) -> AbstractContextManager[None]:
+        """Afterwards the generators of the CPU and of the device are as they were before."""
+        if self.device.type == "cpu":
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self.device], device_type=self.device.type)
+
     def put(self, tensor: Tensor) -> Tensor:
         """Copy a host tensor to the device. On CUDA this does not wait for the device."""
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.gpu else tensor.to(self.device)

@@ -101,7 +101,7 @@ class HdaOe(Method[WordEmbeddings, Triple]):
         start, fits, weights = deepcopy(self.state_dict()), {}, {}
         for pairing in ("none", "object"):
             self.load_state_dict(start)
-            with torch.random.fork_rng([]):
+            with self.context.hardware.same_random_numbers():
                 fits[pairing] = self._descend(data, pairing)
             weights[pairing] = deepcopy(self.state_dict())
         figures = {pairing: auc_or_accuracy(fit.history[fit.best_epoch]) for pairing, fit in fits.items()}
