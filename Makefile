@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test test-oldest lint install benchmarks
+.PHONY: run test test-oldest gpu test-pretend-gpu lint install benchmarks
 
 # DVC refuses a dvc.lock that git ignores. So between runs, one that is not committed is kept in results/.
 run: install
@@ -21,6 +21,19 @@ test-oldest:
 	$(VENV)-oldest/bin/uv pip install --quiet --python $(VENV)-oldest --resolution lowest-direct --editable '.[dvc,serve,dev]'
 	touch $(VENV)-oldest/installed
 	$(MAKE) test VENV=$(VENV)-oldest
+
+# It installs nothing, so it needs no network. Without .venv it takes the Python on the path.
+gpu:
+	python3 -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
+	python3 -m pytest -q -n 4 tests/workflows/test_gpu.py
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH python3 benchmarks/gpu.py
+
+# The same tests on a pretend GPU, which computes on the CPU and refuses what CUDA refuses.
+PRETEND_GPU ?= ../shared/pretend_gpu.py
+test-pretend-gpu: install
+	@if [ -f $(PRETEND_GPU) ] && python3 -c 'import sys, torch; sys.exit(not torch.version.cuda)'; then \
+		PYTHONPATH=$(dir $(PRETEND_GPU)) pytest -q -p pretend_gpu -p no:cacheprovider tests/workflows/test_gpu.py; \
+	else echo "Skipped: the pretend GPU needs $(PRETEND_GPU) and a CUDA build of torch."; fi
 
 lint: install
 	ruff check .

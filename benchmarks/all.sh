@@ -4,8 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")"
 run() { printf '\n$ python %s\n' "$*"; python "$@"; }
 
-run train.py
-run precompute.py
 if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
   run open_world.py
   run open_world.py --size cgqa --stages joint hdaoe --photos 640 256 5000 --shortlist 100

@@ -63,7 +63,7 @@ def main() -> None:
     }
     with support.scratch() as folder:
         clip = "clip-shallow" if options.shallow else "clip-l14"
-        support.random_cache(folder / "cache", options.size, options.photos, options.grid, clip)
+        support.random_cache(folder / "cache", options.size, options.photos, support.model(clip), options.grid)
         for stage in options.stages:
             for name in ("train",) if options.train_only else ("train", "evaluate"):
                 line = [sys.executable, __file__, f"--shortlist={options.shortlist}", "--step", folder, stage, name]

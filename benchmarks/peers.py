@@ -1,67 +1,85 @@
-"""What one would write without this package, in bfloat16 where the processor has it. `whole.py` times these."""
+"""What one would write without this package, in the fastest precision that torch has here. `whole.py` times these."""
 
 import csv
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
-DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+from pipeline.config import Config, build, read_settings
+
+GPU = torch.cuda.is_available()
+DEVICE, BATCH = ("cuda", 128) if GPU else ("cpu", 8)
+DTYPE = torch.float16 if GPU else torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+Rows = list[dict[str, str]]
 
 
-def batches(rows: list[dict[str, str]]) -> Iterator[list[str]]:
-    return ([row["image"] for row in rows[start : start + 8]] for start in range(0, len(rows), 8))
+def batches(rows: Rows, load: Callable[[list[str]], object]) -> Iterator:
+    """Beside a GPU, every core decodes."""
+    workers = len(os.sched_getaffinity(0)) if GPU else 0
+    return iter(DataLoader([row["image"] for row in rows], BATCH, num_workers=workers, collate_fn=load))
 
 
-def open_clip_model() -> tuple:
+def open_clip_model(config: Config) -> tuple:
     import open_clip
 
-    from pipeline.encoders.backbones import find_backbone
+    if Path(config.backbone).is_dir():
+        model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{config.backbone}")
+    else:
+        from pipeline.encoders.backbones import find_backbone
 
-    model, _, preprocess = open_clip.create_model_and_transforms(
-        "ViT-L-14-quickgelu", find_backbone("clip-l14").weights.path
-    )
-    return model.eval().to(DTYPE), preprocess
+        weights = find_backbone("clip-l14").weights.path
+        model, _, preprocess = open_clip.create_model_and_transforms("ViT-L-14-quickgelu", weights)
+    return model.eval().to(DEVICE, DTYPE), preprocess
 
 
-def clip(rows: list[dict[str, str]]) -> torch.Tensor:
+def clip(rows: Rows, config: Config) -> torch.Tensor:
     """open_clip's own loop. It gives only the pooled vectors."""
-    model, preprocess = open_clip_model()
-    pixels = (torch.stack([preprocess(Image.open(path)) for path in paths]).to(DTYPE) for paths in batches(rows))
-    return torch.cat(list(map(model.encode_image, pixels))).float()
+    model, preprocess = open_clip_model(config)
+    pixels = batches(rows, lambda paths: torch.stack([preprocess(Image.open(path)) for path in paths]))
+    return torch.cat([model.encode_image(each.to(DEVICE).to(DTYPE)) for each in pixels]).float().cpu()
 
 
-def views(rows: list[dict[str, str]], *assignments: str) -> torch.Tensor:
+def views(rows: Rows, config: Config) -> torch.Tensor:
     """The same mask and depth models at the same sizes, one after another, and then open_clip on each view."""
-    from pipeline.config import build, read_settings
-    from pipeline.encoders.backbones import find_backbone
+    from pipeline.encoders.base import Standardize
+    from pipeline.encoders.description import Frame
     from pipeline.features.graph import Batch, File, Models, Photo, Reader, prepare, upstream
-    from pipeline.features.plan import make_plan
+    from pipeline.features.plan import make_views
     from pipeline.utils.hardware import Hardware
 
-    (model, preprocess), models, parts = open_clip_model(), Models(Hardware.find("cpu")), []
-    plan = make_plan(build(read_settings(assignments=assignments)), find_backbone("clip-l14"), "auto")
-    three = [each.needs[0].view for name, each in plan.items() if name.startswith("tokens")]
+    class AllIn16Bits(Models):
+        def run(self, frozen, *given):
+            return super().run(replace(frozen, in_bfloat16=True), *given)
+
+    (model, preprocess), models, parts = open_clip_model(config), AllIn16Bits(Hardware.find()), []
+    standardize = Standardize(preprocess.transforms[-1].mean, preprocess.transforms[-1].std).to(DEVICE)
+    three = make_views(config, Frame(model.visual.image_size[0], crop=True), "auto")
     readers = [each for each in upstream(three).values() if isinstance(each, Reader)]
-    for paths in batches(rows):
-        batch = Batch(models, three, [prepare(Photo(File(path)), readers) for path in paths])
-        for view in three:
-            pictures = [preprocess(Image.fromarray(each.numpy())) for each in batch[view]["pixels"]]
-            parts.append(model.encode_image(torch.stack(pictures).to(DTYPE)))
-    return torch.cat(parts)
+    for prepared in batches(rows, lambda paths: [prepare(Photo(File(path)), readers) for path in paths]):
+        batch = Batch(models, three, prepared)
+        parts += [model.encode_image(standardize(batch[view]["pixels"]).to(DTYPE)) for view in three]
+    return torch.cat(parts).cpu()
 
 
-def learn(rows: list[dict[str, str]]) -> torch.Tensor:
+def learn(rows: Rows, config: Config) -> torch.Tensor:
     """A transformers loop with SigLIP, and scikit-learn's logistic regression."""
     from sklearn.linear_model import LogisticRegression
     from transformers import AutoImageProcessor, SiglipVisionModel
 
-    name = "google/siglip-base-patch16-224"
-    model, processor = SiglipVisionModel.from_pretrained(name, dtype=DTYPE), AutoImageProcessor.from_pretrained(name)
-    pixels = (processor([Image.open(p).convert("RGB") for p in paths], return_tensors="pt") for paths in batches(rows))
-    vectors = torch.cat([model(each.pixel_values.to(DTYPE)).pooler_output for each in pixels]).float()
+    name = config.backbone if Path(config.backbone).is_dir() else "google/siglip-base-patch16-224"
+    model = SiglipVisionModel.from_pretrained(name, dtype=DTYPE).to(DEVICE)
+    processor = AutoImageProcessor.from_pretrained(
+        name, size=dict.fromkeys(("height", "width"), model.config.image_size)
+    )
+    pixels = batches(rows, lambda paths: processor([Image.open(p).convert("RGB") for p in paths], return_tensors="pt"))
+    vectors = torch.cat([model(each.pixel_values.to(DEVICE, DTYPE)).pooler_output for each in pixels]).float().cpu()
     fitted = LogisticRegression(C=10, max_iter=300).fit(
         torch.nn.functional.normalize(vectors), [r["label"] for r in rows]
     )
@@ -69,6 +87,7 @@ def learn(rows: list[dict[str, str]]) -> torch.Tensor:
 
 
 if __name__ == "__main__":
-    job, table, out, *more = sys.argv[1:]
+    job, table, out, *assignments = sys.argv[1:]
     with torch.no_grad():
-        torch.save(globals()[job](list(csv.DictReader(Path(table).read_text().splitlines())), *more), out)
+        listed = list(csv.DictReader(Path(table).read_text().splitlines()))
+        torch.save(globals()[job](listed, build(read_settings(assignments=assignments))), out)

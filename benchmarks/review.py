@@ -74,7 +74,7 @@ def main() -> None:
     options = parser.parse_args()
     with support.scratch() as folder:
         if options.photos:
-            support.random_cache(folder / "cache", "food", [options.photos], grid=1, clip="clip-shallow")
+            support.random_cache(folder / "cache", "food", [options.photos], support.model("clip-shallow"), grid=1)
             result = dict(zip(("seconds", "peak GB"), support.command("review", "--cache", folder / "cache", "--json")))
         else:
             result = planted(Photos(options.cache, read_settings(assignments=options.set)), folder)

@@ -90,7 +90,7 @@ def main() -> None:
             result[f"nothing to do {count}, s"] = support.command(*line)[0]
     for count in (options.training_photos, 10 * options.training_photos):
         with support.scratch() as folder:
-            support.random_cache(folder / "cache", "food", [count, 64])
+            support.random_cache(folder / "cache", "food", [count, 64], support.model("clip-l14"))
             line = ["train", "--stage", "fusion", "--cache", folder / "cache", "--runs", folder / "runs"]
             line += ["--set", "prompts.epochs=0", "--set", "fusion.epochs=1", "--set", "compute.resident_gb=0"]
             result[f"train {count}, s"], result[f"train {count}, GB"] = support.command(*line)

@@ -95,7 +95,7 @@ def memory(pid: int, kind: str = "VmRSS") -> int:
 
 
 def model(name: str) -> str:
-    """The path of clip-l14, clip-shallow, clip-tiny, siglip-b16, sam-b or depth-small, made on first use."""
+    """The path of clip-l14, clip-shallow, clip-tiny, siglip-b16, dinov2-s14, sam-b or depth-small, made on first use."""
     from pipeline.utils.files import locked
 
     path = MODELS / (f"{name}.pth" if name == "sam-b" else name)
@@ -125,6 +125,13 @@ def _save_model(name: str, path: Path) -> None:
         tiny.save_clip(path)
     elif name == "siglip-b16":
         tiny.save_siglip(path, text={}, vision={})
+    elif name == "dinov2-s14":
+        from transformers import Dinov2Config, Dinov2Model
+
+        Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6)).save_pretrained(path)
+        processor = {"crop_size": {"height": 224}, "size": {"shortest_edge": 256}}
+        processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        (path / "preprocessor_config.json").write_text(json.dumps(processor))
     elif name == "sam-b":
         from segment_anything import sam_model_registry
 
@@ -157,8 +164,8 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
     return folder / "labels.csv"
 
 
-def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, clip: str = "clip-l14") -> None:
-    """A ViT-L/14 cache of three views, with `counts` train, val and test photos, and words of one or two tokens."""
+def random_cache(root: Path, size: str, counts: Sequence[int], clip: str, grid: int | None = None) -> None:
+    """A cache of three views of `clip`, with `counts` train, val and test photos, and words of one or two tokens."""
     from open_clip.tokenizer import SimpleTokenizer
 
     from pipeline.config import VIEWS, build
@@ -187,7 +194,10 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
     keys = [f"{index:032x}" for index in range(len(splits))]
 
     cache, shelves = Cache(root), {f"tokens-{view}": f"tokens-{view}-random" for view in VIEWS}
-    rows = generator.standard_normal((256, 1 + grid**2, 768), np.float32).astype(np.float16)
+    backbone = find_backbone(clip)
+    rows = generator.standard_normal((256, 1 + (grid or backbone.grid) ** 2, backbone.width), np.float32).astype(
+        np.float16
+    )
 
     def write(shelf: str, start: int) -> None:
         part = keys[start : start + len(rows)]
@@ -197,8 +207,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], grid: int = 16, c
         for shelf in shelves.values():
             cache.shard_set(shelf).create({"stage": shelf})
         list(pool.map(write, *zip(*((s, start) for s in shelves.values() for start in range(0, len(keys), len(rows))))))
-        config = build({"dataset": "random", "backbone": model(clip)})
+        config = build({"dataset": "random", "backbone": clip})
         manifest = Manifest("random", keys, pairs, splits, listed=listed)
-        backbone = find_backbone(config.backbone)
         header = Header(written=0, settings=config, photos=len(keys), shelves=shelves, precision="float16")
         record(cache, CachedFeatures(header, backbone, {}, manifest, dict.fromkeys(shelves, keys), [], keys))

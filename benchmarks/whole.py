@@ -1,6 +1,7 @@
 """Whole commands as a user waits for them, with real weights, each beside a script from `peers.py`.
 
-A machine's first use of int8 converts the models. An untimed command on two photos comes first, and pays for that.
+A machine's first use of int8 converts the models. A command on two photos comes first and pays for that. A second
+one shows what any command costs outside the encoder.
 """
 
 from pathlib import Path
@@ -14,33 +15,27 @@ from pipeline.features.catalog import find_dataset
 from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.utils.hardware import Hardware
 
-PRECOMPUTE = ("precompute", "--set", "precision=int8", "--backbone")
 JOBS = {
-    "clip": (*PRECOMPUTE, "clip-l14", "--views", "original"),
-    "views": (*PRECOMPUTE, "clip-l14"),
-    "learn": (*PRECOMPUTE, "siglip-b16", "--views", "original"),
+    "clip": ("precompute", "--views", "original"),
+    "views": ("precompute",),
+    "learn": ("precompute", "--backbone", "siglip-b16", "--views", "original"),
 }
-CLIP_PRODUCTS = 24 * 257 * 12 * 1024**2
-"""Multiplications in ViT-L/14's linear layers, for one photo."""
-
-
-def int8_peak() -> float:
-    """Multiplications a second in torch's own int8 product, at its best."""
-    left, right = (torch.randint(100, (2048, 2048), dtype=torch.int8) for _ in range(2))
-    return 2048**3 / min(support.seconds(lambda: torch._int_mm(left, right)) for _ in range(20))
 
 
 def as_flags(settings: list[str]) -> list[str]:
     return [word for setting in settings for word in ("--set", setting)]
 
 
-def race(job: str, photos: list[Path], settings: list[str], folder: Path) -> dict[str, object]:
+def race(job: str, photos: list[Path], settings: list[str], folder: Path, warm: bool = True) -> dict[str, object]:
     def table(name: str, paths: list[Path]) -> Path:
         (path := folder / f"{name}.csv").write_text(as_csv([("image", "label"), *((p, p.parent.name) for p in paths)]))
         return path
 
     flags, every = as_flags(settings), table("all", photos)
-    support.command(*JOBS[job], *flags, "--dataset", table("two", photos[:2]), "--cache", folder / "first")
+    result: dict[str, object] = {"photos": len(photos)}
+    for name in ("two photos, the first time", "two photos") if warm else ():
+        two = ["--dataset", table("two", photos[:2]), "--cache", folder / name]
+        result[f"{name}, s"], result[f"{name}, GB"] = support.command(*JOBS[job], *flags, *two)
     line = (
         ["learn", every, "--out", folder / "model", "--runs", folder / "runs"]
         if job == "learn"
@@ -50,19 +45,13 @@ def race(job: str, photos: list[Path], settings: list[str], folder: Path) -> dic
     theirs = support.command(job, every, folder / "peer.pt", *settings, python=[Path(__file__).with_name("peers.py")])[
         0
     ]
-    result: dict[str, object] = {
-        "photos": len(photos),
-        "ours, s": ours,
-        "the peer, s": theirs,
-        "times as fast": theirs / ours,
-    }
+    result |= {"ours, s": ours, "the peer, s": theirs, "times as fast": theirs / ours}
     if job == "clip":
         source = ShardSource(
             cache := Cache(folder / "cache"), find_dataset(cache, {})[0], range(len(photos)), Hardware.find("cpu")
         )
         cosines = torch.cosine_similarity(source.read(FeatureSpec(0)), torch.load(folder / "peer.pt"))
         result["cosine to open_clip's vectors: mean, least"] = f"{cosines.mean():.4f}, {cosines.min():.4f}"
-        result["% of the int8 peak"] = 100 * len(photos) * CLIP_PRODUCTS / ours / int8_peak()
     return result
 
 
@@ -76,7 +65,7 @@ def train(stages: list[str], cache: Path, settings: list[str], runs: Path) -> di
 
 def train_on_all_tokens(settings: list[str], folder: Path) -> dict[str, object]:
     """Random tokens of three views, for as many photos as recipes90. They validate at chance, so patience is off."""
-    support.random_cache(folder / "cache", "food", [916, 544])
+    support.random_cache(folder / "cache", "food", [916, 544], support.model("clip-l14"))
     settings = ["prompts.patience=null", "fusion.patience=null", "debias.patience=null", *settings]
     return train(["fusion", "debias"], folder / "cache", settings, folder / "runs")
 
