@@ -95,7 +95,7 @@ def memory(pid: int, kind: str = "VmRSS") -> int:
 
 
 def model(name: str) -> str:
-    """The path of clip-l14, clip-shallow, clip-tiny, siglip-b16, dinov2-s14, sam-b or depth-small, made on first use."""
+    """The path of a model, which is made on first use. `_save_model` has the names."""
     from pipeline.utils.files import locked
 
     path = MODELS / (f"{name}.pth" if name == "sam-b" else name)

@@ -83,7 +83,7 @@ def test_int8_is_smaller_and_agrees(canteen):
 def test_an_int8_export_holds_the_graph_that_filled_the_cache(plain, monkeypatch):
     plain.precompute({"precision": "int8"})
     run = plain.train("closed-form")
-    monkeypatch.setattr("pipeline.encoders.int8.quantize", None)
+    monkeypatch.setattr("pipeline.encoders.onnx.in_8_bits", None)
     assert api.export(run, "out", int8=True).shift < 1
 
 
@@ -163,7 +163,7 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(canteen, monkeypatch
 
 
 def test_an_export_that_one_file_cannot_hold_is_refused_before_the_work(canteen, monkeypatch):
-    monkeypatch.setattr(write, "LARGEST", 50_000)
+    monkeypatch.setattr(write, "LARGEST_GRAPH", 50_000)
     monkeypatch.setattr(write, "build_graph", None)
     with pytest.raises(PipelineError, match="Add --int8"):
         api.export(canteen.train("best"), "out")

@@ -62,7 +62,7 @@ def test_forcing_a_parent_to_other_weights_leaves_no_stale_child(project, tmp_pa
     assert after.path != before.path and torch.equal(after.tensors("method")["prompts.features"], prompts)
 
 
-@pytest.mark.parametrize("change", [{"masks.threshold": 0.3}, {"depth.resolution": 70}, {"precision": "int8"}])
+@pytest.mark.parametrize("change", [{"masks.threshold": 0.3}, {"depth.resolution": 70}, {"precision": "float32"}])
 def test_a_run_is_stale_once_a_feature_that_it_read_is_made_another_way(fresh, project, change):
     shutil.copytree(project.cache, fresh.cache)
     trainers = []
