@@ -2,23 +2,29 @@
 
 import os
 import re
+import shlex
 import subprocess
 from contextlib import contextmanager
 
 import httpx
 import pytest
+from packaging.requirements import Requirement
 
 from pipeline import api
 from tests import light
 from tests.conftest import REPOSITORY
 
 
+def light_install():
+    line = re.search(r"pip install (click .*)", (REPOSITORY / "docs/serving.md").read_text())[1]
+    return list(map(Requirement, shlex.split(line)))
+
+
 @pytest.fixture(scope="session")
 def serving(canteen, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving")
     api.export(canteen.train("best"), folder / "export")
-    listed = re.search(r"pip install (click .*)", (REPOSITORY / "docs/serving.md").read_text())[1].split()
-    python = light.python_with(folder / "site", listed)
+    python = light.python_with(folder / "site", [each.name for each in light_install()])
     (folder / "site/pipeline").symlink_to(REPOSITORY / "pipeline")
 
     @contextmanager

@@ -1,6 +1,7 @@
 """The service, with real HTTP clients."""
 
 import io
+import re
 import resource
 import shutil
 import signal
@@ -12,11 +13,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
 
 from pipeline import api
 from tests import tiny
+from tests.conftest import REPOSITORY
 from tests.features.test_survival import wait_for
+from tests.serving.conftest import light_install
 from tests.serving.test_corrections import correct
 
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=x"}
@@ -189,3 +193,12 @@ def test_sigterm_does_not_wait_for_a_stalled_upload(serving):
         client.process.terminate()
         # It hangs up, where waiting out the upload's own limit would end in a 408.
         assert (stalled(send=False), client.process.wait(30), client.process.stderr.read()) == (b"", 0, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "with_hole"), [("pillow", "12.3.0"), ("pillow-heif", "1.6.0"), ("python-multipart", "0.0.26")]
+)
+def test_neither_install_admits_a_decoder_with_a_known_hole(name, with_hole):
+    full = Requirement(re.search(rf"^ +({name}>.*)", (REPOSITORY / "setup.cfg").read_text(), re.MULTILINE)[1])
+    (light,) = (each for each in light_install() if each.name == name)
+    assert full.specifier == light.specifier and with_hole not in full.specifier
