@@ -46,7 +46,7 @@ def user_cache(tmp_path_factory):
 
 @pytest.fixture
 def page():
-    """A page in a real browser: Chromium, or the Firefox whose path is in FIREFOX."""
+    """A page in a real browser: Chromium, or the Firefox whose path is in FIREFOX. Names in `.test` lead here."""
     firefox, chromium = os.environ.get("FIREFOX"), shutil.which("chromium") or shutil.which("google-chrome")
     if not (firefox or chromium):
         pytest.skip("needs chromium on PATH")
@@ -54,9 +54,17 @@ def page():
 
     with sync_playwright() as playwright:
         if firefox:
-            browser = playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+            names = {"network.dns.localDomains": "canteen.test,other.test"}
+            browser = playwright.firefox.launch(
+                channel="moz-firefox", executable_path=firefox, firefox_user_prefs=names
+            )
         else:
-            browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+            flags = [
+                "--disable-background-networking",
+                "--no-proxy-server",
+                "--host-resolver-rules=MAP *.test 127.0.0.1",
+            ]
+            browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         yield browser.new_page(color_scheme="null", reduced_motion="null", forced_colors="null", contrast="null")
         browser.close()
 

@@ -25,7 +25,7 @@ from pipeline.data.corrections import Correction
 from pipeline.data.images import TooLarge, Unreadable
 from pipeline.scoring.prediction import Dish, Prediction
 from pipeline.serving.corrections import Corrections
-from pipeline.serving.gate import Gate, Limits, refusal
+from pipeline.serving.gate import Gate, Limits, is_from_another_site, refusal
 from pipeline.serving.live import LiveExport
 from pipeline.serving.log import ServiceLog
 from pipeline.utils.errors import Damaged, PipelineError, Unwritable
@@ -159,8 +159,7 @@ def create_app(
         return store
 
     def refuse_other_sites(request: Request) -> None:
-        foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if foreign and not {"*", request.headers.get("origin")} & set(origins):
+        if is_from_another_site(request.headers, origins):
             raise HTTPException(403, f"{ERRORS[403]}.")
 
     # FastAPI's own pages for the description load their scripts from elsewhere, so only the JSON is served.

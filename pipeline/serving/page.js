@@ -23,7 +23,8 @@ async function ask(method, path, ...fields) {
   const body = new FormData(), key = String.fromCharCode(...new TextEncoder().encode(localStorage.apiKey ?? ""));
   fields.forEach(field => body.append(...field));
   const limit = new AbortController(), timer = setTimeout(() => limit.abort(), PATIENCE);
-  const options = {method, body: fields.length ? body : null, headers: {"X-API-Key": key}, signal: limit.signal, cache: "no-store"};
+  const headers = {"X-API-Key": key, "X-Forwarded-Host": location.host};
+  const options = {method, body: fields.length ? body : null, headers, signal: limit.signal, cache: "no-store"};
   const response = await fetch(path, options).catch(() => null), answer = await response?.json().catch(() => null);
   clearTimeout(timer);
   if (response?.ok && answer) return answer;

@@ -75,6 +75,13 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except socket.gaierror:
+        return False
+
+
 def serve(
     folder: Path,
     host: str,
@@ -87,6 +94,11 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in hand."""
     if not (key := os.environ.get("PIPELINE_API_KEY", "").strip()).isprintable():
         raise PipelineError("PIPELINE_API_KEY holds a character that cannot be typed or sent. Choose another key.")
+    if corrections and not (key or _is_loopback(host)):
+        raise PipelineError(
+            f"Anyone who can reach {host} could teach the model wrong answers. "
+            "Set PIPELINE_API_KEY, or leave out --corrections."
+        )
     app = create_app(folder, limits, key, corrections, origins, log_file)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -94,8 +106,8 @@ def serve(
         raise PipelineError(
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
         ) from error
-    address, port = listener.getsockname()[:2]
-    if not (key or ipaddress.ip_address(address).is_loopback):
+    port = listener.getsockname()[1]
+    if not (key or _is_loopback(host)):
         log.warning("Anyone who can reach this machine can use the service. Set PIPELINE_API_KEY to require a key")
     log.info("Serving %s at http://%s:%d", folder, f"[{host}]" if ":" in host else host, port)
     server = Server(

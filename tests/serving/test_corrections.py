@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sqlite3
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +13,8 @@ from pipeline import api
 from pipeline.data.corrections import RECORD, dish_name, file_name, read_corrections
 from pipeline.serving import corrections
 from pipeline.serving.corrections import Corrections
+from pipeline.serving.gate import Limits
+from pipeline.serving.server import serve
 from pipeline.utils.errors import PipelineError, Unwritable
 from tests import tiny
 
@@ -148,3 +151,33 @@ def test_a_record_that_is_damaged_or_newer_is_refused(store):
     (FOLDER / RECORD).write_bytes(b"x" * 200)
     with pytest.raises(PipelineError, match="is damaged"):
         read_corrections(FOLDER)
+
+
+def test_another_site_is_known_by_its_origin_where_browsers_say_no_more(serving, soup, cli):
+    with serving("--corrections", "fixed", "--allow-origin", "http://till.example") as client:
+        for origin in ("http://other.example", "null", "http://127.0.0.1:1"):
+            assert correct(client, soup, "soup", headers={"Origin": origin}).status_code == 403
+        assert not stored()
+        proxied = {"Origin": "http://canteen.example:81", "X-Forwarded-Host": "canteen.example:81"}
+        for headers in ({"Origin": str(client.base_url).rstrip("/")}, {"Origin": "http://till.example"}, proxied, {}):
+            saved = correct(client, soup, "soup", headers=headers)
+            assert saved.status_code == 200
+        foreign = client.delete(f"/corrections/{saved.json()['id']}", headers={"Origin": "http://other.example"})
+        assert foreign.status_code == 403 and stored()
+
+
+def test_without_a_key_it_answers_only_under_this_machines_names(serving, service):
+    ours = ["localhost:8000", "[::1]:8000", "192.168.1.9", socket.gethostname().upper()]
+    for hosts, status in ((ours, 200), (["other.example", "localhost.other.example", "127.0.0.1.example:80"], 403)):
+        assert {service.get(path, headers={"Host": h}).status_code for h in hosts for path in ("/", "/menu")} == {
+            status
+        }
+    with serving(PIPELINE_API_KEY="k") as client:
+        assert client.get("/menu", headers={"Host": "other.example", "X-API-Key": "k"}).status_code == 200
+
+
+def test_beyond_loopback_corrections_need_a_key(monkeypatch, cli):
+    monkeypatch.delenv("PIPELINE_API_KEY", raising=False)
+    with pytest.raises(PipelineError, match="Set PIPELINE_API_KEY"):
+        serve(Path("absent"), "0.0.0.0", 0, Limits(), FOLDER)
+    assert not FOLDER.exists()

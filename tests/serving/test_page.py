@@ -15,6 +15,12 @@ from tests.conftest import REPOSITORY
 from tests.features.test_survival import wait_for
 
 LONG = "Donaudampfschifffahrtsgesellschaftskapitänsmittagsmenü" * 3
+POST_FROM_ELSEWHERE = """([url, bytes]) => {
+    const body = new FormData();
+    body.append("photo", new Blob([new Uint8Array(bytes)]));
+    body.append("dish", "soup");
+    fetch(url + "/corrections", {method: "POST", mode: "no-cors", body});
+}"""
 
 
 def give(page, photo):
@@ -109,7 +115,12 @@ def test_the_docs_recipe_works_behind_a_proxy_under_a_prefix(serving, soup, page
         with subprocess.Popen([nginx, "-p", Path.cwd(), "-c", "nginx.conf", "-e", "stderr"]) as proxy:
             try:
                 wait_for(Path("pid").exists, 30)
-                page.goto(f"http://127.0.0.1:{port}/dishes")
+                # Under a name that is not loopback's, as on a LAN, a browser sends no `Sec-Fetch-Site`.
+                page.goto(f"http://other.test:{port}/")
+                with page.expect_response("**/corrections") as foreign:
+                    page.evaluate(POST_FROM_ELSEWHERE, [f"http://canteen.test:{port}/dishes", list(soup.read_bytes())])
+                assert foreign.value.status == 403
+                page.goto(f"http://canteen.test:{port}/dishes")
                 give(page, soup)
                 page.get_by_role("button", name="红烧肉").click()
                 page.get_by_text("Saved as").wait_for()

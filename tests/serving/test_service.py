@@ -34,7 +34,8 @@ def post(client, content, **options):
 def unfinished_upload(client, content):
     """A request that holds its place in the queue until the function that this yields is called."""
     body = b'--x\r\nContent-Disposition: form-data; name="photo"; filename="a"\r\n\r\n' + content + b"\r\n--x--\r\n"
-    head = f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: {MULTIPART['Content-Type']}\r\nExpect: 100-continue\r\n"
+    head = f"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: {MULTIPART['Content-Type']}\r\n"
+    head += "Expect: 100-continue\r\n"
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
         assert b"100 Continue" in connection.recv(1000)
