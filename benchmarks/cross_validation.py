@@ -28,12 +28,12 @@ def main() -> None:
                 head = make_head(Model.load(run), Menu(run))
                 chosen = np.concatenate([logs.argmax(1) for logs, _ in head.stream(photos.source(rows))])
                 fresh = np.mean([head.items[each].name == dish for each, dish in zip(chosen, truth)])
-                figures[f"{count} photos a dish: reported, on new photos"].append([run.record.val["top1"], 100 * fresh])
+                figures[f"{count} photos a dish: reported, on new photos"].append([run.about.val["top1"], 100 * fresh])
         dishes = list(photos.rows)[:3]
         for seed in range(options.random):
             photos.rows = dict(zip(dishes, np.random.default_rng(seed).choice(len(photos.manifest), (3, 8), False)))
             run = photos.train(dishes, 8, folder / "menu.csv", options.runs)
-            figures["random labels: reported, where chance is 33.3"].append([run.record.val["top1"]])
+            figures["random labels: reported, where chance is 33.3"].append([run.about.val["top1"]])
     errors = {name: zip(np.mean(each, 0), np.std(each, 0, ddof=1) / len(each) ** 0.5) for name, each in figures.items()}
     support.show(
         {name: ", ".join(f"{m:.1f} ± {e:.1f}" for m, e in both) for name, both in errors.items()}, options.json

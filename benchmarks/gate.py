@@ -26,7 +26,7 @@ from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 
 DAYS, PHOTOS_A_DAY, WRONG_TAPS, TRAYS, TRAYS_A_DAY = 15, 12, 8, 60, 3
 
@@ -37,7 +37,7 @@ class Canteen:
     def __init__(self, photos: Photos, rows: np.ndarray, folder: Path) -> None:
         self.photos, self.folder, self.manifest = photos, folder, photos.manifest
         (folder / "corrections").mkdir(parents=True)
-        self.store = Corrections(folder / "corrections", 10**10)
+        self.store = CorrectionStore(folder / "corrections", 10**10)
         self.table("photos.csv", rows)
         self.learn()
 

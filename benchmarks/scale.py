@@ -9,7 +9,7 @@ import numpy as np
 import support
 
 from pipeline import api
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 
 
 def menu_and_predict(adds: int, counts: tuple[int, int]) -> dict[str, float]:
@@ -52,7 +52,7 @@ def menu_and_predict(adds: int, counts: tuple[int, int]) -> dict[str, float]:
 def corrections(count: int) -> dict[str, float]:
     """Storing one correction after another, among 24 dishes."""
     with support.scratch() as folder:
-        store, times = Corrections(folder, 10**10), []
+        store, times = CorrectionStore(folder, 10**10), []
         for number in range(count):
             started = time.perf_counter()
             store.store(f"photo {number}".encode(), "JPEG", [f"dish {number % 24}"])

@@ -26,13 +26,13 @@ def main() -> None:
     for trial in options.trials:
         settings = read_settings(assignments=[*options.set, *trial.split()])
         run = train(options.stage, settings, options.cache, options.runs)
-        evaluator, record, cells = Evaluator(run, Cache(options.cache), Protocol()), run.record, []
+        evaluator, about, cells = Evaluator(run, Cache(options.cache), Protocol()), run.about, []
         for world in options.worlds:
             photos, top_candidates = evaluator.in_world(world).top_candidates("val")
             cells.append(f"{world} {measure(top_candidates, photos.words)['auc']:.1f}")
-        epochs = " ".join(f"{epoch['auc']:.1f}" for epoch in record.history if epoch.get("auc") is not None)
+        epochs = " ".join(f"{epoch['auc']:.1f}" for epoch in about.history if epoch.get("auc") is not None)
         result[trial or "defaults"] = (
-            f"{', '.join(cells)}; {record.seconds:.0f} s; epoch {record.best_epoch} of [{epochs}]"
+            f"{', '.join(cells)}; {about.seconds:.0f} s; epoch {about.best_epoch} of [{epochs}]"
         )
     support.show(result, options.json)
 

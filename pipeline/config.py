@@ -117,7 +117,7 @@ class Compute(Section):
     chunk: Count | None = None
 
 
-class Menu(Section):
+class MenuSettings(Section):
     keep: float = Field(0.99, gt=0, le=1)
     sure: float | None = Field(0.9, gt=0, le=1)
     folds: int = Field(5, ge=2, le=20)
@@ -157,7 +157,7 @@ class Config(Section):
     tokens: Tokens = Tokens()
     compute: Compute = Compute()
     seed: Seed = 0
-    menu: Menu = Menu()
+    menu: MenuSettings = MenuSettings()
 
     @field_validator("views")
     @classmethod

@@ -29,16 +29,16 @@ def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as
     from pipeline.workflows.train import train
 
     run = train(stage, settings, cache, runs, force, out)
-    record = run.record
-    how = "Cross-validated" if record.calibrated.cross_validated else "On validation, which also chose its weights"
-    chosen = ["It chose these weights:", common.columns((f"  {w:.2f}", name) for name, w in record.chosen.items())]
+    about = run.about
+    how = "Cross-validated" if about.calibrated.cross_validated else "On validation, which also chose its weights"
+    chosen = ["It chose these weights:", common.columns((f"  {w:.2f}", name) for name, w in about.chosen.items())]
     figures = (
-        f" {how}:\n{common.metrics_text(record.val, record.vocabulary.is_plain)}"
-        if record.val.get("top1") is not None
+        f" {how}:\n{common.metrics_text(about.val, about.vocabulary.is_plain)}"
+        if about.val.get("top1") is not None
         else ""
     )
-    lines = [*(chosen if record.chosen else []), f"The run is {run.path}.{figures}"]
-    common.emit({"run": str(run.path), "val": record.val, "chosen": record.chosen}, as_json, "\n".join(lines))
+    lines = [*(chosen if about.chosen else []), f"The run is {run.path}.{figures}"]
+    common.emit({"run": str(run.path), "val": about.val, "chosen": about.chosen}, as_json, "\n".join(lines))
 
 
 @click.command()
@@ -92,7 +92,7 @@ def evaluate(
     )
     whole, evaluator = evaluate(opened, protocol, split, on, rival, cache, settings, detailed, dishes=True)
     evaluator.model.context.hardware.announce(evaluator.model.context.config.compute.device)
-    plain = opened.record.vocabulary.is_plain
+    plain = opened.about.vocabulary.is_plain
     where = f"{split} split" if plain else f"{protocol.world} world, {split} split"
     where = f"on {on}" if on else "cross-validated" if evaluator.cross_validated(split) else where
     if curve and not evaluator.head.ranks_classes:
@@ -104,7 +104,7 @@ def evaluate(
         write_json(out, metrics)
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
     lines = [
-        ", ".join([opened.record.stage, where, *marks]),
+        ", ".join([opened.about.stage, where, *marks]),
         common.metrics_text(metrics | {"intervals": whole.get("intervals")}, plain),
         *(_details(whole, detailed) if "dishes" in whole else ()),
     ]

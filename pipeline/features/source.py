@@ -71,7 +71,7 @@ def decode(spec: FeatureSpec, arrays: Mapping[str, Tensor], hardware: Hardware) 
 
 Array = tuple[FeatureSpec, str]
 """One of the arrays that a feature is stored as."""
-Stored = dict[Array, Tensor]
+Arrays = dict[Array, Tensor]
 
 HOST_BUDGET, GPU_WORKING_ROOM = 2e9, 10e9
 LOAD_AT_ONCE = 64
@@ -98,7 +98,7 @@ class ShardSource(FeatureSource):
     def __init__(self, cache: Cache, dataset: CachedDataset, rows: Sequence[int] | np.ndarray, hardware: Hardware):
         self.cache, self.dataset, self.rows, self.hardware = cache, dataset, np.asarray(rows, dtype=int), hardware
         self._located: dict[FeatureSpec, Rows] = {}
-        self._resident: Stored = {}
+        self._resident: Arrays = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -158,19 +158,19 @@ class ShardSource(FeatureSource):
         dtype = getattr(torch, column.dtype.name)
         return torch.empty((count, *column.shape), dtype=dtype, device=device, pin_memory=pinned)
 
-    def _read(self, rows: np.ndarray, arrays: Sequence[Array]) -> Stored:
+    def _read(self, rows: np.ndarray, arrays: Sequence[Array]) -> Arrays:
         stored = {array: self._empty(array, len(rows)) for array in arrays}
         for (spec, name), values in stored.items():
             self._located[spec][rows].read(name, out=values.numpy())
         return stored
 
-    def _load(self, batches: Sequence[np.ndarray], arrays: Sequence[Array]) -> Iterator[Stored]:
+    def _load(self, batches: Sequence[np.ndarray], arrays: Sequence[Array]) -> Iterator[Arrays]:
         if not arrays:
             yield from ({} for _ in batches)
             return
         threads = min(cores(), 8) if self.hardware.gpu else 1
         copies = torch.cuda.Stream() if self.hardware.gpu else None
-        pending: deque[Future[Stored]] = deque()
+        pending: deque[Future[Arrays]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for index in range(len(batches)):
                 while len(pending) <= threads and index + len(pending) < len(batches):
@@ -178,7 +178,7 @@ class ShardSource(FeatureSource):
                 stored = pending.popleft().result()
                 yield self._upload(stored, copies) if copies else {k: self.hardware.put(v) for k, v in stored.items()}
 
-    def _upload(self, stored: Stored, copies: torch.cuda.Stream) -> Stored:
+    def _upload(self, stored: Arrays, copies: torch.cuda.Stream) -> Arrays:
         """Copy on a stream of its own, so that the transfer overlaps the step before."""
         with torch.cuda.stream(copies):
             moved = {key: values.to(self.hardware.device, non_blocking=True) for key, values in stored.items()}

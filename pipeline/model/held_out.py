@@ -11,9 +11,9 @@ import torch
 
 from pipeline.methods.base import Context, Examples
 from pipeline.methods.scorer import Scorer
+from pipeline.model.description import Calibrated, MenuFit, NamesFit
 from pipeline.model.head import Refit
 from pipeline.model.model import WEIGHTS, Model, NameMatch
-from pipeline.model.record import Calibrated, MenuFit, NamesFit
 from pipeline.scoring.calibration import ALWAYS_UNSURE, Calibration, calibrate, score_held_out
 from pipeline.scoring.metrics import swept_auc
 

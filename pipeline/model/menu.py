@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from pipeline.data.manifest import MAX_LABEL, NO_DISH, OFF_MENU, Label, as_spelt, spelling_key, tidy
 from pipeline.model.item import CORRECTIONS, CorrectedPhoto, MenuItem, pack, trained_corrections, trained_items
-from pipeline.model.run import LOCK, MENU, PHOTOS, RECORD, Run
+from pipeline.model.run import LOCK, MENU, PHOTOS, RUN_FILE, Run
 from pipeline.model.upgrade import read_additions
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import Damaged, PipelineError, some
@@ -48,8 +48,8 @@ class Menu:
     def __init__(self, run: Run, changes: int | None = None) -> None:
         """With `changes`, the menu as it was after that many. That is only for reading."""
         self._run, self._journal = run, Journal(run.path / MENU)
-        self.backbones = digest_value([backbone.weights.digest for backbone in run.record.backbones])
-        first = read_additions(run.path, run.record.backbones[0].weights.digest)
+        self.backbones = digest_value([backbone.weights.digest for backbone in run.about.backbones])
+        first = read_additions(run.path, run.about.backbones[0].weights.digest)
         self._saved = [
             Change(action="add", label=label, name=str(label), examples=list(map(pack, vectors)))
             for label, vectors in first.items()
@@ -60,14 +60,14 @@ class Menu:
 
     def _replay(self) -> None:
         """Become the menu as it is saved."""
-        words = self._run.record.vocabulary
+        words = self._run.about.vocabulary
         self._words = [{spelling_key(word): word for word in side} for side in (words.attributes, words.objects)]
         self._trained = {item.label: item for item in trained_items(self._run.dataset)}
         self.items, self._removed = dict(self._trained), dict[Label, MenuItem]()
         self._by_name = {spelling_key(item.name): item.label for item in self}
         self._trained_by_name = dict(self._by_name)
         self._by_text = {spelling_key(str(label)): label for label in self.items if label.composed}
-        self.texts: list[dict[str, str]] = [{} for _ in self._run.record.backbones]
+        self.texts: list[dict[str, str]] = [{} for _ in self._run.about.backbones]
         self._unsaved: list[Change] = []
         vectors = map(np.asarray, self._run.tensors(CORRECTIONS).get("vectors", ()))
         self._trained_corrections = trained_corrections(self._run.dataset, vectors)
@@ -196,7 +196,7 @@ class Menu:
             raise PipelineError(f"Another command changed the menu first. {' '.join(conflicts)}")
 
     def _check_run_is_there(self) -> None:
-        if not (self._run.path / RECORD).is_file():
+        if not (self._run.path / RUN_FILE).is_file():
             raise PipelineError(
                 f"{self._run.path} is gone, so nothing was saved. Load the model again, and change that."
             )

@@ -17,7 +17,7 @@ from pipeline.methods.class_means import ClassMeans
 from pipeline.methods.parts import cosine
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import check_settings, method_class
-from pipeline.model.record import RETRAIN, Calibrated
+from pipeline.model.description import RETRAIN, Calibrated
 from pipeline.model.run import Run
 from pipeline.model.upgrade import stored_method
 from pipeline.scoring.calibration import Calibration
@@ -83,30 +83,30 @@ class Model:
     ) -> "Model":
         """With `keep_texts`, texts that are encoded go to the store that the run was trained beside, if it is there."""
         check_settings(settings or {})
-        record, store = run.record, run.path.absolute().parent.parent / TEXTS
-        if names and not record.calibrated.names:
+        about, store = run.about, run.path.absolute().parent.parent / TEXTS
+        if names and not about.calibrated.names:
             raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
-        if record.method_version > method_class(record.stage).version:
-            raise PipelineError(f"The run {run.path} holds a newer release's `{record.stage}`. Upgrade pipeline.")
+        if about.method_version > method_class(about.stage).version:
+            raise PipelineError(f"The run {run.path} holds a newer release's `{about.stage}`. Upgrade pipeline.")
         config = run.config.updated(with_absolute_paths(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
-        context = Context.of(config, run.dataset, texts, record.vocabulary)
+        context = Context.of(config, run.dataset, texts, about.vocabulary)
         for backbone in context.backbones:
             backbone.text.memory |= run.tensors(f"texts.{backbone.place}")
-        kind = stored_method(record.stage, record.method_version)
+        kind = stored_method(about.stage, about.method_version)
         method, space = kind.build(context).to(device := context.hardware.device), ClassMeans()
         try:
             method.load_state_dict(run.tensors("method", device))
-            prototypes = [Prototypes(context.each[place]) for place in backbones_of(method) if record.calibrated.menu]
+            prototypes = [Prototypes(context.each[place]) for place in backbones_of(method) if about.calibrated.menu]
             for each in prototypes:
                 each.load_state_dict(run.tensors(f"prototypes.{each.context.place}", device))
             space.load_state_dict(run.tensors("space", device))
         except (RuntimeError, KeyError) as error:
             raise Damaged(f"The weights in {run.path} do not fit its settings, or those given. {RETRAIN}") from error
         method.requires_grad_(False)
-        if names and record.calibrated.names:
-            method = Named(method, context, dict(record.names), record.calibrated.names.weight)
-        return cls(context, method, prototypes, record.calibrated, names, space if space.state_dict() else None)
+        if names and about.calibrated.names:
+            method = Named(method, context, dict(about.names), about.calibrated.names.weight)
+        return cls(context, method, prototypes, about.calibrated, names, space if space.state_dict() else None)
 
     def tensors(self) -> dict[str, Tensor]:
         """What `load` reads."""

@@ -19,15 +19,15 @@ from pipeline.methods.base import Method
 from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.registry import method_class
+from pipeline.model.description import FORMAT_VERSION, RETRAIN, RunDescription
 from pipeline.model.last import run_in
-from pipeline.model.record import FORMAT_VERSION, RETRAIN, Record
 from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors, with_held_out_scores
 from pipeline.utils.checksums import is_ours
 from pipeline.utils.digests import digest_bytes, digest_file, digest_value
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
 
-RECORD, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
+RUN_FILE, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
 PHOTOS = "menu-photos"
 """The photos that were added to the menu, each named after its digest."""
 
@@ -35,26 +35,26 @@ PHOTOS = "menu-photos"
 @dataclass(frozen=True)
 class Run:
     path: Path
-    record: Record
+    about: RunDescription
 
     @classmethod
     def open(cls, path: Path | str) -> "Run":
         """A model folder stands for its live run."""
         path = run_in(Path(path))
-        if not (path / RECORD).is_file():
+        if not (path / RUN_FILE).is_file():
             unfinished = any(path.glob(CHECKPOINTS))
-            state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RECORD}"
+            state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RUN_FILE}"
             raise PipelineError(f"The run {path} {state}.")
-        return cls(path, Record.load(path / RECORD))
+        return cls(path, RunDescription.load(path / RUN_FILE))
 
     @classmethod
-    def write(cls, path: Path, record: Record, dataset: CachedDataset, tensors: Mapping[str, Tensor]) -> "Run":
-        """The record comes last: a folder that has it is whole."""
-        record = record.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
+    def write(cls, path: Path, about: RunDescription, dataset: CachedDataset, tensors: Mapping[str, Tensor]) -> "Run":
+        """The description comes last: a folder that has it is whole."""
+        about = about.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
         files = {_dataset_file(place): features.as_bytes() for place, features in enumerate(dataset)}
-        files |= {WEIGHTS: weights, "history.json": json_bytes(record.history)} | _record_files(record)
+        files |= {WEIGHTS: weights, "history.json": json_bytes(about.history)} | _description_files(about)
         write_files({path / name: content for name, content in files.items()})
-        return cls(path, record)
+        return cls(path, about)
 
     def with_dataset(self, dataset: CachedDataset) -> "Run":
         """Note where its photos, backbones and cached rows are now, if they have moved."""
@@ -62,44 +62,44 @@ class Run:
             if [features.as_json() for features in self.dataset] == [features.as_json() for features in dataset]:
                 return self
         write_files({self.path / _dataset_file(place): features.as_bytes() for place, features in enumerate(dataset)})
-        return Run(self.path, self.record)
+        return Run(self.path, self.about)
 
     @property
     def thresholds(self) -> dict[str, float | None]:
-        return self.record.settings.menu.thresholds
+        return self.about.settings.menu.thresholds
 
     def with_thresholds(self, thresholds: Mapping[str, float | None]) -> "Run":
-        """They stay in memory until `save_record`."""
-        settings = self.record.settings.updated({"menu": thresholds})
-        return Run(self.path, self.record.model_copy(update={"settings": settings}))
+        """They stay in memory until `save_description`."""
+        settings = self.about.settings.updated({"menu": thresholds})
+        return Run(self.path, self.about.model_copy(update={"settings": settings}))
 
-    def save_record(self) -> None:
-        if Record.load(self.path / RECORD).settings.menu != self.record.settings.menu:
-            write_files({self.path / name: content for name, content in _record_files(self.record).items()})
+    def save_description(self) -> None:
+        if RunDescription.load(self.path / RUN_FILE).settings.menu != self.about.settings.menu:
+            write_files({self.path / name: content for name, content in _description_files(self.about).items()})
 
     @cached_property
     def config(self) -> Config:
         """Its settings, with its inputs where they were last seen. `compute` described another machine."""
         inputs = fixed_settings(self.dataset.main.header.settings)
-        own = {"views": self.record.settings.views, "backbone": self.dataset.backbone_setting}
-        return build(self.record.settings.model_dump(exclude={"compute"}), inputs, own)
+        own = {"views": self.about.settings.views, "backbone": self.dataset.backbone_setting}
+        return build(self.about.settings.model_dump(exclude={"compute"}), inputs, own)
 
     @cached_property
     def dataset(self) -> CachedDataset:
         """The labels and cache keys that it was trained beside, for each backbone."""
-        files = map(_dataset_file, range(len(self.record.backbones)))
+        files = map(_dataset_file, range(len(self.about.backbones)))
         return CachedDataset([CachedFeatures.load(self.path / name, RETRAIN) for name in files])
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         path = self.path / WEIGHTS
-        if self.record.format_version == 1:
+        if self.about.format_version == 1:
             return upgraded_tensors(load_format_1(path, RETRAIN)[0])
-        if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.record.weights):
+        if not (path.is_file() and digest_bytes(content := path.read_bytes()) == self.about.weights):
             raise Damaged(f"{path} is damaged or missing, or is another run's. {RETRAIN}")
-        if self.record.format_version > 2:
+        if self.about.format_version > 2:
             return load(content)
-        classes, temperature = len(self.record.vocabulary.labels), self.record.calibrated.plain.temperature
+        classes, temperature = len(self.about.vocabulary.labels), self.about.calibrated.plain.temperature
         return with_held_out_scores(upgraded_tensors(load(content)), classes, temperature)
 
     def tensors(self, group: str, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -114,7 +114,7 @@ class Run:
     @cached_property
     def encoding(self) -> list[tuple[object, str]]:
         """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
-        if method_class(self.record.stage).locates:
+        if method_class(self.about.stage).locates:
             kind = "crops" if self.tensors("method").get("stand_apart") else "patches"
             return [(features.backbone.identity, f"{features.precision} {kind}") for features in self.dataset]
         used = [place for place in range(len(self.dataset.by_backbone)) if self.tensors(f"prototypes.{place}")] or [0]
@@ -135,14 +135,14 @@ class Run:
                 map(_dataset_file, range(len(self.dataset.by_backbone))),
                 [MENU] if has_menu(self.path) else [],
             )
-            names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RECORD]
+            names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RUN_FILE]
             write_files({folder / name: (self.path / name).read_bytes() for name in names})
             (folder / ADDITIONS).unlink(missing_ok=True)
 
 
-def _record_files(record: Record) -> dict[str, bytes]:
-    settings = yaml.safe_dump(record.settings.model_dump(), sort_keys=False, allow_unicode=True)
-    return {"config.yaml": settings.encode(), RECORD: record.as_bytes()}
+def _description_files(about: RunDescription) -> dict[str, bytes]:
+    settings = yaml.safe_dump(about.settings.model_dump(), sort_keys=False, allow_unicode=True)
+    return {"config.yaml": settings.encode(), RUN_FILE: about.as_bytes()}
 
 
 def _dataset_file(place: int) -> str:
@@ -157,7 +157,7 @@ def earlier_copy(folder: Path) -> Run | None:
     """The run that a folder holds a copy of. Any other content is refused."""
     if not (folder.exists() and set(folder.iterdir()) - {folder / PHOTOS, *folder.glob(UNFINISHED)}):
         return None
-    if not is_ours(folder / RECORD, "run"):
+    if not is_ours(folder / RUN_FILE, "run"):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
     return Run.open(folder)
 
@@ -183,4 +183,4 @@ def run_identity(
     settings = {key: {**values, "seed": None} for key, values in resolved_sections(stage, config).items()}
     fitting = [settings, kind.seed(config), config.menu.model_dump(), list(map(digest_file, kind.files(config)))]
     data = [list(map(made_by, method.reads)), dataset.manifest.labelling]
-    return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.record.weights, data])
+    return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.about.weights, data])

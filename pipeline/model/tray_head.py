@@ -19,10 +19,10 @@ from pipeline.methods.locate.finder import Finder, Known
 from pipeline.methods.locate.heaped import Heaped
 from pipeline.methods.locate.held_out import Fold, likeliest
 from pipeline.methods.locate.model import Locate
+from pipeline.model.description import Calibrated
 from pipeline.model.head import Finished, Head, Refit, as_arrays
 from pipeline.model.item import CorrectedPhoto, MenuItem, trained_items, unpack, without
 from pipeline.model.model import Model
-from pipeline.model.record import Calibrated
 from pipeline.scoring.bills import todays_weights
 from pipeline.scoring.graded import NO_METRICS
 from pipeline.scoring.graded_trays import GradedTrays, Shown

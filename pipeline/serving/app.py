@@ -24,7 +24,7 @@ from starlette.exceptions import HTTPException as AnyHTTPException
 from pipeline.data.corrections import Correction
 from pipeline.data.images import TooLarge, Unreadable
 from pipeline.scoring.prediction import Dish, Prediction
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.gate import Gate, Limits, is_from_another_site, refusal
 from pipeline.serving.live import LiveExport
 from pipeline.serving.log import ServiceLog
@@ -129,7 +129,7 @@ def create_app(
 ) -> FastAPI:
     origins, (text, policy) = list(map(_origin, origins)), _page()
     live, workers = LiveExport(folder, limits.max_pixels), ThreadPoolExecutor(2)
-    store = Corrections(corrections, limits.corrections_bytes) if corrections else None
+    store = CorrectionStore(corrections, limits.corrections_bytes) if corrections else None
     log = ServiceLog(log_file) if log_file else None
 
     async def follow() -> None:
@@ -153,7 +153,7 @@ def create_app(
                 413 if isinstance(fault, TooLarge) else 400, f"The photo cannot be used: {fault}."
             ) from fault
 
-    def stored() -> Corrections:
+    def stored() -> CorrectionStore:
         if not store:
             raise HTTPException(404, "The service was started without --corrections, so it stores nothing.")
         return store

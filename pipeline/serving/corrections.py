@@ -16,7 +16,7 @@ LEAST_BYTES = 4096
 """What a file counts as at least, since that is what it takes on a disk."""
 
 
-class Corrections:
+class CorrectionStore:
     """A photo lies in the folders of its latest correction. No method's cost grows with the number of photos."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:

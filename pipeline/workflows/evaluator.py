@@ -152,7 +152,7 @@ class Evaluator:
 
     def cross_validated(self, split: str) -> bool:
         """Whether a split has no photos, and the answers from cross-validation stand in for them."""
-        return self.run.record.calibrated.cross_validated and not self.manifest.rows(
+        return self.run.about.calibrated.cross_validated and not self.manifest.rows(
             split, "real" if split == "test" else split
         )
 
@@ -175,7 +175,7 @@ class Evaluator:
         if not self.cross_validated(split):
             photos = self.examples(split_rows(self.manifest, self.protocol.world, split))
             return photos.source.rows, self.head.grade(photos, None, self.protocol.transductive)
-        if self.run.record.format_version == 2:
+        if self.run.about.format_version == 2:
             log.warning(
                 "An earlier release made this run, and its figures may flatter it. Train it again for fair ones"
             )

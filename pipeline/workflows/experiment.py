@@ -151,7 +151,7 @@ def run_table(
                 continue
             log.info("Row: %s", row.label)
             trained = [train(row.stage, merge(own, {"seed": seed}), root, runs) for seed in experiments.seeds]
-            distinct = list({run.record.id: run for run in trained}.values())
+            distinct = list({run.about.id: run for run in trained}.values())
             result.runs = [str(run.path) for run in distinct]
             for world in (world for world in worlds if world in (row.worlds or worlds)):
                 protocol = Protocol.parse({"world": world, **row.protocol.model_dump()}, f"In the row {row.label}")

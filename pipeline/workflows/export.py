@@ -64,7 +64,7 @@ def prepare(
     if views := sorted({spec.view for spec in model.reads} - {"original"}):
         raise PipelineError(
             f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
-            f"Train one that does not, and export that: pipeline train --stage {run.record.stage} --views original"
+            f"Train one that does not, and export that: pipeline train --stage {run.about.stage} --views original"
         )
     head = make_head(model, menu)
     places = [*{spec.backbone for spec in head.reads}, *([head.cropper.crops.backbone] if head.cropper else [])]
@@ -85,7 +85,7 @@ def prepare(
         photos=[dish.photos for dish in dishes],
         unsure_below=calibration.threshold,
         precision="int8" if int8 else "float32",
-        run=run.record.id,
+        run=run.about.id,
         menu=menu_digest([change.id for change in menu.history]),
         removed=menu.removed_names,
         trays=model.method.locates,

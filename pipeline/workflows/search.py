@@ -28,14 +28,14 @@ def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], 
     with cache.reading():
         if run:
             dataset, model = run.dataset, Model.load(run, settings, keep_texts=True)
-            context, label = model.context, _as_pair(text, run.record.vocabulary)
+            context, label = model.context, _as_pair(text, run.about.vocabulary)
         else:
             dataset, config = find_dataset(cache, settings)
             context, label = Context.of(config, dataset), None
         manifest = dataset.manifest
         source = ShardSource(cache, dataset, np.arange(len(manifest)), context.hardware)
         if run and label:
-            log.info("Ranking by the %s run's log-odds for '%s'", run.record.stage, label)
+            log.info("Ranking by the %s run's log-odds for '%s'", run.about.stage, label)
             scores = _log_odds(model, source, label)
         else:
             context = next((each for each in context.each if each.backbone.has_text), context)

@@ -19,12 +19,12 @@ from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
 from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.registry import check_settings, method_class
+from pipeline.model.description import RunDescription
 from pipeline.model.heads import head_for
 from pipeline.model.inheritance import inherit_menu
 from pipeline.model.last import folder_name, last_runs, note_last, others_of_stage
 from pipeline.model.model import TEXTS, Model
-from pipeline.model.record import Record
-from pipeline.model.run import LOCK, RECORD, Run, earlier_copy, has_menu, resolved_sections, run_identity
+from pipeline.model.run import LOCK, RUN_FILE, Run, earlier_copy, has_menu, resolved_sections, run_identity
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked
 
@@ -52,7 +52,7 @@ def train(
             "--set compute.resident_gb=0 to keep the features off it, or --set compute.device=cpu."
         ) from error
     if copy and copy.path.resolve() != run.path.resolve():
-        if copy.path.resolve().name == folder_name(copy.record.stage, copy.record.id):
+        if copy.path.resolve().name == folder_name(copy.about.stage, copy.about.id):
             raise PipelineError(f"{out} is another run's own folder. Give --out a place for a copy.")
         if has_menu(copy.path) and not run.same_dataset(copy):
             raise PipelineError(f"{out} holds the menu of a run on other photos. Give --out a new or empty folder.")
@@ -123,7 +123,7 @@ class Trainer:
 
     def _predecessors(self, run: Run) -> Iterator[Run]:
         """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
-        stage, last = run.record.stage, last_runs(self.runs)
+        stage, last = run.about.stage, last_runs(self.runs)
         if (stage not in last or last[stage].parent != run.path.parent) and (others := others_of_stage(run.path)):
             last = {"newest": others[-1], **last}
         for path in last.values():
@@ -131,7 +131,7 @@ class Trainer:
                 yield earlier
 
     def _reuse(self, folder: Path) -> Run | None:
-        if not (folder / RECORD).exists():
+        if not (folder / RUN_FILE).exists():
             return None
         try:
             run = Run.open(folder)
@@ -139,7 +139,7 @@ class Trainer:
         except Damaged as error:
             log.warning("%s", str(error).partition(" Restore")[0])
             return None
-        log.info("%s is already trained: %s", run.record.stage, folder)
+        log.info("%s is already trained: %s", run.about.stage, folder)
         return run.with_dataset(self.dataset)
 
     def _train(self, stage: str, identity: str, folder: Path, parent: Run | None) -> Run:
@@ -157,7 +157,7 @@ class Trainer:
         model, metrics, tensors = head.finish(
             Model(self.context, method), training, val, refit=lambda photos: self._fit(stage, photos)[0]
         )
-        record = Record(
+        about = RunDescription(
             stage=stage,
             method_version=method_class(stage).version,
             id=identity,
@@ -173,7 +173,7 @@ class Trainer:
             seconds=time.monotonic() - started,
             calibrated=model.calibrated,
         )
-        return Run.write(folder, record, self.dataset, model.tensors() | tensors)
+        return Run.write(folder, about, self.dataset, model.tensors() | tensors)
 
     def _fit(
         self,

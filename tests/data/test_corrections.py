@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.config import build
 from pipeline.data.datasets import read_dataset, with_absolute_paths
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from tests import tiny
 
 
@@ -24,7 +24,7 @@ def read(first, *later):
 
 
 def test_the_latest_word_on_a_photo_wins_whichever_till_gave_it():
-    content, tills = Path("photos/soup/0.png").read_bytes(), [Corrections(Path(name), 10**6) for name in "ab"]
+    content, tills = Path("photos/soup/0.png").read_bytes(), [CorrectionStore(Path(name), 10**6) for name in "ab"]
     for till, dish in zip(tills, ["stew", "unlabeled"]):
         till.store(content, "PNG", [dish])
     Path("more/tofu").mkdir(parents=True)
@@ -44,6 +44,6 @@ def test_training_photos_that_are_named_like_digests_are_no_corrections():
 
 
 def test_the_services_folder_can_be_a_dataset_of_its_own():
-    Corrections(Path("fixed"), 10**6).store(Path("photos/soup/0.png").read_bytes(), "PNG", ["a/b"])
+    CorrectionStore(Path("fixed"), 10**6).store(Path("photos/soup/0.png").read_bytes(), "PNG", ["a/b"])
     manifest, corrected = read("fixed")
     assert not corrected and manifest.photos_by_name() == {"a/b": 1}

@@ -263,7 +263,7 @@ def test_training_killed_with_kill_9_resumes_to_the_same_weights(plain, cli):
     assert "Resuming after epoch" in cli("train", *settings, "--config", plain.config)
     whole = Run.open(cli("train", *settings, "--config", plain.config, "--runs", "other", "--json")["run"])
     resumed = Run.open(checkpoint.parent)
-    assert [entry["loss"] for entry in resumed.record.history] == [entry["loss"] for entry in whole.record.history]
+    assert [entry["loss"] for entry in resumed.about.history] == [entry["loss"] for entry in whole.about.history]
     for name, tensor in whole.tensors("method").items():
         np.testing.assert_array_equal(resumed.tensors("method")[name], tensor)
 

@@ -11,8 +11,8 @@ import torch
 from pipeline import api
 from pipeline.features.dataset import FORMAT_VERSION as DATASET_VERSION
 from pipeline.features.shard import FORMAT_VERSION as CACHE_VERSION
-from pipeline.model.record import FORMAT_VERSION as RUN_VERSION
-from pipeline.serving.corrections import Corrections
+from pipeline.model.description import FORMAT_VERSION as RUN_VERSION
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION
 from tests import tiny
 
@@ -60,7 +60,7 @@ def save_canteen(folder):
     canteen = folder / "canteen"
     tiny.save_menu(canteen / "photos", 6)
     learn_menu(folder)
-    corrections = Corrections(canteen / "corrections", 10**9)
+    corrections = CorrectionStore(canteen / "corrections", 10**9)
     for dish in ("红烧肉", "soup"):
         corrections.store((folder / PHOTO).read_bytes(), "PNG", [dish])
     recognizer = api.Recognizer.load(canteen / "model")
@@ -78,7 +78,7 @@ def save_trays(folder):
     tiny.save_trays(folder / "trays", 12)
     quick = {"backbone": folder / "model", "precision": "float32", "locate": tiny.LOCATE}
     corrected = tiny.draw_tray(folder / CORRECTED, ["Pho Bò", "红烧肉"], 77)
-    Corrections(folder / "trays/fixed", 10**9).store(corrected.read_bytes(), "PNG", ["红烧肉"] * 2)
+    CorrectionStore(folder / "trays/fixed", 10**9).store(corrected.read_bytes(), "PNG", ["红烧肉"] * 2)
     sources, cache = [folder / "trays/yolo", folder / "trays/fixed"], folder / "trays/cache"
     learned = api.learn(
         sources, folder / "learned", cache=cache, runs=folder / "runs", settings=quick | {"locate.finder": "apart"}

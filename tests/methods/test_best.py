@@ -134,7 +134,7 @@ def test_it_tries_every_cached_backbone_and_keeps_one_that_sees_what_the_first_c
 
     plain.precompute({"backbone": models / "vit"})
     run = Run.open(cli("train", "--stage", "best", "--set", "best.ingredients=[means]", "--json")["run"])
-    assert len(run.record.backbones) == 2 and not any("blind" in name for name in run.record.chosen)
+    assert len(run.about.backbones) == 2 and not any("blind" in name for name in run.about.chosen)
     shutil.rmtree(blind)
     assert Recognizer.load(run.path).predict(plain.photo())[0].top[0].object == "disc"
 
@@ -149,9 +149,9 @@ def test_its_prompts_follow_the_photos_and_not_the_datasets_name(project):
 
 
 def test_the_quick_setting_fits_less(project):
-    quick, full = (Run.open(project.train("best", {"best.quick": flag})).record for flag in (True, False))
+    quick, full = (Run.open(project.train("best", {"best.quick": flag})).about for flag in (True, False))
     assert "learned words" in full.chosen.keys() - quick.chosen.keys()
-    assert quick.val["auc"] > Run.open(project.train("zero-shot")).record.val["auc"] + 20
+    assert quick.val["auc"] > Run.open(project.train("zero-shot")).about.val["auc"] + 20
 
 
 def test_words_take_the_steps_of_torchs_adam(drawn):
@@ -179,7 +179,7 @@ def test_its_folds_hold_out_whole_classes_to_imitate_unseen_ones(project, monkey
 
 def test_seen_and_unseen_classes_each_get_their_own_weights(project):
     run = Run.open(project.train("best"))
-    method, words = Model.load(run).method, run.record.vocabulary
+    method, words = Model.load(run).method, run.about.vocabulary
     method.weights[1] = 0
     scores = Scorer(method, words.labels)(
         {spec: torch.ones(1, 32, device=method.weights.device) for spec in method.reads}

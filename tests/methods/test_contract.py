@@ -30,7 +30,7 @@ every_stage_with_steps = pytest.mark.parametrize("stage", sorted(set(STEPPED) - 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_saved_run_validates_as_it_did_in_training(project, stage):
     run = project.train(stage)
-    assert project.evaluate(run, split="val") == pytest.approx(Run.open(run).record.val)
+    assert project.evaluate(run, split="val") == pytest.approx(Run.open(run).about.val)
 
 
 @every_stage
@@ -81,14 +81,14 @@ def test_the_same_seed_gives_the_same_weights(project, stage, tmp_path):
     for name, tensor in first.items():  # A GPU's sums vary in their last bits.
         np.testing.assert_allclose(second[name], tensor, atol=1e-3 * torch.cuda.is_available(), rtol=0, err_msg=name)
     if method_class(stage).seed(build(project.settings)) is not None:
-        other = Run.open(project.train(stage, {"seed": 5, "prompts.batch_size": 16}, tmp_path / "runs")).record.history
-        same = Run.open(project.train(stage, {"prompts.batch_size": 16}, tmp_path / "runs")).record.history
+        other = Run.open(project.train(stage, {"seed": 5, "prompts.batch_size": 16}, tmp_path / "runs")).about.history
+        same = Run.open(project.train(stage, {"prompts.batch_size": 16}, tmp_path / "runs")).about.history
         assert other[-1]["loss"] != same[-1]["loss"]
 
 
 @every_stage_with_steps
 def test_training_lowers_the_loss(project, stage):
-    losses = [entry["loss"] for entry in Run.open(project.train(stage)).record.history[1:]]
+    losses = [entry["loss"] for entry in Run.open(project.train(stage)).about.history[1:]]
     assert losses[-1] < losses[0]
 
 

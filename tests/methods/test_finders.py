@@ -151,7 +151,7 @@ def test_the_lists_correct_what_the_mixture_gets_wrong(trays):
     def loss(steps):
         settings = {"steps": steps, "folds": 2, "lr": 0.1, "agreement": 0, "finder": "heaped"}
         run = Run.open(trays.train("locate", {"dataset": trays.folder / "lists.csv", "locate": settings}))
-        evaluator, seen = Evaluator(run, Cache(trays.cache)), run.record.vocabulary.seen
+        evaluator, seen = Evaluator(run, Cache(trays.cache)), run.about.vocabulary.seen
         scores = Scorer(evaluator.model.method, seen).matrix(evaluator.source(np.arange(60)))
         shown = [label in evaluator.manifest.shown(row) for row in range(60) for label in seen]
         return log_loss(shown, torch.tensor(scores).double().sigmoid().ravel())

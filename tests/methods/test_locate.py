@@ -14,7 +14,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.crops import CropEncoder
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import Calibration
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.live import LiveExport
 from pipeline.workflows.evaluator import Evaluator
 from tests import tiny
@@ -55,13 +55,13 @@ def test_it_chooses_the_finder_that_counts_equal_neighbours(trays, dataset):
     recognizer = api.Recognizer.load(run)
     assert items(recognizer, [None, PHO, PHO, None]) == [(PHO, 1), (PHO, 2)]
     assert predict(recognizer, [PHO, PHO, None, FISH]).counts == {PHO: 2, FISH: 1}
-    assert Run.open(run).record.chosen["apart"] >= Run.open(run).record.chosen["heaped"]
+    assert Run.open(run).about.chosen["apart"] >= Run.open(run).about.chosen["heaped"]
 
 
 def test_votes_that_miscount_lose_before_any_crop_is_encoded(trays, monkeypatch):
     monkeypatch.setattr(CropEncoder, "__call__", None)
     run = trays.train("locate", {"locate.vote_steps": 1})
-    assert "apart" not in Run.open(run).record.chosen
+    assert "apart" not in Run.open(run).about.chosen
     assert predict(api.Recognizer.load(run), [PHO, None, FISH]).counts == {FISH: 1, PHO: 1}
 
 
@@ -136,7 +136,7 @@ def test_the_figures_come_from_fits_that_never_saw_the_photo_and_wrong_bills_sto
 @both_finders
 def test_evaluate_gives_the_figures_that_training_gave(trays, finder):
     found = trays.evaluate(run := getattr(trays, finder))
-    assert found.pop("cross_validated") and found == pytest.approx(Run.open(run).record.val)
+    assert found.pop("cross_validated") and found == pytest.approx(Run.open(run).about.val)
     assert min(found["bill"], found["f1"], found["whole"], found["map50"]) > 85
 
 
@@ -184,7 +184,7 @@ def test_a_crop_is_encoded_once_and_outlives_a_prune(trays, cli, monkeypatch):
 @pytest.mark.parametrize("finder", ["apart", "heaped"])
 def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays, finder, cli):
     line = ["learn", trays.folder / "yolo", "fixed", "--out", "model", "--config", trays.config, "--json"]
-    store, wrong = Corrections(Path("fixed"), 10**9), [PORK, PORK, FISH]
+    store, wrong = CorrectionStore(Path("fixed"), 10**9), [PORK, PORK, FISH]
     Image.open(tiny.draw_tray(Path("a.png"), [PHO, FISH], 500)).resize((640, 480)).save("corrected.png")
     store.store(Path("corrected.png").read_bytes(), "PNG", wrong)
     for number in range(3):
@@ -207,7 +207,7 @@ def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays
 def test_learn_says_how_many_more_trays_it_needs(trays, cli):
     tiny.save_trays(Path("few"), 20)
     said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config)
-    needed = Run.open("model").record.chosen["trays_needed"]
+    needed = Run.open("model").about.chosen["trays_needed"]
     assert 32 - 15 <= needed <= 32 and f"at least {needed:.0f} more" in said and "invented" in said
     assert predict(api.Recognizer.load("model"), [PHO, FISH]).unsure
 
@@ -218,7 +218,7 @@ def test_learn_chooses_the_backbones_for_trays_unless_one_is_named(trays, models
     settings = {"locate": tiny.LOCATE | {"finder": "apart"}}
     both = api.learn("few/yolo", "both", settings=settings)
     one = api.learn("few/yolo", "one", backbone=models / "vit", settings=settings)
-    assert [len(Run.open(each.run).record.backbones) for each in (both, one)] == [2, 1]
+    assert [len(Run.open(each.run).about.backbones) for each in (both, one)] == [2, 1]
     (recognizer := api.Recognizer.load("both")).add("green bar")
     assert recognizer.menu[-1].name == "green bar" and items(recognizer, [None, PHO]) == [(PHO, 1)]
 

@@ -41,7 +41,7 @@ def test_paths_folders_and_pil_images_agree_and_a_bad_file_stops_nothing(project
 
 def test_unsure_follows_the_threshold_from_validation(project):
     run = Run.open(project.train("fusion"))
-    threshold = run.record.calibrated.plain.threshold
+    threshold = run.about.calibrated.plain.threshold
     predictions = Recognizer.load(run.path).predict(project.folder / "images")
     assert [p.unsure for p in predictions] == [p.top[0].probability < threshold for p in predictions]
     assert {p.unsure for p in predictions} == {True, False}

@@ -12,7 +12,7 @@ import pytest
 from pipeline import api
 from pipeline.data.corrections import RECORD, dish_name, file_name, read_corrections
 from pipeline.serving import corrections
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.gate import Limits
 from pipeline.serving.server import serve
 from pipeline.utils.errors import PipelineError, Unwritable
@@ -80,7 +80,7 @@ def test_a_repeated_dish_on_a_tray_is_a_second_portion(serving, trays):
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Corrections(FOLDER, 10**6)
+    return CorrectionStore(FOLDER, 10**6)
 
 
 def test_taking_back_an_overruled_correction_leaves_the_later_one(store):
@@ -129,7 +129,7 @@ def test_photos_from_before_the_record_are_entered_in_their_order(store):
         (path := FOLDER / dish / file_name(dish.encode(), "jpg")).parent.mkdir()
         path.write_bytes(dish.encode())
         os.utime(path, (0, 1000 - age))
-    found = Corrections(FOLDER, 10**6).latest(9, ALL)
+    found = CorrectionStore(FOLDER, 10**6).latest(9, ALL)
     assert [(each.dishes, each.time) for each in found] == [(["soup"], 1000), (["a/b"], 999)]
 
 

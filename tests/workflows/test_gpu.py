@@ -39,7 +39,7 @@ def test_graphs_and_streaming_train_like_plain_steps(project, stage, tmp_path):
     shared = {f"{stage}.batch_size": 5, f"{stage}.epochs": 3, f"{stage}.lr": 1e-3, "hdaoe.dropout": 0}
     fast, slow = ({"compute.compile": "always", "compute.resident_gb": 0}, {"compute.compile": "never"})
     runs = [Run.open(project.train(stage, shared | how, runs=tmp_path / str(i))) for i, how in enumerate((fast, slow))]
-    np.testing.assert_allclose(*([entry["loss"] for entry in run.record.history[1:]] for run in runs), rtol=2e-2)
+    np.testing.assert_allclose(*([entry["loss"] for entry in run.about.history[1:]] for run in runs), rtol=2e-2)
 
 
 def test_a_run_trained_on_the_gpu_scores_alike_on_the_cpu(project):

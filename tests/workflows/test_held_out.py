@@ -47,7 +47,7 @@ def test_each_photo_is_scored_by_a_whole_fit_that_never_had_it(canteen, stage, k
     for method, rest in folds:
         asked = ~np.isin(saved["rows"], rest.source.rows)
         assert 6 <= asked.sum() <= 7
-        scorer = held_out.Scorer(method, run.record.vocabulary.labels)
+        scorer = held_out.Scorer(method, run.about.vocabulary.labels)
         np.testing.assert_allclose(
             saved["scores"][asked], scorer.matrix(every.source.subset(saved["rows"].numpy()[asked])), atol=1e-4
         )
@@ -61,9 +61,7 @@ def test_random_labels_are_reported_at_chance(plain):
     figures = []
     for seed in range(20):
         label(plain.table, np.random.default_rng(seed).permutation(list("abc" * 8)))
-        figures.append(
-            Run.open(plain.train("best", {"best.ingredients": ["means", "text", "hubs"]})).record.val["top1"]
-        )
+        figures.append(Run.open(plain.train("best", {"best.ingredients": ["means", "text", "hubs"]})).about.val["top1"])
     assert np.mean(figures) == pytest.approx(100 / 3, abs=4.5)
 
 
@@ -103,10 +101,10 @@ def test_a_test_photo_that_was_added_to_the_menu_is_said_to_flatter_the_figures(
 def test_the_stored_answers_of_format_2_follow_the_menu_too(canteen, caplog):
     run = Run.open(canteen.train("best"))
     saved, tensors = run.tensors("held_out"), run._tensors
-    best = (saved["scores"].double() / run.record.calibrated.plain.temperature).softmax(1).topk(3)
+    best = (saved["scores"].double() / run.about.calibrated.plain.temperature).softmax(1).topk(3)
     old = {"answers.rows": saved["rows"], "answers.choices": best.indices, "answers.probabilities": best.values}
     old |= {key: value for key, value in tensors.items() if "held_out" not in key}
-    Run.write(Path("old"), run.record.model_copy(update={"format_version": 2}), run.dataset, old)
+    Run.write(Path("old"), run.about.model_copy(update={"format_version": 2}), run.dataset, old)
     recognizer = Recognizer.load("old")
     recognizer.remove("soup")
     recognizer.save()
@@ -140,7 +138,7 @@ def test_the_names_of_test_classes_shape_nothing(plain, stage):
             for g in found.top
             if (g.attribute, g.object) not in (*tiny.UNSEEN, ("aaa", "fox"))
         }
-        temperature = Run.open(plain.train(stage)).record.calibrated.plain.temperature
+        temperature = Run.open(plain.train(stage)).about.calibrated.plain.temperature
         return [temperature * (seen[name] - seen["disc royale red"]) for name in sorted(seen)]
 
     plain.precompute()
@@ -151,6 +149,6 @@ def test_the_names_of_test_classes_shape_nothing(plain, stage):
 
 def test_a_run_of_a_newer_method_is_refused(canteen):
     run = Run.open(canteen.train("best"))
-    Run.write(Path("new"), run.record.model_copy(update={"method_version": 99}), run.dataset, run._tensors)
+    Run.write(Path("new"), run.about.model_copy(update={"method_version": 99}), run.dataset, run._tensors)
     with pytest.raises(PipelineError, match="Upgrade"):
         Recognizer.load("new")

@@ -16,13 +16,13 @@ from tests.cli.test_outputs import contents
 def test_changing_alpha_trains_from_fusion_on_and_overwrites_nothing(project, tmp_path):
     changes = ({}, {}, {"fusion.alpha": 0.2}, {"seed": 1, "prompts.seed": 0})
     first, again, *others = (Run.open(project.train("debias", settings, runs=tmp_path)) for settings in changes)
-    stages = sorted(Run.open(path).record.stage for path in tmp_path.glob("labels/*"))
+    stages = sorted(Run.open(path).about.stage for path in tmp_path.glob("labels/*"))
     assert stages == ["debias"] * 3 + ["fusion"] * 3 + ["prompts"]
-    assert again.record == first.record == Run.open(first.path).record
+    assert again.about == first.about == Run.open(first.path).about
     for other in others:
         weights = [run.tensors("method") for run in (first, other)]
         assert torch.equal(*(each["prompts.features"] for each in weights))
-        assert [e["loss"] for e in other.record.history[1:]] != [e["loss"] for e in first.record.history[1:]]
+        assert [e["loss"] for e in other.about.history[1:]] != [e["loss"] for e in first.about.history[1:]]
 
 
 @pytest.mark.parametrize("stage", ["fusion", "hdaoe", "closed-form", "best"])

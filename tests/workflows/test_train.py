@@ -60,7 +60,7 @@ def test_test_labels_choose_nothing(plain):
     for stage, before in first.items():
         after = Run.open(plain.train(stage))
         assert after.dataset.manifest.labels != before.dataset.manifest.labels
-        assert after.record.calibrated.plain == before.record.calibrated.plain
+        assert after.about.calibrated.plain == before.about.calibrated.plain
         torch.testing.assert_close(after.tensors("method"), before.tensors("method"))
 
 

@@ -66,7 +66,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class HeldOutBills:
     odds: Odds
     calibration: Calibration
     right: float
@@ -75,7 +75,7 @@ class Calibrated:
     """How many more such trays it takes at least, before any can go without a cashier."""
 
 
-def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> Calibrated:
+def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> HeldOutBills:
     held = HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)])
     odds, bills, right = finder.fit_odds(held), list[Bill](), []
     if held.telling.any():
@@ -90,7 +90,7 @@ def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> Calibra
         np.array([bool(b.unknown) for b in bills], bool),
     )
     calibration, needed = calibrate_bills(confidence[~stopped], np.array(right, bool)[~stopped], promise)
-    return Calibrated(odds, calibration, float(np.mean(right)) if right else 0.0, needed)
+    return HeldOutBills(odds, calibration, float(np.mean(right)) if right else 0.0, needed)
 
 
 def _no_trays(finder: Finder) -> HeldTrays:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pipeline.model.last import KEPT, STATE, folder_name
 from pipeline.model.menu import Menu
-from pipeline.model.run import LOCK, MENU, RECORD, Run, has_menu
+from pipeline.model.run import LOCK, MENU, RUN_FILE, Run, has_menu
 from pipeline.serving.exported import Description
 from pipeline.utils.errors import Damaged
 from pipeline.utils.files import locked, write_bytes
@@ -75,17 +75,17 @@ class ModelFolder:
 
     def _take_in(self, description: Description, runs: Path, taken: str = "") -> Served | None:
         name = folder_name("*", description.run)
-        kept = sorted((self.out / KEPT).glob(f"{name}*/{RECORD}"))
-        noted = Path(self.state.run or runs).parent.glob(f"{name}/{RECORD}")
-        if not (record := next(chain(kept, noted, runs.glob(f"*/{name}/{RECORD}")), None)):
+        kept = sorted((self.out / KEPT).glob(f"{name}*/{RUN_FILE}"))
+        noted = Path(self.state.run or runs).parent.glob(f"{name}/{RUN_FILE}")
+        if not (record := next(chain(kept, noted, runs.glob(f"*/{name}/{RUN_FILE}")), None)):
             return None
         run = Run.open(record.parent)
         if not kept or run.path.name == taken:
             run = self.copy_in(run)
         served = Served(
             run=run.path.name,
-            stage=run.record.stage,
-            identity=run.record.id,
+            stage=run.about.stage,
+            identity=run.about.id,
             changes=[change.id for change in Menu(run).history],
             precision=description.precision,
             thresholds=run.thresholds,
@@ -93,7 +93,7 @@ class ModelFolder:
         return _as_exported(Kept(served, run), description)
 
     def copy_in(self, run: Run) -> Run:
-        name = folder_name(run.record.stage, run.record.id)
+        name = folder_name(run.about.stage, run.about.id)
         names = (f"{name}-{number}" if number > 1 else name for number in count(1))
         run.copy_to(path := next(path for each in names if not (path := self.out / KEPT / each).exists()))
         return Run.open(path)
@@ -133,7 +133,7 @@ class ModelFolder:
 
 def delete_run(path: Path) -> None:
     """The record goes first, so what a kill leaves is not taken for a run."""
-    (path / RECORD).unlink(missing_ok=True)
+    (path / RUN_FILE).unlink(missing_ok=True)
     shutil.rmtree(path)
 
 

@@ -17,7 +17,7 @@ FEW = 5
 MANY_CORRECTIONS = 30
 
 
-class Answer(NamedTuple):
+class HeldOutAnswer(NamedTuple):
     """What a model says of a photo that it has not learned from."""
 
     shown: Counter[str]
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
         return self.answered == self.shown, 1
 
 
-class Photos(NamedTuple):
+class PhotoCounts(NamedTuple):
     """How many a dish was trained on."""
 
     filed: int
@@ -41,9 +41,9 @@ class Photos(NamedTuple):
 class Standing:
     """All that the gate knows of a model. A dish has the same name in both models that it compares."""
 
-    dishes: Mapping[str, Photos]
+    dishes: Mapping[str, PhotoCounts]
     """Those on its menu."""
-    answers: Mapping[str, Answer]
+    answers: Mapping[str, HeldOutAnswer]
     """By the photo's digest. Empty if it has too few photos to hold any out."""
     removed: frozenset[str] = frozenset()
     """The dishes that somebody took off its menu."""
@@ -88,7 +88,7 @@ def _missing_dishes(live: Standing, new: Standing) -> Iterator[str]:
         for dish, had in live.dishes.items()
         if dish not in new.removed
         and (had.filed or had.corrections >= FEW)
-        and not sum(new.dishes.get(dish, Photos(0)))
+        and not sum(new.dishes.get(dish, PhotoCounts(0)))
     ]
     if gone:
         yield (
@@ -137,14 +137,14 @@ def _wrong_lists(live: Standing, new: Standing) -> Iterator[str]:
         )
 
 
-def _on_both_menus(live: Standing, new: Standing) -> list[tuple[Answer, Answer]]:
+def _on_both_menus(live: Standing, new: Standing) -> list[tuple[HeldOutAnswer, HeldOutAnswer]]:
     """Both answers for each photo that has two. A dish that has left the menu counts for neither model."""
     pairs, left = [], live.dishes.keys() - new.dishes.keys()
     for digest, old in live.answers.items():
         shown = _without(old.shown, left)
         if (answer := new.answers.get(digest)) and (shown or not old.shown):
             answered = _without(old.answered, left) if len(old.shown) > 1 else old.answered
-            pairs.append((Answer(shown, answered, old.unfamiliar), answer._replace(shown=shown)))
+            pairs.append((HeldOutAnswer(shown, answered, old.unfamiliar), answer._replace(shown=shown)))
     return pairs
 
 
@@ -166,7 +166,7 @@ def _cannot_judge(live: Standing, new: Standing, compared: int) -> str | None:
     return None
 
 
-def _less_right(pairs: list[tuple[Answer, Answer]], right: Difference) -> Iterator[str]:
+def _less_right(pairs: list[tuple[HeldOutAnswer, HeldOutAnswer]], right: Difference) -> Iterator[str]:
     before, after = (Counter(dish for each in side for dish in each.answered & each.shown) for side in zip(*pairs))
     lost = before - after
     if right.gain < -MARGIN and right.high < 0:
@@ -183,7 +183,7 @@ def _less_right(pairs: list[tuple[Answer, Answer]], right: Difference) -> Iterat
         )
 
 
-def _more_doubt(pairs: list[tuple[Answer, Answer]]) -> Iterator[str]:
+def _more_doubt(pairs: list[tuple[HeldOutAnswer, HeldOutAnswer]]) -> Iterator[str]:
     doubted = difference(*([(answer.unfamiliar, 1) for answer in side] for side in zip(*pairs)))
     if doubted.gain > DOUBT_MARGIN and doubted.low > 0:
         yield (

@@ -15,8 +15,8 @@ from pipeline.model.run import Run
 from pipeline.scoring.graded_trays import GradedTrays
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.learn.folder import Kept
-from pipeline.workflows.learn.gate import Photos, Standing
-from pipeline.workflows.learn.state import Line, Measured
+from pipeline.workflows.learn.gate import PhotoCounts, Standing
+from pipeline.workflows.learn.state import Measured, MenuLine
 
 ENOUGH_HELD_OUT = 50
 FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
@@ -28,7 +28,10 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     manifest, digests = evaluator.manifest, run.dataset.digests
     corrections = set(manifest.corrections)
     photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
-    dishes = [Line(each.label, each.name, Photos(photos[each.label, False], photos[each.label, True])) for each in menu]
+    dishes = [
+        MenuLine(each.label, each.name, PhotoCounts(photos[each.label, False], photos[each.label, True]))
+        for each in menu
+    ]
     with cache.reading():
         parts = [found for split in _splits(manifest) if (found := evaluator.graded(split))]
     if not parts:
@@ -61,16 +64,16 @@ def standings(live: Kept, before: Measured, run: Run, menu: Menu, after: Measure
     """Of the live model and of a new one, with every dish under the name that the new one's menu gives it."""
     renamed, taken = renamed_between(live.run, run), {line.name for line in after.dishes}
 
-    def later(line: Line) -> Label:
+    def later(line: MenuLine) -> Label:
         return same_dish(line.label, live.menu, menu, renamed)
 
-    def name(line: Line) -> str:
+    def name(line: MenuLine) -> str:
         if item := menu.items.get(later(line)):
             return item.name
         return f"{line.name} (the earlier one)" if line.name in taken else line.name
 
-    def was_removed(line: Line) -> bool:
+    def was_removed(line: MenuLine) -> bool:
         return later(line) not in menu.items and (menu.knows(later(line)) or line.label not in live.menu.items)
 
     removed = frozenset(map(name, filter(was_removed, before.dishes)))
-    return before.standing(name, live.served.identity), after.standing(lambda line: line.name, run.record.id, removed)
+    return before.standing(name, live.served.identity), after.standing(lambda line: line.name, run.about.id, removed)

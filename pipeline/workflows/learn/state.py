@@ -17,7 +17,7 @@ from pipeline.data.manifest import Label
 from pipeline.model.last import LEARNED, STATE
 from pipeline.utils.checksums import check_overwrite, refuse_to_replace, with_checksum
 from pipeline.utils.errors import PipelineError
-from pipeline.workflows.learn.gate import Answer, Photos, Standing
+from pipeline.workflows.learn.gate import HeldOutAnswer, PhotoCounts, Standing
 
 FORMAT_VERSION = 3
 PREVIOUS, FITTED = "previous.onnx", f"{LEARNED}/fitted"
@@ -26,28 +26,28 @@ HISTORY_VERSION = 1
 HISTORY = "history.jsonl"
 
 
-class Line(NamedTuple):
+class MenuLine(NamedTuple):
     """One dish of a menu."""
 
     label: Label
     name: str
-    photos: Photos
+    photos: PhotoCounts
 
 
 class Measured(BaseModel, frozen=True):
     """A model's menu and its held-out answers. With these stored, the gate needs none of yesterday's photos."""
 
-    dishes: list[Line]
+    dishes: list[MenuLine]
     answers: dict[str, tuple[list[int], list[int], bool]]
     """For each photo's digest: the dish of each portion shown and answered, and whether it was unfamiliar."""
     not_ours: dict[str, bool]
     bills: dict[str, Any] | None = None
     """For trays, what `evaluate --detailed` gives on those photos."""
 
-    def standing(self, name: Callable[[Line], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
+    def standing(self, name: Callable[[MenuLine], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
         names = list(map(name, self.dishes))
         answers = {
-            digest: Answer(Counter(names[i] for i in shown), Counter(names[i] for i in answered), unfamiliar)
+            digest: HeldOutAnswer(Counter(names[i] for i in shown), Counter(names[i] for i in answered), unfamiliar)
             for digest, (shown, answered, unfamiliar) in self.answers.items()
         }
         return Standing(

@@ -4,8 +4,7 @@ import logging
 import time
 from dataclasses import replace
 
-from pipeline.config import Config
-from pipeline.config import Menu as MenuSettings
+from pipeline.config import Config, MenuSettings
 from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
 from pipeline.features.cache import Cache
@@ -54,8 +53,8 @@ class Update:
         run, menu = self._with_menu(fitted)
         served = Served(
             run=run.path.name,
-            stage=run.record.stage,
-            identity=run.record.id,
+            stage=run.about.stage,
+            identity=run.about.id,
             changes=[change.id for change in menu.history],
             precision="float32" if self.config.precision == "float32" else "int8",
             thresholds=run.thresholds,
@@ -67,13 +66,13 @@ class Update:
         attempt = Attempt(
             verdict="replaced" if not verdict.reasons else "forced" if force else "refused",
             reasons=verdict.reasons,
-            run=run.record.id,
+            run=run.about.id,
             photos=len(manifest),
             corrections=len(manifest.corrections),
             menu=[item.name for item in menu],
             new_dishes=new_dishes,
             held_back=list(self.corrections.held_back),
-            figure=head_for(run.record.stage).headline,
+            figure=head_for(run.about.stage).headline,
             before=verdict.before,
             after=verdict.after,
             interval=verdict.interval,
@@ -81,7 +80,7 @@ class Update:
         )
         result = Learned(str(run.path), encoded, False, verdict.before, verdict.after)
         result = replace(result, new_dishes=new_dishes, held_back=self.corrections.held_back, figure=attempt.figure)
-        result = replace(result, bills=measured.bills, trays_needed=int(run.record.chosen.get("trays_needed", 0)))
+        result = replace(result, bills=measured.bills, trays_needed=int(run.about.chosen.get("trays_needed", 0)))
         if attempt.verdict == "refused":
             write_bytes(self.folder.out / HISTORY, history_with(self.folder.out, attempt))
             advice = f"{self.folder.out} keeps its model. If all is as it should be, --force replaces it."
@@ -105,12 +104,12 @@ class Update:
             for each in stages:
                 trainer.prepare(each)
                 runs.append(trainer.fit(each, runs[-1] if runs else None, self.folder.out / FITTED))
-        self.folder.keep_fits([run.record.id for run in (*runs, *self.earlier_runs[:1])])
+        self.folder.keep_fits([run.about.id for run in (*runs, *self.earlier_runs[:1])])
         return runs[-1], done.encoded
 
     def _with_menu(self, fitted: Run) -> tuple[Run, Menu]:
         """The menu is read once, so the gate and the export see the same one, whatever is changed meanwhile."""
-        if self.live and self.live.run.record.id == fitted.record.id:
+        if self.live and self.live.run.about.id == fitted.about.id:
             run = self.live.run.with_dataset(fitted.dataset)
         else:
             run = self.folder.copy_in(fitted)
@@ -124,7 +123,7 @@ class Update:
 
     def _judge(self, run: Run, menu: Menu, served: Served, measured: Measured) -> tuple[Verdict, list[str]]:
         """The verdict, and the dishes that the live model lacks."""
-        alone, out = measured.standing(lambda line: line.name, run.record.id), self.folder.out
+        alone, out = measured.standing(lambda line: line.name, run.about.id), self.folder.out
         if not self.folder.is_known:
             reason = f"The run behind the model in {out} is not there, so the new one cannot be compared with it."
             return Verdict([reason], after=judge(None, alone).after), []
@@ -151,7 +150,7 @@ class Update:
         return served.identity != state.live.identity or bool(state.previous and served.is_same_model(state.previous))
 
     def _say_what_changed(self, live: Kept, run: Run) -> None:
-        if run.record.id == live.run.record.id:
+        if run.about.id == live.run.about.id:
             return
         then, now = (
             {d: e.manifest.counts(row) for row, d in enumerate(e.digests)} for e in (live.run.dataset, run.dataset)
@@ -186,7 +185,7 @@ class Update:
             served = served.model_copy(update={"since": time.time()})
             folder.replace(graph, description, state.updated(live=served, previous=previous, rolled_back=""), attempt)
             unchanged = False
-        run.save_record()
+        run.save_description()
         self._delete_old_runs(run)
         return not unchanged
 

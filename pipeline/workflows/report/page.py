@@ -133,11 +133,11 @@ def _compare(
 
     That is left out for the runs that have `roles` in a model folder, since the verdict compares those.
     """
-    rows, curves, stages = [], defaultdict(list), Counter(run.record.stage for run in runs)
+    rows, curves, stages = [], defaultdict(list), Counter(run.about.stage for run in runs)
     photos = _measured_on(focus)
     for place, (run, colour) in enumerate(zip(runs, cycle(COLOURS)), 1):
-        label = run.record.stage + ("" if stages[run.record.stage] == 1 else f" {run.record.id[:6]}")
-        label = f"{roles[run.path]} {run.record.id[:6]}" if run.path in roles else label
+        label = run.about.stage + ("" if stages[run.about.stage] == 1 else f" {run.about.id[:6]}")
+        label = f"{roles[run.path]} {run.about.id[:6]}" if run.path in roles else label
         evaluator = focus if run is focus.run else Evaluator(run, focus.cache)
         rows.append(row := Compared(label, run, when(_written(run)), colour, {}))
         alike = _measured_on(evaluator) == photos
@@ -167,7 +167,7 @@ def _charts(rows: Sequence[Compared], curves: Mapping[str, list[Line]], details:
         line = Line(rows[-1].label, [p["answered"] for p in points], [p["top1"] for p in points], rows[-1].colour)
         charts["answering only the surest photos"] = chart([line], "photos answered (%)", "top-1 (%)")
     for title, key in (("training loss", "loss"), ("validation AUC", "auc")):
-        known = [(row, [e for e in row.run.record.history if e.get(key) is not None]) for row in rows if row.metrics]
+        known = [(row, [e for e in row.run.about.history if e.get(key) is not None]) for row in rows if row.metrics]
         lines = [Line(row.label, [e["epoch"] for e in es], [e[key] for e in es], row.colour) for row, es in known if es]
         charts |= {title: chart(lines, "epoch", title)} if lines else {}
     return {title: Markup(svg) for title, svg in charts.items()}

@@ -16,7 +16,7 @@ DONE = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Summary:
     live: str
     comparison: str
     last_learn: str
@@ -31,14 +31,14 @@ def when(time: float | str) -> str:
     return moment.strftime("%Y-%m-%d %H:%M")
 
 
-def verdict_of(folder: Path) -> Verdict | None:
+def verdict_of(folder: Path) -> Summary | None:
     """None for a folder of an earlier release, which keeps no history until `learn` has run again."""
     if not (live := State.load(folder).live):
         return None
     history = read_history(folder)[::-1]
     changes = [each for each in history if each.verdict in ("replaced", "forced", "rolled back")]
     last = next((each for each in history if each.verdict in DONE), None)
-    return Verdict(_live(live, changes), _comparison(changes), _last_learn(last), last.reasons if last else [], history)
+    return Summary(_live(live, changes), _comparison(changes), _last_learn(last), last.reasons if last else [], history)
 
 
 def _live(live: Served, changes: list[Attempt]) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.data.corrections import file_name, folder_name
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.exported import Exported
 from tests import tiny
 
@@ -35,4 +35,4 @@ def correct(dish, photo):
 
 def tap(dish, photo):
     """As the service stores it. Returns the correction's id."""
-    return Corrections(Path("corrections"), 10**9).store(photo.read_bytes(), photo.suffix[1:].upper(), [dish]).id
+    return CorrectionStore(Path("corrections"), 10**9).store(photo.read_bytes(), photo.suffix[1:].upper(), [dish]).id

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from tests import tiny
 from tests.workflows.learn.conftest import FOUR, served, tap
 
@@ -72,7 +72,7 @@ class Canteen:
     def take_a_correction_back(self):
         if self.corrections:
             number, dish = self.corrections.pop(self.random.randrange(len(self.corrections)))
-            Corrections(Path("corrections"), 10**9).take_back(number)
+            CorrectionStore(Path("corrections"), 10**9).take_back(number)
             self.photos[dish] -= 1
 
     def delete_a_photo(self):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from pipeline.api import Recognizer
-from pipeline.serving.corrections import Corrections
+from pipeline.serving.corrections import CorrectionStore
 from tests import tiny
 from tests.model.test_menu import answers, others
 from tests.workflows.learn.conftest import FOUR, served, tap
@@ -46,7 +46,7 @@ def test_the_latest_word_wins_over_copies(learn):
     last = tap("红烧肉", shrunk(photo, 300))
     learn("corrections")
     assert served() == FOUR | {"红烧肉": 9} and answers(Recognizer.load("model"), photo) == ["红烧肉"]
-    Corrections(Path("corrections"), 10**9).take_back(last)
+    CorrectionStore(Path("corrections"), 10**9).take_back(last)
     learn("corrections")
     assert served() == FOUR | {"Pho Bò": 9}
 

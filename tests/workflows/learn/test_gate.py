@@ -9,16 +9,18 @@ from scipy import stats
 
 from pipeline.scoring.metrics import difference, f1_share
 from pipeline.workflows.learn.corrections import nearly_alike
-from pipeline.workflows.learn.gate import Answer, Photos, Standing, judge
+from pipeline.workflows.learn.gate import HeldOutAnswer, PhotoCounts, Standing, judge
 
 
 def model(photos=1000, wrong=(), unfamiliar=(), dishes=10, **fields):
     """Photo n shows dish n % `dishes`."""
     answers = {
-        str(n): Answer(Counter([f"d{n % dishes}"]), Counter([f"d{(n + (n in wrong)) % dishes}"]), n in unfamiliar)
+        str(n): HeldOutAnswer(
+            Counter([f"d{n % dishes}"]), Counter([f"d{(n + (n in wrong)) % dishes}"]), n in unfamiliar
+        )
         for n in range(photos)
     }
-    return Standing({f"d{n}": Photos(photos // dishes) for n in range(dishes)}, answers, **fields)
+    return Standing({f"d{n}": PhotoCounts(photos // dishes) for n in range(dishes)}, answers, **fields)
 
 
 def having(standing, **dishes):
@@ -64,7 +66,9 @@ def test_f1_counts_dishes_and_not_trays():
 
 def test_trays_are_judged_by_their_bills_though_every_dish_is_found():
     def trays(miscounted):
-        answers = {str(n): Answer(Counter(d0=2, d1=1), Counter(d0=2 - (n < miscounted), d1=1)) for n in range(200)}
+        answers = {
+            str(n): HeldOutAnswer(Counter(d0=2, d1=1), Counter(d0=2 - (n < miscounted), d1=1)) for n in range(200)
+        }
         return replace(model(), answers=answers)
 
     verdict = judge(trays(0), trays(20))
@@ -97,16 +101,16 @@ def test_many_marks_on_photos_that_look_like_ours_are_refused(ours, strangers, r
 @pytest.mark.parametrize(("wrong", "partly", "refused"), [(1, 0, False), (2, 2, True), (2, 3, False)])
 def test_new_trays_whose_lists_share_nothing_with_what_is_seen_are_refused(wrong, partly, refused):
     listed = [{"d3"}] * wrong + [{"d1", "d3"}] * partly + [{"a new dish"}] * 3
-    trays = {f"new {n}": Answer(Counter(dishes), Counter(["d1", "d2"])) for n, dishes in enumerate(listed)}
+    trays = {f"new {n}": HeldOutAnswer(Counter(dishes), Counter(["d1", "d2"])) for n, dishes in enumerate(listed)}
     assert ("none of those" in reasons(model(), replace(model(), answers=model().answers | trays))) == refused
 
 
 def test_a_dish_may_vanish_only_if_it_was_removed_or_rested_on_a_few_corrections():
     live, new = model(), having(model(), d0=None)
     assert "photos of 1 dishes are gone: d0." in reasons(live, new)
-    assert "are gone" in reasons(live, having(model(), d0=Photos(0)))
+    assert "are gone" in reasons(live, having(model(), d0=PhotoCounts(0)))
     assert not reasons(live, replace(new, removed=frozenset(["d0"])))
-    assert not reasons(having(live, d0=Photos(0, 4)), new) and reasons(having(live, d0=Photos(0, 5)), new)
+    assert not reasons(having(live, d0=PhotoCounts(0, 4)), new) and reasons(having(live, d0=PhotoCounts(0, 5)), new)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +118,7 @@ def test_a_dish_may_vanish_only_if_it_was_removed_or_rested_on_a_few_corrections
     [((20,), (10,), False), ((20,), (9,), True), ((6,), (2,), False), ((3,), (1,), True), ((20,), (0, 20), False)],
 )
 def test_a_dish_may_lose_half_of_its_photos(had, has, refused):
-    said = reasons(having(model(), d0=Photos(*had)), having(model(), d0=Photos(*has)))
+    said = reasons(having(model(), d0=PhotoCounts(*had)), having(model(), d0=PhotoCounts(*has)))
     assert ("lost more than half" in said) == refused
 
 
@@ -122,7 +126,7 @@ def test_a_dish_may_lose_half_of_its_photos(had, has, refused):
     ("had", "has", "refused"), [(29, (9, 0), False), (30, (9, 0), True), (80, (9, 40), False), (80, (89, 0), False)]
 )
 def test_corrections_may_be_moved_but_not_lost_in_bulk(had, has, refused):
-    assert bool(reasons(having(model(), d0=Photos(9, had)), having(model(), d0=Photos(*has)))) == refused
+    assert bool(reasons(having(model(), d0=PhotoCounts(9, had)), having(model(), d0=PhotoCounts(*has)))) == refused
 
 
 def test_what_cannot_be_judged_is_refused():

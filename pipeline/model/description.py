@@ -20,30 +20,30 @@ FORMAT_VERSION = 4
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
 
 
-class Stored(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class NamesFit(Stored):
+class NamesFit(Strict):
     weight: float
     calibration: Calibration
 
 
-class MenuFit(Stored):
+class MenuFit(Strict):
     temperature: float
     """Of the prototypes' scores."""
     familiarity: list[float]
     """The percentiles, 0 to 100, of held-out photos' highest prototype score."""
 
 
-class ExampleWeights(Stored):
+class ExampleWeights(Strict):
     """What a run of format 1 has in place of prototypes."""
 
     with_text: list[list[float]]
     alone: list[list[float]]
 
 
-class Calibrated(Stored):
+class Calibrated(Strict):
     """All that is fitted on photos that the weights have not seen."""
 
     plain: Calibration = Calibration()
@@ -54,7 +54,7 @@ class Calibrated(Stored):
     cross_validated: bool = False
 
 
-class Record(Stored):
+class RunDescription(Strict):
     format_version: int = FORMAT_VERSION
     stage: str
     method_version: int
@@ -78,7 +78,7 @@ class Record(Stored):
         return with_checksum(self.model_dump(mode="json"), indent=None)
 
     @classmethod
-    def load(cls, path: Path) -> "Record":
+    def load(cls, path: Path) -> "RunDescription":
         content = path.read_bytes()
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             version, whole = (saved := json.loads(content))["format_version"], has_right_checksum(saved)
@@ -88,8 +88,8 @@ class Record(Stored):
                     "Upgrade pipeline."
                 )
             fields = {key: value for key, value in saved.items() if key != "checksum"}
-            record = cls.model_validate(fields if whole else upgraded_record(saved, content))
-            words = record.vocabulary
-            if record.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
-                return record
+            about = cls.model_validate(fields if whole else upgraded_record(saved, content))
+            words = about.vocabulary
+            if about.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
+                return about
         raise Damaged(f"{path} is damaged. {RETRAIN}")
