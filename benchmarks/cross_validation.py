@@ -26,7 +26,7 @@ def main() -> None:
                 run = photos.train(dishes := photos.draw(seed)[0], count, folder / "menu.csv", options.runs)
                 rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][KNOWN:]))
                 head = make_head(Model.load(run), Menu(run))
-                chosen = np.concatenate([logs.argmax(1) for logs, _ in head.stream(photos.source(rows))])
+                chosen = np.concatenate([batch.logs.argmax(1) for batch in head.stream(photos.source(rows))])
                 fresh = np.mean([head.items[each].name == dish for each, dish in zip(chosen, truth)])
                 figures[f"{count} photos a dish: reported, on new photos"].append([run.about.val["top1"], 100 * fresh])
         dishes = list(photos.rows)[:3]

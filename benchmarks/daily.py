@@ -1,9 +1,8 @@
-"""The daily loop, on `menu.py`'s draws: whether corrections stick, and whether "not ours" can be taught.
+"""The daily loop, on `menu.py`'s draws: whether "not ours" can be taught.
 
-`--tune` tries the two constants within each dish's first 20 photos. `--times` times the commands instead.
+`--tune` tries its constant within each dish's first 20 photos. `--times` times the commands instead.
 """
 
-import io
 import shutil
 from collections import defaultdict
 from dataclasses import replace
@@ -13,69 +12,36 @@ import numpy as np
 import support
 import torch
 from menu import KNOWN, Photos, menu_parser
-from PIL import Image
 
-from pipeline import api
 from pipeline.config import read_settings
-from pipeline.data.images import load_image
 from pipeline.methods.prototypes import Constants
 from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
 
-CORRECTED, SHOWN, KEEP, NIGHTS = 8, 3, 0.95, 3
-TRIED = {"same_photo": (0.6, 0.7, 0.8, 0.9), "stranger": (1.0, 2.0, 3.0, 5.0)}
-
-
-def resaved(path: str) -> bytes:
-    picture = load_image(path)
-    picture.resize([side // 2 for side in picture.size], Image.Resampling.LANCZOS).save(
-        out := io.BytesIO(), "JPEG", quality=75
-    )
-    return out.getvalue()
+SHOWN, KEEP, NIGHTS = 3, 0.95, 3
+TRIED = {"stranger": (1.0, 2.0, 3.0, 5.0)}
 
 
 class Day:
-    def __init__(self, photos: Photos, run: Run, draw: tuple, asked: slice, strangers: slice, relabelled: int) -> None:
-        """Mistakes are few. To tune on more, some right answers are `relabelled` as the next dish, and corrected."""
+    def __init__(self, photos: Photos, run: Run, draw: tuple, asked: slice, strangers: slice) -> None:
         self.photos, self.run, self.model = photos, run, Model.load(run, {"menu.keep": KEEP}, keep_texts=True)
-        self.rows, self.truth = map(
-            np.array, zip(*((row, dish) for dish in draw[0] for row in photos.rows[dish][asked]))
-        )
-        self.ours, others = photos.vectors(self.rows), [dish for dish in draw[2] if len(photos.rows[dish]) >= KNOWN]
+        self.ours = photos.vectors(np.concatenate([photos.rows[dish][asked] for dish in draw[0]]))
+        others = [dish for dish in draw[2] if len(photos.rows[dish]) >= KNOWN]
         self.taught = others[::2]
         self.strangers = [
             photos.vectors(np.concatenate([photos.rows[d][strangers] for d in others[i::2]])) for i in (0, 1)
         ]
-        self.wrong = np.random.default_rng(0).permutation(
-            np.flatnonzero(self.ask(Menu(run), self.ours)[0] != self.truth)
-        )[:CORRECTED]
-        extra = np.setdiff1d(
-            np.arange(len(self.rows))[:: len(self.rows) // max(1, relabelled)][:relabelled], self.wrong
-        )
-        self.truth[extra], self.wrong = np.roll(self.truth[extra], 1), np.r_[self.wrong, extra]
-        self.copies = api.Recognizer.load(run.path).embed(
-            [resaved(photos.manifest.images[row]) for row in self.rows[self.wrong]]
-        )
 
-    def ask(self, menu: Menu, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logs, off_menu = make_head(self.model, menu)({self.model.pooled[0]: torch.from_numpy(vectors)})
-        return np.array([item.name for item in menu])[logs.argmax(1).numpy()], off_menu.numpy()
+    def turned_away(self, menu: Menu, vectors: np.ndarray) -> float:
+        return make_head(self.model, menu)({self.model.pooled[0]: torch.from_numpy(vectors)}).off_menu.numpy().mean()
 
     def measure(self) -> dict[str, list[float]]:
-        plain, corrected, taught, wrong = Menu(self.run), Menu(self.run), Menu(self.run), self.wrong
-        for place in wrong:
-            self.photos.add(corrected, str(self.truth[place]), self.rows[[place]])
+        plain, taught, result = Menu(self.run), Menu(self.run), {}
         self.photos.add(taught, None, np.concatenate([self.photos.rows[dish][:SHOWN] for dish in self.taught]))
-        again = [self.ask(corrected, vectors) for vectors in (self.ours[wrong], self.copies)]
-        others = [np.delete(self.ask(menu, self.ours)[0] == self.truth, wrong).mean() for menu in (plain, corrected)]
-        result = {
-            "right again: the photo, its copy": [((names == self.truth[wrong]) & ~off).mean() for names, off in again],
-            "what the others' top-1 loses": [others[0] - others[1]],
-        }
         for name, menu in {"before": plain, "after": taught}.items():
-            ours, *strangers = (self.ask(menu, vectors)[1].mean() for vectors in (self.ours, *self.strangers))
+            ours, *strangers = (self.turned_away(menu, vectors) for vectors in (self.ours, *self.strangers))
             result[f"{name}: ours kept; strangers turned away, shown and never shown"] = [1 - ours, *strangers]
         return result
 
@@ -130,7 +96,6 @@ def main() -> None:
                 draw,
                 asked,
                 strangers,
-                len(draw[0]) * options.tune,
             )
             for change in tried:
                 day.model.prototypes[0].constants = replace(Constants(), **change)

@@ -25,7 +25,7 @@ def shares(photos: Photos, run: Run, settings: dict, ours: np.ndarray, strangers
     """The `COLUMNS`, in percent."""
     head = make_head(Model.load(run, settings, keep_texts=True), Menu(run))
     own, other = (
-        Answers.join([head.answers(*batch) for batch in head.stream(photos.source(rows))]) for rows in (ours, strangers)
+        Answers.join([head.answers(batch) for batch in head.stream(photos.source(rows))]) for rows in (ours, strangers)
     )
     doubted, names = own.off_menu | own.unsure, np.array([item.name for item in head.items])
     right = names[own.choices[:, 0]] == [photos.manifest.spelling(photos.manifest.labels[row]) for row in ours]

@@ -1,11 +1,10 @@
 """`learn`'s gate on simulated days, with the real command's function and the service's store of corrections.
 
-`--part days` counts false refusals over days of good corrections, `mistakes` gives wrong taps on "Not ours", and
-`copies` counts the shrunk copies that are found. Those three draw menus as `menu.py` does. `trays` needs a cached
-table of plates, and gives good and wrong lists.
+`--part days` counts false refusals over days of good corrections, `mistakes` gives wrong taps on "Not ours", `creep`
+gives wrong corrections every night, and `new_dishes` adds dishes that are new or are not. Those draw menus as `menu.py`
+does. `trays` needs a cached table of plates, and gives good and wrong lists.
 """
 
-import io
 import shutil
 from collections import Counter
 from itertools import product
@@ -14,12 +13,9 @@ from pathlib import Path
 import numpy as np
 import support
 from menu import KNOWN, OLD, Photos, menu_parser
-from PIL import Image
 
 from pipeline import api
 from pipeline.config import read_settings
-from pipeline.data.fingerprints import Copies
-from pipeline.data.images import load_image
 from pipeline.data.readers.sheet import as_csv
 from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
@@ -28,7 +24,7 @@ from pipeline.model.run import Run
 from pipeline.scoring.prediction import Answers
 from pipeline.serving.corrections import CorrectionStore
 
-DAYS, PHOTOS_A_DAY, WRONG_TAPS, TRAYS, TRAYS_A_DAY = 15, 12, 8, 60, 3
+DAYS, PHOTOS_A_DAY, WRONG_TAPS, TRAYS, TRAYS_A_DAY, BAD_NIGHTS = 15, 12, 8, 60, 3, 30
 
 
 class Canteen:
@@ -69,7 +65,7 @@ class Canteen:
     def answers(self, run: Path | str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each photo is named right, and whether it is doubted."""
         head = make_head(Model.load(opened := Run.open(run)), Menu(opened))
-        found = Answers.join([head.answers(*batch) for batch in head.stream(self.photos.source(rows))])
+        found = Answers.join([head.answers(batch) for batch in head.stream(self.photos.source(rows))])
         right = [[head.items[dish].name] == self.dishes(row) for dish, row in zip(found.choices[:, 0], rows)]
         return np.array(right), found.unsure | found.off_menu
 
@@ -137,31 +133,38 @@ def trays(photos: Photos, seeds: range, folder: Path) -> dict:
     return result
 
 
-def copies(photos: Photos, seeds: range, folder: Path) -> dict:
-    """The page sends at most 1024 pixels, in a JPEG of quality 92. The other copy is far rougher."""
-    originals = dict(zip(photos.dataset.digests, photos.manifest.images))
-    chosen, made = np.random.default_rng(0).permutation(list(originals))[:300], {}
-    kinds = {"as the page": (1024, 92, Image.Resampling.BILINEAR), "rough": (200, 60, Image.Resampling.BOX)}
-    for digest in chosen:
-        for kind, (side, quality, resample) in kinds.items():
-            (picture := load_image(originals[digest])).thumbnail((side, side), resample)
-            picture.save(content := io.BytesIO(), "JPEG", quality=quality)
-            (path := folder / f"{kind} {digest}").write_bytes(content.getvalue())
-            made[path.name] = str(path)
-    found = Copies(originals | made, folder)
-    alike = {frozenset((d, other)) for d in originals for other in found.of(d) if other in originals and other != d}
-    return {
-        **{
-            f"copies {kind} that are found, %": 100 * np.mean([d in found.of(f"{kind} {d}") for d in chosen])
-            for kind in kinds
-        },
-        "pairs of the dataset's own photos that are taken for copies": len(alike),
-        "some of them, to look at": [sorted(map(originals.get, pair)) for pair in list(alike)[:3]],
-    }
+def creep(photos: Photos, seeds: range, folder: Path) -> dict:
+    """Each night brings three wrong corrections, and nobody takes one back."""
+    result = {}
+    for seed in seeds:
+        canteen, later, _ = menu_of(photos, seed, folder)
+        wrong, asked, menu = later[: 3 * BAD_NIGHTS], later[3 * BAD_NIGHTS :], photos.draw(seed)[0]
+        before, passed = canteen.answers(canteen.folder / "model", asked)[0].mean(), 0
+        for rows in wrong.reshape(-1, 3):
+            for row in rows:
+                canteen.correct(row, [menu[menu.index(*canteen.dishes(row)) - 1]])
+            passed += not canteen.learn().refusal
+        after = canteen.answers(canteen.folder / "model", asked)[0].mean()
+        result[f"draw {seed}"] = (
+            f"{passed} of {BAD_NIGHTS} nights passed; top-1 {100 * before:.1f}, then {100 * after:.1f}"
+        )
+    return result
+
+
+def new_dishes(photos: Photos, seeds: range, folder: Path) -> dict:
+    """Five photos of a dish that is new, or of an old one under a new name."""
+    counts = Counter[str]()
+    for seed in seeds:
+        canteen, (old, new, _) = menu_of(photos, seed, folder)[0], photos.draw(seed)
+        for kind, dishes in {"new": new, "old": old[: len(new)]}.items():
+            for dish in dishes:
+                refusal = canteen.trial({row: [f"{dish} (copy)"] for row in photos.rows[dish][-5:]}).refusal
+                counts += {f"{kind} dishes": 1, f"{kind} dishes refused": bool(refusal)}
+    return dict(counts)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (days, mistakes, trays, copies)}
+    parts = {part.__name__: part for part in (days, mistakes, creep, new_dishes, trays)}
     parser = menu_parser(__doc__)
     parser.add_argument("--part", choices=parts, default="days")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first draw")

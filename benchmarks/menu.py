@@ -25,8 +25,9 @@ from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.methods.prototypes import Constants
 from pipeline.model.heads import make_head
 from pipeline.model.item import pack
-from pipeline.model.menu import Change, Menu
+from pipeline.model.menu import Menu
 from pipeline.model.model import Model
+from pipeline.model.record import Example
 from pipeline.model.run import Run
 from pipeline.utils.hardware import Hardware
 
@@ -54,15 +55,8 @@ class Photos:
         """As `menu add` would, or with no dish `menu off-menu`, but from the cached vectors."""
         label, name = menu.identify(dish) if dish else (NO_DISH, "")
         digests, vectors = [self.dataset.digests[row] for row in rows], self.vectors(rows) if len(rows) else ()
-        menu.make(
-            Change(
-                action="add" if dish else "off-menu",
-                label=label,
-                name=name,
-                photos=digests,
-                examples=list(map(pack, vectors)),
-            )
-        )
+        menu.keep({}, {digest: Example(pack(vector)) for digest, vector in zip(digests, vectors)}, {})
+        menu.add(label, name, digests)
 
     def draw(self, seed: int) -> tuple[list[str], list[str], list[str]]:
         """The menu's dishes, those to add, and all others."""
@@ -144,7 +138,9 @@ def main() -> None:
                 other = Photos(options.cache, {"dataset": options.strangers, "backbone": photos.config.backbone})
                 rows = np.random.default_rng(0).permutation(len(other.manifest))[:1000]
                 batches = make_head(model, Menu(run)).stream(other.source(rows))
-                found[f"{options.strangers} turned away"] = 100 * np.concatenate([off for _, off in batches]).mean()
+                found[f"{options.strangers} turned away"] = (
+                    100 * np.concatenate([batch.off_menu for batch in batches]).mean()
+                )
             for name, value in found.items():
                 figures[name].append(value)
     support.show({name: np.mean(values, 0).round(1).tolist() for name, values in figures.items()}, options.json)

@@ -107,7 +107,7 @@ def main() -> None:
             exported = Exported.open(folder / name)
 
             def answer(path: str, exported: Exported = exported) -> tuple[int, bool]:
-                probabilities, (off_menu,) = exported.run(exported.description.frame.cut(load_image(path))[0][None])
+                probabilities, (off_menu,), _ = exported.run(exported.description.frame.cut(load_image(path))[0][None])
                 return probabilities.argmax(), off_menu
 
             found, off_menu = np.array(list(map(answer, paths))).T

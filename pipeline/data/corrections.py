@@ -1,7 +1,8 @@
 """A folder of corrections, which the service writes and `learn` reads.
 
 The photos lie in `<dish>/<digest>.<ext>`, where people can look at them, move them and add their own. So the folders
-have the last word on what a photo shows. A record beside them adds when each correction was made.
+have the last word on what a photo shows. Each save and each withdrawal also adds a numbered note to `_notes/`. A note
+never changes, so an older backup that is copied over the folder takes nothing away. No order rests on a file's times.
 """
 
 import hashlib
@@ -9,44 +10,24 @@ import json
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, fields
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from pipeline.data.images import LITTER, list_images
-from pipeline.data.manifest import MAX_LABEL, Problem, as_spelt, spelling_key
+from pipeline.data.manifest import MAX_LABEL, Correction, Problem, as_spelt, spelling_key
 from pipeline.data.readers.labels import Listing, Row
-from pipeline.utils.errors import Damaged, PipelineError, Unwritable, some
+from pipeline.utils.checksums import has_right_checksum, with_checksum
+from pipeline.utils.errors import Damaged, PipelineError, some
 
-FORMAT_VERSION = 1
-RECORD = ".record.sqlite"
+FORMAT_VERSION = 2
+NOTES = "_notes"
+OLD_NOTES = ".record.sqlite"
+"""Format 1 kept them all in this."""
 NAME = re.compile(r"[0-9a-f]{32}\.\w+")
-SCHEMA = f"""
-    BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS corrections (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, file TEXT, dishes TEXT, time REAL, found INTEGER
-    );
-    CREATE INDEX IF NOT EXISTS by_file ON corrections (file);
-    PRAGMA user_version = {FORMAT_VERSION};
-    COMMIT;
-"""
-
-
-class Correction(NamedTuple):
-    id: int
-    file: str
-    """The photo's name, which is the same in the folder of each of its dishes."""
-    dishes: list[str]
-    time: float
-    found: bool
-    """It lay in the folder with no entry in the record, so its time is only its file's."""
-
-    @property
-    def folders(self) -> set[str]:
-        return set(map(folder_name, self.dishes))
 
 
 def file_name(content: bytes, suffix: str) -> str:
@@ -74,38 +55,52 @@ def _escaped(dish: str) -> str:
     return f"%{ord(name[0]):02X}{name[1:]}" if LITTER.fullmatch(name) else name
 
 
-@contextmanager
-def open_record(folder: Path, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """For one piece of work, since the folder may be moved away between two."""
-    path = folder.absolute() / RECORD
+def folders_of(correction: Correction) -> set[str]:
+    return set(map(folder_name, correction.dishes))
+
+
+def note_path(folder: Path, number: int) -> Path:
+    return folder / NOTES / f"{number:08d}.json"
+
+
+def note_bytes(correction: Correction) -> bytes:
+    return with_checksum({"format_version": FORMAT_VERSION, **asdict(correction)})
+
+
+def read_note(path: Path) -> Correction:
+    with suppress(ValueError, KeyError, TypeError):
+        if (version := (saved := json.loads(path.read_bytes()))["format_version"]) > FORMAT_VERSION:
+            raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
+        if has_right_checksum(saved):
+            return Correction(**{field.name: saved[field.name] for field in fields(Correction)})
+    raise Damaged(f"{path} is damaged. Restore it from a backup, or delete it and make that correction again.")
+
+
+def read_notes(folder: Path) -> dict[int, Correction]:
+    """By number, in order. Of the notes with one id, the last holds."""
+    if (folder / NOTES).is_dir():
+        return {int(path.stem): read_note(path) for path in sorted((folder / NOTES).glob("[0-9]" * 8 + ".json"))}
+    if not (path := folder.absolute() / OLD_NOTES).is_file():
+        return {}
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode={'rwc' if write else 'rw'}", 30, uri=True)) as record:
-            (version,) = record.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
-            if not version:
-                record.executescript(SCHEMA)
-            yield record
-    except sqlite3.OperationalError as error:
-        raise Unwritable(f"Cannot use {path}: {error}. Check its permissions, and the space on its disk.") from error
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", 30, uri=True)) as notes:
+            rows = notes.execute("SELECT id, file, dishes, time, found FROM corrections ORDER BY id").fetchall()
     except sqlite3.DatabaseError as error:
-        raise Damaged(
-            f"{path} is damaged. Delete it: the photos and their dishes stay, in their files' order."
-        ) from error
+        raise Damaged(f"{path} is damaged. It holds the trays' counts, so restore it from a backup.") from error
+    return {n: Correction(n, file, json.loads(dishes), at, 0 if found else at) for n, file, dishes, at, found in rows}
 
 
-def select(record: sqlite3.Connection, condition: str = "true", *values: object, limit: int = -1) -> list[Correction]:
-    """The corrections that meet an SQL condition, the latest first."""
-    rows = record.execute(f"SELECT * FROM corrections WHERE {condition} ORDER BY id DESC LIMIT ?", (*values, limit))
-    return [Correction(id_, file, json.loads(dishes), time, bool(found)) for id_, file, dishes, time, found in rows]
+def is_services(folder: Path) -> bool:
+    return (folder / NOTES).is_dir() or (folder / OLD_NOTES).is_file()
 
 
-def recorded(folder: Path) -> list[Correction]:
-    """The whole record, the latest first."""
-    if not (folder / RECORD).is_file():
-        return []
-    with open_record(folder) as record:
-        return select(record)
+def as_they_stand(notes: Iterable[Correction]) -> dict[int, Correction]:
+    """The last note of each id, the latest last."""
+    last: dict[int, Correction] = {}
+    for note in notes:
+        last.pop(note.id, None)
+        last[note.id] = note
+    return last
 
 
 def holds_stored_photos(folder: Path) -> bool:
@@ -115,39 +110,39 @@ def holds_stored_photos(folder: Path) -> bool:
 
 
 def read_corrections(folder: Path) -> Listing:
-    """One row for each dish of each photo, with its time."""
-    entries, copies = defaultdict[str, list[Correction]](list), defaultdict[str, list[Path]](list)
-    for correction in recorded(folder):
-        entries[correction.file].append(correction)
+    """One row for each portion of each photo, the latest last. What was filed by hand comes first."""
+    notes, copies = defaultdict[str, list[Correction]](list), defaultdict[str, list[Path]](list)
+    order = {note: place for place, note in enumerate(as_they_stand(read_notes(folder).values()).values())}
+    for note in order:
+        notes[note.file].append(note)
     listing, loose = Listing(f"{folder}: corrections."), []
     for path in map(Path, list_images(folder)):
         *levels, name = path.relative_to(folder).parts
         if len(levels) == 1 and NAME.fullmatch(name):
             copies[name].append(path)
-        elif levels:  # It was put there by hand. Moving a file changes only its ctime.
-            listing.rows.append(Row(str(path), ("", "", dish_name(levels[0])), time=path.stat().st_ctime))
+        elif levels:
+            listing.rows.append(Row(str(path), ("", "", dish_name(levels[0]))))
         else:
             loose.append(path)
     for name, paths in copies.items():
-        rows = _rows_of(paths, entries[name])
-        listing.rows += rows
-        listing.several |= len(rows) > 1
+        listing.rows += _rows_of(paths, notes[name])
+    listing.rows.sort(key=lambda row: order[row.note] if row.note else -1)
+    listing.several = any(row.note and len(row.note.dishes) > 1 for row in listing.rows)
     if loose:
         message = f"{len(loose)} photos are in no folder of a dish, so are left out: {some(loose)}."
         listing.problems.append(Problem("unlabelled", message))
     return listing
 
 
-def _rows_of(paths: Sequence[Path], entries: Sequence[Correction]) -> list[Row]:
-    """From the places where one photo lies, and its entries, the latest first.
+def _rows_of(paths: Sequence[Path], notes: Sequence[Correction]) -> list[Row]:
+    """From the places where one photo lies, and its notes.
 
-    A service that was killed may have left an entry without its files, or the files of the entry before.
+    A kill, or an older backup, may have left it in the folders of an earlier note. Any other place is a user's word.
     """
-    places = {path.parent.name: path for path in paths}
-    if whole := next((entry for entry in entries if entry.folders <= places.keys()), None):
-        by_hand = sorted(places.keys() - {name for entry in entries for name in entry.folders})
-        path, dishes, time = places[min(whole.folders)], whole.dishes + list(map(dish_name, by_hand)), whole.time
-    else:
-        path, dishes = paths[0], list(map(dish_name, places))
-        time = entries[0].time if entries else path.stat().st_mtime
-    return [Row(str(path), ("", "", dish), time=time) for dish in dishes]
+    places, standing = {path.parent.name: path for path in paths}, [note for note in notes if not note.withdrawn]
+    by_hand = sorted(places.keys() - {name for note in notes for name in folders_of(note)})
+    whole = (note for note in reversed(standing) if folders_of(note) <= places.keys())
+    note = next(whole, standing[-1] if standing else None)
+    dishes = [dish for dish in (note.dishes if note else ()) if folder_name(dish) in places]
+    path = next((places[name] for name in (*map(folder_name, dishes), *by_hand)), None)
+    return [Row(str(path), ("", "", dish), note=note) for dish in (*dishes, *map(dish_name, by_hand))]

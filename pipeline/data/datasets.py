@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config, Settings, build, merge
-from pipeline.data.fingerprints import Copies, Fingerprints
+from pipeline.data.fingerprints import Fingerprints
 from pipeline.data.images import list_images
 from pipeline.data.manifest import BadRows, Manifest, check_size
 from pipeline.data.named import benchmark
 from pipeline.data.readers.layout import LABEL_FILES
 from pipeline.data.readers.own import read_own, without_overruled
+from pipeline.data.sameness import Thumbnails
 from pipeline.data.splitting import with_split
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.process import in_project
@@ -94,18 +96,31 @@ def read_dataset(
         manifest = benchmark.read_folder(path.name, path)
     else:
         manifest = read_own(path, config.data)
-    if manifest.corrected:
-        prints.refresh(manifest.images)
-        manifest = resolve_corrections(manifest) if resolve_corrections else manifest
-        digests = [prints[image].digest for image in manifest.images]
-        manifest = without_overruled(manifest, digests, Copies(dict(zip(digests, manifest.images)), cache))
+        check_size(*map(len, manifest.vocabulary.pair_words))
+        if manifest.corrected and resolve_corrections:
+            prints.refresh(manifest.images)
+            manifest = resolve_corrections(manifest)
+        manifest = _with_same_photos(manifest, prints, cache)
     check_size(*map(len, manifest.vocabulary.pair_words))
     if strict and (bad := [problem for problem in manifest.problems if problem.kind == "bad-row"]):
         raise BadRows(bad)
     if manifest.draw:
         prints.refresh(manifest.images)
-        return with_split(manifest, manifest.draw, config.data.seed, [prints[path].digest for path in manifest.images])
+        same = manifest.bursts or [prints[path].digest for path in manifest.images]
+        return with_split(manifest, manifest.draw, config.data.seed, same)
     return manifest
+
+
+def _with_same_photos(manifest: Manifest, prints: Fingerprints, cache: Path) -> Manifest:
+    """Let corrections overrule their copies, and find bursts. A user who gave a validation split has seen to those."""
+    if manifest.rows("val") and not (manifest.corrected or manifest.portions):
+        return manifest
+    prints.refresh(manifest.images)
+    digests = [prints[image].digest for image in manifest.images]
+    thumbnails = Thumbnails(dict(zip(digests, manifest.images)), cache)
+    if (bursts := thumbnails.bursts(digests)) != digests:
+        manifest = replace(manifest, bursts=bursts)
+    return without_overruled(manifest, digests, thumbnails)
 
 
 def _root(dataset: str, root: str | None) -> Path:

@@ -49,6 +49,23 @@ class Portion(NamedTuple):
     box: Box | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """One note of the service: all that it knows of a correction."""
+
+    id: int
+    file: str
+    """The photo's name, which is the same in the folder of each of its dishes."""
+    dishes: list[str]
+    """One for each portion."""
+    time: float
+    last_saved: float
+    """It tells this save from any other. It is 0 for a photo that lay in the folder without a note."""
+    ids: dict[str, str] = field(default_factory=dict)
+    """The id of each dish that the served menu had under that name."""
+    withdrawn: bool = False
+
+
 class Problem(NamedTuple):
     """Something to know about a dataset. A `note` is normal; anything else deserves a fix."""
 
@@ -160,7 +177,7 @@ class Vocabulary:
         return sorted([*self.labels, *(Label(*pair) for pair in product(*self.pair_words) if pair not in known)])
 
 
-BY_ROW = ("images", "labels", "splits", "lines", "groups", "corrected", "portions")
+BY_ROW = ("images", "labels", "splits", "lines", "groups", "bursts", "corrected", "portions")
 
 
 @dataclass(frozen=True)
@@ -183,10 +200,14 @@ class Manifest:
     """How the user wrote each class."""
     groups: list[str] | None = None
     """Rows with the same non-empty group stay on one side of any split that is drawn."""
+    bursts: list[str] | None = field(default=None, compare=False)
+    """Equal for frames of one scene. None if there are no such frames, or if none were looked for."""
     corrected: list[bool] | None = None
     """Whether each row is a correction, which the run must never get wrong again."""
     portions: list[list[Portion]] | None = None
     """Where photos show several dishes: all of each row's. `labels` then holds one of them."""
+    notes: dict[str, Correction] = field(default_factory=dict, compare=False)
+    """For each photo that the service stored, by its path."""
     layout: str = field(default="", compare=False)
     """How the dataset was read, in words."""
     draw: Draw | None = field(default=None, compare=False)
@@ -199,7 +220,8 @@ class Manifest:
     def labelling(self) -> list[object]:
         """All that the manifest says of its photos, whatever they and it are called, as JSON can hold it."""
         values = (getattr(self, each.name) for each in fields(self) if each.compare)
-        return [sorted(value.items()) if isinstance(value, dict) else value for value in values]
+        said = [sorted(value.items()) if isinstance(value, dict) else value for value in values]
+        return [*said, self.bursts] if self.bursts else said
 
     def where(self, row: int) -> str:
         return f"{self.table} row {self.lines[row]} ({self.images[row]})" if self.lines else self.images[row]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.data.images import Unreadable
+from pipeline.data.sameness import SIDE, are_copies
 from pipeline.encoders.backbones import load_image_encoder
 from pipeline.encoders.description import Backbone, Frame
 from pipeline.features.cache import CROP_DIGEST, CROPS
@@ -46,6 +47,19 @@ def cut(canvases: Tensor, boxes: Tensor, size: int) -> Tensor:
     across, down = F.normalize((1 - distances / step.clamp(min=1)[..., None]).clamp(min=0), 1, -1).split(1, dim=1)
     pixels = down @ canvases.permute(0, 3, 1, 2).float() @ across.transpose(2, 3)
     return pixels.round().permute(0, 2, 3, 1).to(torch.uint8)
+
+
+def thumbnails(canvases: Tensor) -> Tensor:
+    """[N, SIDE × SIDE × 3] uint8"""
+    whole = F.pad(torch.ones_like(canvases[:, 0, :2, 0], dtype=torch.float), (2, 0))
+    return cut(canvases, whole, SIDE).flatten(1)
+
+
+def find_copies(canvases: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """For each photo, the nearest of some `thumbnails` [N], and whether it is a copy of that one [N]."""
+    own, known = thumbnails(canvases).float(), known.float()
+    nearest = (2 * own @ known.T - known.square().sum(1)).argmax(1)
+    return nearest, are_copies(own.view(-1, SIDE, SIDE, 3), known[nearest].view(-1, SIDE, SIDE, 3))
 
 
 def canvases(photos: Sequence[Photo], frame: Frame) -> Tensor:

@@ -20,7 +20,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.shard import Rows
 from pipeline.utils.errors import Damaged, PipelineError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 SECTIONS = ("dataset", "data", "backbone", "views", "precision", "masks", "depth", "tokens")
 """The settings that `precompute` fixes."""
 
@@ -118,6 +118,7 @@ class CachedFeatures:
             "pairs": [label if label.dish else label[:2] for label in manifest.labels],
             "splits": manifest.splits,
             "groups": manifest.groups,
+            "bursts": manifest.bursts,
             "corrected": manifest.corrected,
             "portions": manifest.portions,
             "listed": manifest.listed,
@@ -145,6 +146,7 @@ class CachedFeatures:
                 problems=[Problem(*problem) for problem in body["problems"]],
                 spellings={Label(*label): name for label, name in body.get("spellings", ())},
                 groups=body.get("groups"),
+                bursts=body.get("bursts"),
                 corrected=body.get("corrected"),
                 portions=TypeAdapter(list[list[Portion]] | None).validate_python(body.get("portions")),
             )
@@ -181,8 +183,13 @@ class CachedDataset:
 
     @cached_property
     def groups(self) -> list[str]:
-        """Equal for rows that must stay on one side of any split: the user's groups, and copies of one photo."""
-        return units(self.digests or self.manifest.images, self.manifest.groups)
+        """Equal for rows that must stay on one side of any split: the user's groups, and bursts."""
+        return units(self.bursts, self.manifest.groups)
+
+    @property
+    def bursts(self) -> list[str]:
+        """Equal for rows that show one scene, and so count once."""
+        return self.manifest.bursts or self.digests or self.manifest.images
 
     @property
     def backbone_setting(self) -> str:

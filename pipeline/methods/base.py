@@ -141,6 +141,12 @@ class Examples:
         return [self.source.dataset.groups[row] for row in self.source.rows]
 
     @property
+    def first_frames(self) -> np.ndarray:
+        """[N] whether each photo is the first of its burst, and so the one that counts."""
+        bursts = self.source.dataset.bursts
+        return np.isin(np.arange(len(self.source)), np.unique([bursts[row] for row in self.source.rows], True)[1])
+
+    @property
     def digests(self) -> list[str]:
         return [self.source.dataset.digests[row] for row in self.source.rows]
 

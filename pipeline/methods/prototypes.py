@@ -30,8 +30,6 @@ class Constants:
     lift: float = 2.0
     """The cosine to a mean of few photos is smaller for the right class too. This is how strongly that is undone."""
     text_weight: float = 8.0
-    same_photo: float = 0.7
-    """A photo is a copy of another within this share of the usual distance between nearest photos."""
     stranger: float = 3.0
     """How much it counts against a photo to be nearer to one that is not ours than to any dish."""
 
@@ -44,9 +42,6 @@ class Prototypes(ClassMeans):
     """From 0 to 1: how well the training classes' texts pick out their own photos. Some names say little of a look."""
     noise: Tensor
     """How much photos vary within a class, as a multiple of how much the classes' means vary."""
-
-    usual: Tensor
-    """The median of 1 less the cosine between a photo's `residual` and the nearest other one."""
 
     def __init__(self, context: Context, constants: Constants | None = None) -> None:
         super().__init__()
@@ -67,9 +62,6 @@ class Prototypes(ClassMeans):
         beaten = (matches < matches.diagonal()[:, None]).sum() / max(1, len(texts) * (len(texts) - 1))
         noise = self.within / (means @ self.whitening).square().sum(1).mean().clamp(min=1e-12)
         self.keep(counts=counts, trust=(2 * beaten - 1).clamp(min=0) ** 4, noise=noise.clamp(0, MOST_NOISE))
-        photos = self.residual(self.whiten(pooled[:: 1 + len(pooled) // 2048]))
-        distances = 1 - photos[:: 1 + len(photos) // 128] @ photos.T
-        self.keep(usual=distances.masked_fill(distances < 1e-5, 1).amin(1).median())
         return self
 
     @cached_property
@@ -80,7 +72,7 @@ class Prototypes(ClassMeans):
     def residual(self, whitened: Tensor) -> Tensor:
         """Unit vectors without the directions that tell dishes apart.
 
-        What remains describes the photo and not the dish, so it is similar only for copies of one photo.
+        What remains describes the very portion and its setting, and not the dish.
         """
         return F.normalize(whitened - whitened @ self._shared.T @ self._shared, dim=-1)
 

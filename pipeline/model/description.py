@@ -16,7 +16,7 @@ from pipeline.scoring.metrics import Metrics
 from pipeline.utils.checksums import has_right_checksum, has_seal, with_checksum
 from pipeline.utils.errors import Damaged, PipelineError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RETRAIN = "Restore it from a copy, or run the `pipeline train` that made the run again."
 
 

@@ -1,6 +1,7 @@
 """The head that chooses the one dish of a menu that a photo shows."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Label, Manifest
-from pipeline.features.source import Features, FeatureSource
+from pipeline.features.crops import find_copies
+from pipeline.features.source import CANVAS, Features, FeatureSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
 from pipeline.model.head import Finished, Head, Refit, as_arrays
@@ -26,11 +28,12 @@ from pipeline.model.item import (
     without,
 )
 from pipeline.model.model import Model
+from pipeline.model.upgrade import copies_by_features
 from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import NO_METRICS, GradedDishes
 from pipeline.scoring.metrics import Metrics, measure
-from pipeline.scoring.prediction import made_unsure
+from pipeline.scoring.prediction import Evidence
 from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
 
@@ -40,8 +43,6 @@ MOST_VALIDATED = 100_000_000
 """Of more validation photos × classes than this, a sample of the photos is scored."""
 SUREST = 0.999
 """The probability that a copy of a corrected photo gives to the user's answer."""
-RAMP = 0.05
-"""That probability rises over this share of the usual distance between photos, so that rounding flips no answer."""
 SURELY_FAMILIAR, TINY = 1e12, 1e-30
 
 
@@ -108,8 +109,7 @@ class DishHead(Head):
         return ((scores + self._bias) / self.model.calibration.temperature).log_softmax(1)
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [B, dishes], and whether each photo is off the menu [B]."""
+    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
         model, (trained, current) = self.model, self._prototypes
         assert model.calibrated.menu
         evidence, temperature = model.evidence(features), model.calibrated.menu.temperature
@@ -123,29 +123,29 @@ class DishHead(Head):
             logs, familiarity = self._corrected(features, logs, familiarity)
         shares = model.context.config.menu
         off_menu = familiarity < model.familiarity_of(shares.keep)
-        if shares.sure:
-            probabilities, doubted = logs.exp(), off_menu | (familiarity < model.familiarity_of(shares.sure))
-            unsure = made_unsure(probabilities, probabilities.amax(1, keepdim=True), model.calibration.threshold)
-            logs = torch.where(doubted[:, None], unsure.clamp(min=TINY).log(), logs)
-        return logs, off_menu
+        if not shares.sure:
+            return Evidence(logs, off_menu, torch.zeros_like(off_menu))
+        return Evidence(logs, off_menu, off_menu | (familiarity < model.familiarity_of(shares.sure)))
 
     def stream(
-        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, ...]]:
-        """Photos that are to inform one another come as one batch."""
+        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None, copies: bool = True
+    ) -> Iterator[Evidence[np.ndarray]]:
+        """Photos that are to inform one another come as one batch. Looking for `copies` opens each photo."""
         model, end, batches = self.model, 0, []
         all_scored = scores is not None and scores.shape[1] == len(self._scored)
         for features in source.stream(model.pooled if all_scored else model.reads):
             start, end = end, end + len(features[model.pooled[0]])
-            batch = as_arrays(*self(features, None if scores is None else model.context.numbers(scores[start:end])))
+            if copies and self.corrections:
+                features |= self.canvas(source, start, end)
+            batch = as_arrays(self(features, None if scores is None else model.context.numbers(scores[start:end])))
             if transductive:
                 check_size(end, len(self.items))
-                batches.append((*batch, model.whiten(features).cpu().numpy()))
+                batches.append((batch.logs, batch.off_menu, batch.unfamiliar, model.whiten(features).cpu().numpy()))
             else:
                 yield batch
         if batches:
-            logs, off_menu, vectors = map(np.concatenate, zip(*batches))
-            yield adapt(logs, vectors), off_menu
+            logs, off_menu, unfamiliar, vectors = map(np.concatenate, zip(*batches))
+            yield Evidence(adapt(logs, vectors), off_menu, unfamiliar)
 
     def look_like_ours(self) -> dict[str, bool]:
         model, marked = self.model, {key: each for key, each in self.corrections.items() if each.label == NO_DISH}
@@ -165,12 +165,14 @@ class DishHead(Head):
         transductive: bool = False,
         scores: np.ndarray | None = None,
     ) -> GradedDishes:
-        place, end, parts = self.places(known), 0, []
+        """Held-out photos come with their `scores`. None of them is a copy of a correction, which shares its fold."""
+        place, end, parts, images = self.places(known), 0, [], photos.source.dataset.manifest.images
+        copies = scores is None and all(os.path.isfile(images[row]) for row in photos.source.rows)
         truth = np.array([place.get(label, -1) for label in photos.labels])
         seen = np.array([bool(item.trained) for item in self.items])
-        for logs, off_menu in self.stream(photos.source, transductive, scores):
-            start, end = end, end + len(logs)
-            parts.append(GradedDishes(self.answers(logs, off_menu), TopCandidates.of(logs, truth[start:end], seen)))
+        for evidence in self.stream(photos.source, transductive, scores, copies):
+            start, end = end, end + len(evidence.logs)
+            parts.append(GradedDishes(self.answers(evidence), TopCandidates.of(evidence.logs, truth[start:end], seen)))
         return GradedDishes.join(parts)
 
     def cross_validated(
@@ -200,15 +202,17 @@ class DishHead(Head):
         for backbone in model.context.backbones:  # The run keeps only the texts that its finished model asks for.
             backbone.text.memory.clear()
         model, scorer = model.with_prototypes(training), Scorer(model.method, words.labels)
-        rows = corrected_rows(dataset.manifest)
-        batches = training.at(rows).source.stream(model.pooled) if rows else ()
+        corrected = training.at(corrected_rows(dataset.manifest)).source
+        batches = corrected.stream(model.pooled) if len(corrected) else ()
         vectors = torch.cat([torch.zeros(0), *(model.side_by_side(batch).cpu() for batch in batches)])
+        thumbnails = torch.from_numpy(np.array(model.thumbnails(map(corrected.photo, range(len(corrected)))), np.uint8))
+        kept = {"vectors": vectors, "thumbnails": thumbnails}
         if val:
             metrics = cls._calibrate_on(model, val.sample(MOST_VALIDATED // len(words.labels)), scorer)
         elif held_out:
             folds = HeldOut.folds(model, training, **held_out)
             model.calibrated = fit_calibration(folds)
-            head = cls(model, trained_items(dataset), trained_corrections(dataset, vectors.numpy()))
+            head = cls(model, trained_items(dataset), trained_corrections(dataset, kept))
             metrics = head._grade_folds(folds).metrics(words.labels)
         else:
             model.directions(words.labels)  # Its texts must be in the run all the same.
@@ -219,7 +223,7 @@ class DishHead(Head):
                 "they may be answered too seldom or too often. Give some of their photos the split `val`"
             )
         tensors = {f"held_out.{name}": torch.from_numpy(array) for name, array in held_out.items()}
-        return Finished(model, metrics, tensors | {f"{CORRECTIONS}.vectors": vectors})
+        return Finished(model, metrics, tensors | {f"{CORRECTIONS}.{name}": each for name, each in kept.items()})
 
     @classmethod
     def _calibrate_on(cls, model: Model, val: Examples, scorer: Scorer) -> Metrics:
@@ -242,7 +246,12 @@ class CorrectedPhotos:
         self._prototypes = prototypes = model.prototypes[0]
         vectors = numbers(np.stack([unpack(photo.vector) for photo in photos]))
         self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
-        self._residuals, self._means = prototypes.residual(self._photos), dishes[:, : self._photos.shape[1]]
+        self._means = dishes[:, : self._photos.shape[1]]
+        pictured = [row for row, photo in enumerate(photos) if photo.thumbnail]
+        self._pictured = numbers(pictured).long()
+        self._thumbnails = numbers(np.array([unpack(photos[row].thumbnail, np.uint8) for row in pictured], np.uint8))
+        older = [row for row, photo in enumerate(photos) if not photo.thumbnail and hasattr(prototypes, "usual")]
+        self._older = numbers(older).long()
         self._answers = numbers([place.get(photo.label, -1) for photo in photos])
         self._columns = numbers(np.arange(len(labels)))
         self._any_strangers = any(photo.label == NO_DISH for photo in photos)
@@ -255,13 +264,19 @@ class CorrectedPhotos:
         if self._any_strangers:
             stranger, dish = torch.where(self._answers < 0, cosines, -1).amax(1), (whitened @ self._means.T).amax(1)
             familiarity = familiarity - constants.stranger * (stranger - dish).clamp(min=0)
-        cosine, nearest = torch.minimum(cosines, prototypes.residual(whitened) @ self._residuals.T).max(1)
-        is_copy = ((constants.same_photo - (1 - cosine) / prototypes.usual) / RAMP + 0.5).clamp(0, 1)
+        if len(self._older):
+            nearest, is_copy = copies_by_features(prototypes, whitened, self._photos[self._older])
+            logs, familiarity = self._overruled(logs, familiarity, self._older[nearest], is_copy)
+        if len(self._pictured) and CANVAS in features:
+            nearest, is_copy = find_copies(features[CANVAS], self._thumbnails)
+            logs, familiarity = self._overruled(logs, familiarity, self._pictured[nearest], is_copy)
+        return logs, familiarity
+
+    def _overruled(self, logs: Tensor, familiarity: Tensor, nearest: Tensor, is_copy: Tensor) -> tuple[Tensor, Tensor]:
         answer = self._answers[nearest]
-        share = torch.where(answer >= 0, SUREST * is_copy, 0)[:, None]
-        given = torch.where(answer[:, None] == self._columns, share, 0)
-        blended = (given + (1 - share) * logs.exp()).clamp(min=TINY).log()
+        given = SUREST * (answer[:, None] == self._columns)
+        blended = (given + (1 - SUREST) * logs.exp()).clamp(min=TINY).log()
         certain = torch.where(answer >= 0, SURELY_FAMILIAR, -SURELY_FAMILIAR)
-        return torch.where(given > 0, blended, logs + (1 - share).log()), torch.where(
-            is_copy > 0.5, certain, familiarity
+        return torch.where((is_copy & (answer >= 0))[:, None], blended, logs), torch.where(
+            is_copy, certain, familiarity
         )

@@ -13,17 +13,16 @@ from pipeline.features.source import Features
 from pipeline.methods.base import Examples
 from pipeline.methods.locate.heaped import Heaped
 from pipeline.methods.locate.held_out import Fold
-from pipeline.model.head import Head
 from pipeline.model.tray_head import TrayHead, by_fold
 from pipeline.scoring.calibration import ENOUGH_TRAYS, Calibration, best_parting
 from pipeline.scoring.graded_trays import GradedTrays
+from pipeline.scoring.prediction import Evidence
 from pipeline.scoring.regions import LIKELY, least_sure
 
 
 class FirstTrayHead(TrayHead):
     """It says whether each dish is there, and gives a map of where."""
 
-    outputs = (*Head.outputs, "regions")
     finder: Heaped
 
     @cached_property
@@ -31,13 +30,14 @@ class FirstTrayHead(TrayHead):
         return self.finder.menu_weights(self._labels, self._added, self._strangers)
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
+    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
         every, calibration = self.finder.logs(features, self._weights), self.model.calibration
         own, background = every[..., : len(self.items)], every[..., -1:]
         logs = -F.softplus(-(self.finder.presence(own) + calibration.bias) / calibration.temperature)
         evidence = (own.exp() * F.softplus(own - background)).transpose(1, 2)
         outlines = self.finder.outlines(own, background)
-        return logs, logs.amax(1).exp() < LIKELY, torch.stack([outlines, evidence.reshape_as(outlines)], dim=2)
+        regions = torch.stack([outlines, evidence.reshape_as(outlines)], dim=2)
+        return Evidence(logs, logs.amax(1).exp() < LIKELY, regions=regions)
 
     def cross_validated(
         self, training: Examples, saved: Mapping[str, Tensor], transductive: bool = False

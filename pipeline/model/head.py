@@ -5,23 +5,25 @@ itself, so a caller need not ask which it has. `heads.py` chooses between them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pipeline.data.manifest import Label, Manifest
 from pipeline.encoders.description import Frame
-from pipeline.features.source import Features, FeatureSource, FeatureSpec
+from pipeline.features.crops import canvases
+from pipeline.features.source import CANVAS, Features, FeatureSource, FeatureSpec
 from pipeline.methods.base import Examples, Method
 from pipeline.methods.scorer import finite
 from pipeline.model.item import CorrectedPhoto, MenuItem
 from pipeline.model.model import Model
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.metrics import Metrics
-from pipeline.scoring.prediction import Answers, Dish
+from pipeline.scoring.prediction import Answers, Dish, Evidence, decide, made_unsure
 
 if TYPE_CHECKING:
     from pipeline.methods.locate.apart import Apart
@@ -39,8 +41,6 @@ class Finished(NamedTuple):
 
 
 class Head(ABC):
-    outputs: ClassVar[tuple[str, ...]] = ("probabilities", "off_menu")
-    """The names of what `__call__` gives, and so of an export's outputs."""
     headline: ClassVar[str]
     """The metric that sums its answers up."""
     training_splits: ClassVar[tuple[str, ...]] = ("train",)
@@ -51,14 +51,9 @@ class Head(ABC):
     """Whether a photo has one right class, as the papers' worlds, curves and options assume."""
 
     def __init__(
-        self,
-        model: Model,
-        items: Sequence[MenuItem],
-        corrections: Mapping[str, CorrectedPhoto] | None = None,
-        others: Iterable[MenuItem] = (),
+        self, model: Model, items: Sequence[MenuItem], corrections: Mapping[str, CorrectedPhoto] | None = None
     ) -> None:
-        """It answers with `items`. `others` are on the menu, but are not asked for."""
-        self.model, self.items, self.corrections, self.others = model, items, corrections or {}, list(others)
+        self.model, self.items, self.corrections = model, items, corrections or {}
 
     @classmethod
     @abstractmethod
@@ -81,11 +76,15 @@ class Head(ABC):
         return False
 
     @abstractmethod
-    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
-        """The `outputs`, with the probabilities as logarithms.
+    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
+        """A copy of a corrected photo is recognised only if the features hold its `CANVAS`.
 
         `scores` are the method's for the classes of its training, if they are known already.
         """
+
+    @abstractmethod
+    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[Evidence[np.ndarray]]:
+        """For each batch of some photos."""
 
     @abstractmethod
     def grade(
@@ -117,9 +116,7 @@ class Head(ABC):
 
     @property
     def frame(self) -> Frame:
-        """An export's one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
-        frames = [self.model.context.each[spec.backbone].backbone.frame for spec in self.reads]
-        return max(frames, key=lambda each: (not each.crop, each.size / (each.short_side or each.size), each.size))
+        return self.model.frame
 
     @property
     def cropper(self) -> "Apart | None":
@@ -135,13 +132,27 @@ class Head(ABC):
         place = {item.label: column for column, item in enumerate(self.items)}
         return place if known is None else {theirs: place[ours] for theirs, ours in known.items()}
 
-    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
-        """The outputs for each batch of some photos."""
-        return (as_arrays(*self(features)) for features in source.stream(self.reads))
+    def canvas(self, source: FeatureSource, start: int, end: int) -> Features:
+        """The pixels of some of a source's photos."""
+        pixels = canvases(list(map(source.photo, range(start, end))), self.frame)
+        return {CANVAS: self.model.context.hardware.put(pixels)}
 
-    def answers(self, logs: np.ndarray, *rest: np.ndarray, top: int = 5) -> Answers:
-        return Answers.of(np.exp(logs), *rest, unsure_below=self.model.calibration.threshold, top=top)
+    def answers(self, evidence: Evidence[np.ndarray], top: int = 5, only: Sequence[int] = ()) -> Answers:
+        calibration = self.model.calibration
+        return decide(evidence, calibration.threshold, top, only, (calibration.bias, calibration.temperature))
+
+    def graph_outputs(self, evidence: Evidence[Tensor]) -> dict[str, Tensor]:
+        """What an export gives, by name. docs/serving.md describes each."""
+        logs, off_menu, unfamiliar, *_ = evidence
+        outputs = {"probabilities": (probabilities := logs.exp()), "off_menu": off_menu}
+        if unfamiliar is None:
+            trays = {"portions": evidence.portions, "boxes": evidence.boxes, "regions": evidence.regions}
+            return outputs | {name: each for name, each in trays.items() if each is not None}
+        doubted = made_unsure(probabilities, probabilities.amax(1, keepdim=True), self.model.calibration.threshold)
+        outputs["probabilities"] = torch.where(unfamiliar[:, None], doubted, probabilities)
+        return outputs | {"evidence": torch.cat([logs, unfamiliar[:, None].float()], dim=1)}
 
 
-def as_arrays(logs: Tensor, *rest: Tensor) -> tuple[np.ndarray, ...]:
-    return finite(logs.cpu().numpy()).astype(float), *(each.cpu().numpy() for each in rest)
+def as_arrays(evidence: Evidence[Tensor]) -> Evidence[np.ndarray]:
+    logs, *rest = (None if each is None else each.cpu().numpy() for each in evidence)
+    return Evidence._make([finite(np.asarray(logs, float)), *rest])

@@ -1,7 +1,6 @@
 """Choose the kind of head for a stage or a model."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,11 +12,10 @@ from pipeline.methods.registry import method_class
 from pipeline.model.dish_head import DishHead
 from pipeline.model.first_tray_head import FirstTrayHead
 from pipeline.model.head import Head
-from pipeline.model.item import unpack
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.tray_head import TrayHead
-from pipeline.utils.errors import PipelineError
+from pipeline.scoring.prediction import Evidence
 
 
 def head_for(stage: str) -> type[Head]:
@@ -30,15 +28,9 @@ def head_class(model: Model) -> type[Head]:
     return DishHead if model.prototypes else Format1Head
 
 
-def make_head(model: Model, menu: Menu, only: Sequence[str] | None = None) -> Head:
-    """For a run's menu as it stands, or for some of its dishes."""
-    for backbone, texts in zip(model.context.backbones, menu.texts):
-        new = texts.keys() - backbone.text.memory.keys()
-        backbone.text.memory |= {key: torch.from_numpy(unpack(texts[key])) for key in new}
-    if not (items := list(menu) if only is None else menu.find(only)):
-        raise PipelineError("There is no dish to choose among. Name at least one.")
-    asked = {item.label for item in items}
-    return head_class(model)(model, items, menu.corrections, [item for item in menu if item.label not in asked])
+def make_head(model: Model, menu: Menu) -> Head:
+    """For a run's menu as it stands, once an `Editor` has made that ready."""
+    return head_class(model)(model, list(menu), menu.corrections)
 
 
 class Format1Head(DishHead):
@@ -54,7 +46,7 @@ class Format1Head(DishHead):
         return True
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
         """A dish's example photos move its log-odds, by the photo's likeness to them."""
         model, logs = self.model, self._method_logs(features, scores)
         vectors, weights, moved = model.whiten(features), model.calibrated.examples[model.names], logs
@@ -66,4 +58,5 @@ class Format1Head(DishHead):
             odds = logs[:, column] - logs.masked_fill(here, self.RULED_OUT).logsumexp(1)
             new = own * odds + like * 10 * vectors @ photos.mean(0) + intercept
             moved = moved + here * ((new if label.composed else torch.maximum(new, odds)) - odds)[:, None]
-        return moved[:, self._columns].log_softmax(1), torch.zeros_like(logs[:, 0], dtype=torch.bool)
+        never = torch.zeros_like(logs[:, 0], dtype=torch.bool)
+        return Evidence(moved[:, self._columns].log_softmax(1), never, never)

@@ -4,24 +4,27 @@ import base64
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
+from torch import Tensor
 
 from pipeline.data.manifest import OFF_MENU, Label, Manifest, spelling_key, tidy
 from pipeline.features.dataset import CachedDataset
 from pipeline.scoring.prediction import Dish
 
 CORRECTIONS = "pins"
-"""What a run's file of tensors calls the vectors of its corrections."""
+"""What a run's file of tensors calls the vectors and thumbnails of its corrections."""
 
 
-def pack(vector: np.ndarray) -> str:
-    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+def pack(array: np.ndarray, dtype: DTypeLike = "<f4") -> str:
+    return base64.b64encode(array.astype(dtype).tobytes()).decode()
 
 
-def unpack(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f4").copy()
+def unpack(text: str, dtype: DTypeLike = "<f4") -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype).copy()
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class CorrectedPhoto(NamedTuple):
 
     label: Label
     vector: str
+    thumbnail: str = ""
 
 
 def without(
@@ -70,10 +74,14 @@ def corrected_rows(manifest: Manifest) -> list[int]:
     ]
 
 
-def trained_corrections(dataset: CachedDataset, vectors: Iterable[np.ndarray]) -> dict[str, CorrectedPhoto]:
-    """By digest, from the pooled vectors of those rows."""
-    rows = zip(corrected_rows(dataset.manifest), vectors)
-    return {dataset.digests[row]: CorrectedPhoto(dataset.manifest.labels[row], pack(vector)) for row, vector in rows}
+def trained_corrections(dataset: CachedDataset, kept: Mapping[str, Tensor]) -> dict[str, CorrectedPhoto]:
+    """By digest, from the pooled `vectors` of those rows, and their `thumbnails` if the run has them."""
+    vectors = (pack(each.numpy()) for each in kept.get("vectors", ()))
+    thumbnails = chain((pack(each.numpy(), np.uint8) for each in kept.get("thumbnails", ())), repeat(""))
+    return {
+        dataset.digests[row]: CorrectedPhoto(dataset.manifest.labels[row], vector, thumbnail)
+        for row, vector, thumbnail in zip(corrected_rows(dataset.manifest), vectors, thumbnails)
+    }
 
 
 def trained_items(dataset: CachedDataset) -> list[MenuItem]:

@@ -4,45 +4,82 @@ import json
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
-from pipeline.utils.checksums import is_ours, with_checksum
+from pydantic import BaseModel
+
+from pipeline.model.record import RECORD, Record, Table
+from pipeline.utils.checksums import is_cut_short, is_ours, with_checksum
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import locked, write_bytes
 
 log = logging.getLogger(__name__)
 
 
-STATE, LEARNED = "learned.json", "learned"
+LEARNED, HISTORY = "learned", "history.jsonl"
 KEPT = f"{LEARNED}/runs"
-"""In a model folder: the note of which run is live, the rest of what `learn` keeps, and the runs among that."""
+"""In a model folder: what `learn` can make again, its list of attempts, and its runs."""
+OLD_STATE, OLD_FITS = "learned.json", f"{LEARNED}/fitted"
+"""What earlier releases had there in place of a record."""
+
+
+class Published(BaseModel, frozen=True):
+    """A model that `learn` put live."""
+
+    run: str
+    """Its folder, among the kept runs."""
+    identity: str
+    changes: list[str]
+    """The ids of the menu's changes that it was published with."""
+    thresholds: dict[str, float | None]
+
+
+class Models(BaseModel, frozen=True):
+    live: Published | None = None
+    previous: Published | None = None
+
+
+def is_model_folder(folder: Path) -> bool:
+    return ((folder / LEARNED).is_dir() and not (folder / "run.json").exists()) or (folder / OLD_STATE).is_file()
+
+
+def model_folder_of(run: Path) -> Path | None:
+    return run.absolute().parents[2] if run.absolute().parent.match(KEPT) else None
+
+
+def old_state(model: Path) -> dict[str, Any]:
+    if not (path := model / OLD_STATE).exists():
+        return {}
+    if not is_ours(path, "learned"):
+        raise Damaged(f"{path} is damaged, or this command did not write it. Restore it, or name another place.")
+    return json.loads(path.read_bytes())
+
+
+def published(model: Path) -> Models:
+    if (record := Record(model)).is_stored:
+        return Table[Models](record, "state", Models).get("state") or Models()
+    return Models.model_validate(old_state(model))
 
 
 def live_run(model: Path) -> Path:
     """The run behind the model that `learn` has put in a folder."""
-    if not (model / STATE).is_file():
+    if not is_model_folder(model):
         raise PipelineError(f"{model} holds no model of `pipeline learn`. For a run's own folder, use --run.")
-    if not is_ours(model / STATE, "learned"):
-        raise Damaged(f"{model / STATE} is damaged. Restore it, or delete it and run `pipeline learn` again.")
-    state = json.loads((model / STATE).read_bytes())
-    if live := state.get("live"):
-        return model / KEPT / live["run"]
-    if state.get("run") and Path(state["run"]).is_dir():  # Format 1 kept the run elsewhere.
-        return Path(state["run"])
-    raise PipelineError(f"{model} does not hold the run behind its model yet. Run `pipeline learn` once more.")
+    if live := published(model).live:
+        return model / KEPT / live.run
+    if (elsewhere := old_state(model).get("run")) and Path(elsewhere).is_dir():
+        return Path(elsewhere)
+    raise PipelineError(f"{model} does not say which run is live. Restore its {RECORD}, or run `pipeline learn`.")
 
 
 def run_in(folder: Path) -> Path:
     """A run's own folder, from that or from a model folder."""
-    return live_run(folder) if (folder / STATE).is_file() and not (folder / "run.json").exists() else folder
-
-
-def is_kept(run: Path) -> bool:
-    """Whether a run's folder lies in a model folder."""
-    return run.absolute().parent.match(KEPT)
+    return live_run(folder) if is_model_folder(folder) else folder
 
 
 def _read(runs: Path) -> dict[str, str]:
-    if not (path := runs / "last.json").exists():
+    """One that was cut short says nothing, and is written anew."""
+    if not (path := runs / "last.json").exists() or is_cut_short(path, b'{\n  "'):
         return {}
     if not is_ours(path, "last"):
         raise Damaged(f"{path} is damaged, or is not ours. Move it away, and name the run with --run or train again.")
@@ -61,7 +98,7 @@ def note_last(runs: Path, stage: str, folder: Path) -> None:
 def last_folders(runs: Path) -> dict[str, Path]:
     """For each stage, the last run or model folder that is still there, oldest first."""
     noted = {stage: runs / folder for stage, folder in _read(runs).items()}
-    there = {stage: path for stage, path in noted.items() if (path / "run.json").exists() or (path / STATE).exists()}
+    there = {stage: path for stage, path in noted.items() if (path / "run.json").exists() or is_model_folder(path)}
     return {stage: path.resolve() if ".." in path.parts else path for stage, path in there.items()}
 
 

@@ -1,7 +1,7 @@
 """A trained model in memory: its method, its prototypes and its calibration."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from pipeline.data.datasets import with_absolute_paths
 from pipeline.data.manifest import Label, Vocabulary
+from pipeline.encoders.description import Frame
+from pipeline.features.crops import canvases, thumbnails
+from pipeline.features.graph import Photo
 from pipeline.features.source import Features, FeatureSpec
 from pipeline.methods.base import Context, Ensemble, Examples, Fit, Method, TrainingData
 from pipeline.methods.class_means import ClassMeans
@@ -142,6 +145,16 @@ class Model:
     @property
     def reads(self) -> list[FeatureSpec]:
         return sorted({*self.pooled, *self.method.reads})
+
+    @property
+    def frame(self) -> Frame:
+        """An export's one input. Where backbones differ, it is the frame that shows the most, and then the largest."""
+        frames = [self.context.each[spec.backbone].backbone.frame for spec in self.reads]
+        return max(frames, key=lambda each: (not each.crop, each.size / (each.short_side or each.size), each.size))
+
+    def thumbnails(self, photos: Iterable[Photo]) -> list[np.ndarray]:
+        """By which copies of those photos are known."""
+        return [thumbnails(canvases([photo], self.frame))[0].numpy() for photo in photos]
 
     def evidence(self, features: Features) -> Tensor:
         """The prototypes' side of some photos, with all backbones side by side."""

@@ -28,7 +28,7 @@ class Recognizer:
     def __init__(self, run: Run, names: bool, settings: Mapping[str, Any]) -> None:
         self._editor, self._lock = Editor(run, Model.load(run, settings, names)), threading.RLock()
         self._model, self._menu = self._editor.model, self._editor.menu
-        self._ready: tuple[tuple[str, ...] | None, Head] | None = None
+        self._ready: Head | None = None
 
     @classmethod
     def load(cls, run: Path | str, *, names: bool = False, settings: Mapping[str, Any] | None = None) -> "Recognizer":
@@ -139,21 +139,27 @@ class Recognizer:
         """As `predict`, but each prediction is given as soon as it is made, so memory stays flat."""
         if top < 1:
             raise PipelineError("top must be at least 1.")
-        head, pictures, start = self._classifier(only), expand(images), 0
+        (head, served), pictures, start = self._classifier(only), expand(images), 0
         while part := list(islice(pictures, None if transductive else PHOTOS_AT_ONCE)):
-            yield from self._predict(head, part, start, top, transductive, {"masks": masks, "depth": depth_maps})
+            maps = {"masks": masks, "depth": depth_maps}
+            yield from self._predict(head, served, part, start, top, transductive, maps)
             start += len(part)
 
-    def _classifier(self, only: Iterable[str] | None = None) -> Head:
+    def _classifier(self, only: Iterable[str] | None) -> tuple[Head, list[int]]:
+        """The head, and the places on its menu of the dishes that are asked for."""
         with self._lock:
-            names = None if only is None else (only,) if isinstance(only, str) else tuple(only)
-            if not self._ready or self._ready[0] != names:
-                self._ready = names, make_head(self._model, self._menu, names)
-            return self._ready[1]
+            head = self._ready = self._ready or make_head(self._model, self._menu)
+            if only is None:
+                return head, []
+            if not (asked := self._menu.find([only] if isinstance(only, str) else only)):
+                raise PipelineError("There is no dish to choose among. Name at least one.")
+            place = head.places(None)
+            return head, [place[item.label] for item in asked]
 
     def _predict(
         self,
         head: Head,
+        served: Sequence[int],
         pictures: Sequence[Picture],
         start: int,
         top: int,
@@ -164,7 +170,7 @@ class Recognizer:
             check_size(len(pictures), len(head.items))
         with self._lock:
             source = self._editor.encoder.source(pictures, maps)
-            parts = [head.answers(*batch, top=top) for batch in head.stream(source, transductive)]
+            parts = [head.answers(batch, top, served) for batch in head.stream(source, transductive)]
         answers, rows = Answers.join(parts) if parts else None, count()
         for place, picture in enumerate(pictures):
             name = picture_name(picture, start + place)

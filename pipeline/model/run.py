@@ -1,5 +1,7 @@
 """A run folder: everything needed to evaluate or use a trained model. docs/methods.md has the format."""
 
+import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,16 +22,18 @@ from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.parts import tensor_bytes
 from pipeline.methods.registry import method_class
 from pipeline.model.description import FORMAT_VERSION, RETRAIN, RunDescription
-from pipeline.model.last import run_in
-from pipeline.model.upgrade import ADDITIONS, load_format_1, upgraded_tensors, with_held_out_scores
+from pipeline.model.item import corrected_rows
+from pipeline.model.last import Models, model_folder_of, published, run_in
+from pipeline.model.record import RECORD
+from pipeline.model.upgrade import load_format_1, upgraded_tensors, with_held_out_scores
 from pipeline.utils.checksums import is_ours
 from pipeline.utils.digests import digest_bytes, digest_file, digest_value
 from pipeline.utils.errors import Damaged, PipelineError
-from pipeline.utils.files import UNFINISHED, json_bytes, link_or_copy, write_files
+from pipeline.utils.files import UNFINISHED, json_bytes, write_files
 
-RUN_FILE, WEIGHTS, MENU, LOCK = "run.json", "model.safetensors", "menu.jsonl", "train.lock"
-PHOTOS = "menu-photos"
-"""The photos that were added to the menu, each named after its digest."""
+RUN_FILE, WEIGHTS, LOCK = "run.json", "model.safetensors", "train.lock"
+JOURNAL, JOURNAL_PHOTOS, ADDITIONS = "menu.jsonl", "menu-photos", "additions.safetensors"
+"""Where earlier releases kept a run's menu."""
 
 
 @dataclass(frozen=True)
@@ -39,20 +43,25 @@ class Run:
 
     @classmethod
     def open(cls, path: Path | str) -> "Run":
-        """A model folder stands for its live run."""
+        """A model folder stands for its live run. Its runs have the thresholds that they were published with."""
         path = run_in(Path(path))
         if not (path / RUN_FILE).is_file():
             unfinished = any(path.glob(CHECKPOINTS))
             state = "is unfinished: run the same `pipeline train` again" if unfinished else f"has no {RUN_FILE}"
             raise PipelineError(f"The run {path} {state}.")
-        return cls(path, RunDescription.load(path / RUN_FILE))
+        run, model = cls(path, RunDescription.load(path / RUN_FILE)), model_folder_of(path)
+        models = published(model) if model else Models()
+        served = next((each for each in (models.live, models.previous) if each and each.run == path.name), None)
+        return run.with_thresholds(served.thresholds) if served else run
 
     @classmethod
     def write(cls, path: Path, about: RunDescription, dataset: CachedDataset, tensors: Mapping[str, Tensor]) -> "Run":
         """The description comes last: a folder that has it is whole."""
         about = about.model_copy(update={"weights": digest_bytes(weights := tensor_bytes(tensors))})
         files = {_dataset_file(place): features.as_bytes() for place, features in enumerate(dataset)}
-        files |= {WEIGHTS: weights, "history.json": json_bytes(about.history)} | _description_files(about)
+        files |= {WEIGHTS: weights, "history.json": json_bytes(about.history)}
+        settings = yaml.safe_dump(about.settings.model_dump(), sort_keys=False, allow_unicode=True)
+        files |= {"config.yaml": settings.encode(), RUN_FILE: about.as_bytes()}
         write_files({path / name: content for name, content in files.items()})
         return cls(path, about)
 
@@ -69,13 +78,8 @@ class Run:
         return self.about.settings.menu.thresholds
 
     def with_thresholds(self, thresholds: Mapping[str, float | None]) -> "Run":
-        """They stay in memory until `save_description`."""
         settings = self.about.settings.updated({"menu": thresholds})
         return Run(self.path, self.about.model_copy(update={"settings": settings}))
-
-    def save_description(self) -> None:
-        if RunDescription.load(self.path / RUN_FILE).settings.menu != self.about.settings.menu:
-            write_files({self.path / name: content for name, content in _description_files(self.about).items()})
 
     @cached_property
     def config(self) -> Config:
@@ -112,13 +116,15 @@ class Run:
         }
 
     @cached_property
-    def encoding(self) -> list[tuple[object, str]]:
-        """What makes the vectors of its menu's photos: each backbone in use, and its precision."""
-        if method_class(self.about.stage).locates:
+    def encoding(self) -> str:
+        """It begins the keys of its menu's examples: the backbones in use, then what else shapes a photo's vector."""
+        places, kind = range(len(self.dataset.by_backbone)), "pooled"
+        if self.about.stage == "locate":
             kind = "crops" if self.tensors("method").get("stand_apart") else "patches"
-            return [(features.backbone.identity, f"{features.precision} {kind}") for features in self.dataset]
-        used = [place for place in range(len(self.dataset.by_backbone)) if self.tensors(f"prototypes.{place}")] or [0]
-        return [(self.dataset[place].backbone.identity, self.dataset[place].precision) for place in used]
+        used = [self.dataset[place] for place in places if kind != "pooled" or self.tensors(f"prototypes.{place}")]
+        used = used or [self.dataset.main]
+        backbones = digest_value([kind, *(each.backbone.identity for each in used)])
+        return f"{backbones} {'+'.join(each.precision for each in used)}-{self.about.format_version} "
 
     def same_dataset(self, other: "Run") -> bool:
         """Whether the two were trained on the same dataset, however it has changed or moved."""
@@ -126,23 +132,10 @@ class Run:
         return self.config.dataset == other.config.dataset or 2 * len(ours & theirs) > min(len(ours), len(theirs))
 
     def copy_to(self, folder: Path) -> None:
-        """Copy the run and its menu, whole or not at all. It must have inherited any menu that the folder has."""
-        if folder.resolve() != self.path.resolve():
-            folder.mkdir(parents=True, exist_ok=True)
-            for photo in self.path.glob(f"{PHOTOS}/*"):
-                link_or_copy(photo, folder / PHOTOS / photo.name)
-            datasets, menu = (
-                map(_dataset_file, range(len(self.dataset.by_backbone))),
-                [MENU] if has_menu(self.path) else [],
-            )
-            names = ["config.yaml", "history.json", WEIGHTS, *datasets, *menu, RUN_FILE]
-            write_files({folder / name: (self.path / name).read_bytes() for name in names})
-            (folder / ADDITIONS).unlink(missing_ok=True)
-
-
-def _description_files(about: RunDescription) -> dict[str, bytes]:
-    settings = yaml.safe_dump(about.settings.model_dump(), sort_keys=False, allow_unicode=True)
-    return {"config.yaml": settings.encode(), RUN_FILE: about.as_bytes()}
+        """Copy the run without its menu, whole or not at all."""
+        datasets = map(_dataset_file, range(len(self.dataset.by_backbone)))
+        names = ["config.yaml", "history.json", WEIGHTS, *datasets, RUN_FILE]
+        write_files({folder / name: (self.path / name).read_bytes() for name in names})
 
 
 def _dataset_file(place: int) -> str:
@@ -150,12 +143,21 @@ def _dataset_file(place: int) -> str:
 
 
 def has_menu(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (MENU, ADDITIONS))
+    return any(os.path.lexists(folder / name) for name in (RECORD, JOURNAL, ADDITIONS))
+
+
+def delete_journal(folder: Path) -> None:
+    """Call it only when a record holds all that the journal did."""
+    shutil.rmtree(folder / JOURNAL_PHOTOS, ignore_errors=True)
+    for name in (JOURNAL, ADDITIONS):
+        (folder / name).unlink(missing_ok=True)
 
 
 def earlier_copy(folder: Path) -> Run | None:
     """The run that a folder holds a copy of. Any other content is refused."""
-    if not (folder.exists() and set(folder.iterdir()) - {folder / PHOTOS, *folder.glob(UNFINISHED)}):
+    if not (
+        folder.exists() and set(folder.iterdir()) - {folder / JOURNAL_PHOTOS, folder / RECORD, *folder.glob(UNFINISHED)}
+    ):
         return None
     if not is_ours(folder / RUN_FILE, "run"):
         raise PipelineError(f"{folder} holds other files. Give --out a new or empty folder.")
@@ -183,4 +185,6 @@ def run_identity(
     settings = {key: {**values, "seed": None} for key, values in resolved_sections(stage, config).items()}
     fitting = [settings, kind.seed(config), config.menu.model_dump(), list(map(digest_file, kind.files(config)))]
     data = [list(map(made_by, method.reads)), dataset.manifest.labelling]
-    return digest_value([FORMAT_VERSION, stage, kind.version, fitting, parent and parent.about.weights, data])
+    # Format 5 changed only how corrections are kept, so a run without any need not be trained again.
+    version = FORMAT_VERSION if corrected_rows(dataset.manifest) else 4
+    return digest_value([version, stage, kind.version, fitting, parent and parent.about.weights, data])

@@ -1,7 +1,7 @@
 """The head that bills a tray."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
 from pipeline.encoders.description import Frame
-from pipeline.features.crops import canvases
 from pipeline.features.source import CANVAS, Features, FeatureSource, FeatureSpec
 from pipeline.methods.base import Examples
 from pipeline.methods.locate.apart import Apart
@@ -23,10 +22,10 @@ from pipeline.model.description import Calibrated
 from pipeline.model.head import Finished, Head, Refit, as_arrays
 from pipeline.model.item import CorrectedPhoto, MenuItem, trained_items, unpack, without
 from pipeline.model.model import Model
-from pipeline.scoring.bills import todays_weights
+from pipeline.scoring.bills import is_food, reweighed, todays_weights
 from pipeline.scoring.graded import NO_METRICS
 from pipeline.scoring.graded_trays import GradedTrays, Shown
-from pipeline.scoring.prediction import LIKELY, Answers, reweighed
+from pipeline.scoring.prediction import LIKELY, Answers, Evidence
 from pipeline.utils.errors import PipelineError, some
 
 log = logging.getLogger(__name__)
@@ -35,9 +34,9 @@ TINY = 1e-30
 
 
 class TrayHead(Head):
-    """It looks for every dish that it knows. One that is not asked for then goes to a look-alike, or is unknown."""
+    """It looks for every dish that it knows. One that is off the menu then goes to a look-alike, or is unknown."""
 
-    outputs, headline = (*Head.outputs, "portions", "boxes"), GradedTrays.headline
+    headline = GradedTrays.headline
     training_splits, sees_whole_photos, ranks_classes = ("train", OFF_MENU), True, False
 
     def __init__(
@@ -45,15 +44,14 @@ class TrayHead(Head):
         model: Model,
         items: Sequence[MenuItem],
         corrections: Mapping[str, CorrectedPhoto] | None = None,
-        others: Iterable[MenuItem] = (),
         finder: Finder | None = None,
     ) -> None:
         """`finder` is a fold's, in place of the model's own."""
-        super().__init__(model, items, corrections, others)
+        super().__init__(model, items, corrections)
         self.method = locate_of(model)
-        self.finder, every, numbers = finder or self.method.finder, [*items, *self.others], model.context.numbers
-        self._labels = list(dict.fromkeys([*(item.label for item in every), *model.vocabulary.seen]))
-        self._added = {row: numbers(item.added) for row, item in enumerate(every) if len(item.added)}
+        self.finder, numbers = finder or self.method.finder, model.context.numbers
+        self._labels = list(dict.fromkeys([*(item.label for item in items), *model.vocabulary.seen]))
+        self._added = {row: numbers(item.added) for row, item in enumerate(items) if len(item.added)}
         marked = (photo for photo in self.corrections.values() if photo.label == NO_DISH)
         self._strangers = [numbers(unpack(photo.vector))[None] for photo in marked]
 
@@ -82,11 +80,7 @@ class TrayHead(Head):
         return self.finder.encode_menu(self._labels, self._added, self._strangers)
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Each dish's log-probability [B, dishes], whether there is none [B], `portions` and their `boxes`.
-
-        A corrected tray is recognised only if the features hold its `CANVAS`.
-        """
+    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
         finder, numbers = self.finder, self.model.context.numbers
         candidates = finder.candidates(features, self._menu)
         portions, boxes = likeliest(finder.portions(candidates, finder.kept_odds), candidates.boxes)
@@ -96,25 +90,18 @@ class TrayHead(Head):
             portions, boxes = self.method.corrected(features[CANVAS], portions, boxes, columns)
         if len(self.items) < len(self._labels):
             portions = reweighed(portions, numbers(todays_weights(len(self._labels), range(len(self.items)))))
-        likeliest_dish = portions[..., :-1].amax(-1)
-        billed = (likeliest_dish >= portions[..., -1]) & (likeliest_dish >= 1 - portions.sum(-1))
-        return portions[..., :-1].amax(1).clamp(min=TINY).log(), billed.sum(1) == 0, portions, boxes
+        billed = is_food(portions) & (portions.argmax(-1) < len(self.items))
+        return Evidence(portions[..., :-1].amax(1).clamp(min=TINY).log(), billed.sum(1) == 0, None, portions, boxes)
 
-    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+    def stream(self, source: FeatureSource, transductive: bool = False) -> Iterator[Evidence[np.ndarray]]:
         if transductive:
             raise PipelineError("Trays are answered one by one. Leave out --transductive.")
         end = 0
         for features in self.finder.stream(source):
             start, end = end, end + len(features[self.reads[0]])
             if self.method.corrected:
-                pixels = canvases(list(map(source.photo, range(start, end))), self.frame)
-                features[CANVAS] = self.model.context.hardware.put(pixels)
-            yield as_arrays(*self(features))
-
-    def answers(self, logs: np.ndarray, *rest: np.ndarray, top: int = 5) -> Answers:
-        calibration = self.model.calibration
-        scaling = calibration.bias, calibration.temperature
-        return Answers.of(np.exp(logs), *rest, unsure_below=calibration.threshold, top=top, scaling=scaling)
+                features |= self.canvas(source, start, end)
+            yield as_arrays(self(features))
 
     def disagreement(self, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
         return np.where((found >= LIKELY) != (expected >= LIKELY), abs(found - expected), 0).max(1)
@@ -131,7 +118,7 @@ class TrayHead(Head):
         place, batches = self.places(known), self.finder.stream(photos.source, boxes)
         truth = ([Shown(place[label], box) for label, box in own if label in place] for own in photos.portions)
         strange = np.array([any(each.label not in place for each in own) for own in photos.portions])
-        answers = Answers.join([self.answers(*as_arrays(*self(features))) for features in batches])
+        answers = Answers.join([self.answers(as_arrays(self(features))) for features in batches])
         return GradedTrays(answers, np.fromiter(truth, object), strange)
 
     def cross_validated(

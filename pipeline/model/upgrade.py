@@ -17,13 +17,13 @@ from pipeline.data.manifest import Label
 from pipeline.methods.base import Method
 from pipeline.methods.closed_form import ClosedForm
 from pipeline.methods.locate.model import Locate
+from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import method_class
 from pipeline.methods.settings import BestSettings
 from pipeline.utils.checksums import has_right_seal, has_seal
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import Damaged
 
-ADDITIONS = "additions.safetensors"
 ESTIMATED = "centre|whitening|sums|text_centre|slope|intercept"
 
 
@@ -113,11 +113,11 @@ def load_format_1(path: Path, advice: str) -> tuple[dict[str, Tensor], Any]:
     raise Damaged(f"{path} is damaged or missing. {advice}")
 
 
-def read_additions(run: Path, weights: str) -> dict[Label, np.ndarray]:
+def read_additions(path: Path, weights: str) -> dict[Label, np.ndarray]:
     """Each dish that the first release added, with its examples' pooled vectors. `weights` is the backbone's digest."""
-    if not (path := run / ADDITIONS).exists():
+    if not path.exists():
         return {}
-    advice = "Restore it from a copy, or delete it and add its dishes again."
+    advice = "Restore it from a copy."
     tensors, notes = load_format_1(path, advice)
     try:
         if notes["weights"] == weights:
@@ -125,6 +125,13 @@ def read_additions(run: Path, weights: str) -> dict[Label, np.ndarray]:
     except (KeyError, TypeError):
         pass
     raise Damaged(f"{path} is damaged, or was made with another backbone. {advice}")
+
+
+def copies_by_features(prototypes: Prototypes, photos: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """As `find_copies`, from whitened vectors. Runs before format 5 kept no pixels of their corrections."""
+    residuals = prototypes.residual(photos) @ prototypes.residual(known).T
+    cosine, nearest = torch.minimum(photos @ known.T, residuals).max(1)
+    return nearest, 1 - cosine < 0.7 * prototypes.usual
 
 
 class Best1(ClosedForm):

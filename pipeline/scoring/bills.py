@@ -4,12 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from pipeline.data.manifest import Box
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, "Tensor")
 UNKNOWN = -1
 """In place of a dish, for food that is not on the menu. It is the last column of a tray's `portions`."""
 LEFT_OUT = 0.05
@@ -38,22 +42,29 @@ class Bill:
         return Counter(portion.dish for portion in self.portions)
 
 
+def is_food(portions: Array) -> Array:
+    """[..., K] whether each candidate is more likely its likeliest dish, or unknown food, than no food."""
+    return (portions >= 1 - portions.sum(-1)[..., None]).sum(-1) > 0
+
+
 def make_bill(portions: np.ndarray, boxes: np.ndarray, bias: float = 0.0, temperature: float = 1.0) -> Bill:
     """From one tray's probabilities [K, dishes + 1] and boxes [K, 4]. What a row lacks of 1 is that of no food.
 
     Each candidate is taken for what it most likely is. The product of those probabilities is then calibrated.
     """
     options = np.c_[portions.astype(float), (1 - portions.sum(1)).clip(0)]
-    choices, dishes = options.argmax(1), portions.shape[1] - 1
+    food, dishes = is_food(portions), portions.shape[1] - 1
     found: list[FoundPortion] = []
     for row in np.argsort(-options.max(1), kind="stable"):
-        if choices[row] <= dishes:
-            dish = int(choices[row]) if choices[row] < dishes else UNKNOWN
-            portion = FoundPortion(dish, float(options[row].max()), tuple(boxes[row].tolist()))
+        if food[row]:
+            dish = int(portions[row].argmax())
+            portion = FoundPortion(
+                dish if dish < dishes else UNKNOWN, float(options[row].max()), tuple(boxes[row].tolist())
+            )
             if not any(_repeats(portion, other) for other in found):
                 found.append(portion)
     # With no candidate to spare, more portions may lie there than can be found.
-    product = np.delete(options, dishes, axis=1).max(1).prod() if (choices > dishes).any() else 0.0
+    product = 0.0 if food.all() else np.delete(options, dishes, axis=1).max(1).prod()
     confidence = 1 / (1 + math.exp(-(log_odds(product) + bias) / temperature)) if product else 0.0
     known, unknown = ([each for each in found if (each.dish == UNKNOWN) == side] for side in (False, True))
     return Bill(known, unknown, confidence)
@@ -82,3 +93,9 @@ def todays_weights(dishes: int, served: Sequence[int]) -> np.ndarray:
     weights[:, UNKNOWN] = LEFT_OUT
     weights[[*served, dishes]] = np.eye(len(served) + 1)
     return weights
+
+
+def reweighed(portions: Array, weights: Array) -> Array:
+    """A tray's `portions` times `todays_weights`. Each candidate stays as likely to be food as it was."""
+    weighed = portions @ weights
+    return weighed * (portions.sum(-1) / weighed.sum(-1).clip(min=1e-30))[..., None]

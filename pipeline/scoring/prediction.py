@@ -1,20 +1,16 @@
-"""From a head's outputs to what is answered for a photo."""
+"""What is answered for a photo. `decide` is the one place that says so, for `predict`, `evaluate` and the service."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 
 from pipeline.data.manifest import Box
-from pipeline.scoring.bills import Bill, make_bill, todays_weights
+from pipeline.scoring.bills import Array, Bill, make_bill, reweighed, todays_weights
 from pipeline.scoring.regions import bill_of_maps
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Array = TypeVar("Array", np.ndarray, "Tensor")
 LIKELY, JUST_BELOW = 0.5, 0.98
 
 
@@ -89,6 +85,21 @@ class Prediction:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
+class Evidence(NamedTuple, Generic[Array]):
+    """What a head, or an export of one, finds in some photos, for its whole menu."""
+
+    logs: Array
+    """[N, dishes] log-probabilities."""
+    off_menu: Array
+    unfamiliar: Array | None = None
+    """[N] whether a photo of one dish looks too strange for a sure answer."""
+    portions: Array | None = None
+    """[N, K, dishes + 1] what each candidate on a tray may be."""
+    boxes: Array | None = None
+    regions: Array | None = None
+    """What the first version of `locate` gives in place of those two."""
+
+
 @dataclass(frozen=True)
 class Answers(Columns):
     choices: np.ndarray
@@ -99,29 +110,6 @@ class Answers(Columns):
     off_menu: np.ndarray
     bills: np.ndarray
     """[N] each tray's `Bill`. None from a run that chooses one dish."""
-
-    @classmethod
-    def of(
-        cls,
-        probabilities: np.ndarray,
-        off_menu: np.ndarray,
-        *trays: np.ndarray,
-        unsure_below: float,
-        top: int = 5,
-        scaling: tuple[float, float] = (0, 1),
-    ) -> "Answers":
-        """From an export's outputs, or the same from a run. `scaling` is the bias and temperature of a bill."""
-        choices = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].copy()
-        kept = np.take_along_axis(probabilities, choices, 1)
-        match trays:
-            case (portions, boxes):
-                bills = [make_bill(*each, *scaling) for each in zip(portions, boxes)]
-            case (regions,):
-                bills = list(map(bill_of_maps, probabilities, regions))
-            case _:
-                return cls(choices, kept, kept[:, 0] < unsure_below, off_menu, np.full(len(choices), None))
-        unsure = np.array([bill.confidence < unsure_below or bool(bill.unknown) for bill in bills])
-        return cls(choices, kept, unsure, np.array([not bill.portions for bill in bills]), np.array(bills, object))
 
     def counts(self, row: int) -> Counter[int]:
         """The dishes that are answered for a photo."""
@@ -151,16 +139,10 @@ def _in_pixels(box: Box, size: tuple[int, int]) -> list[int]:
     return np.r_[np.floor(sides[:2]), np.ceil(sides[2:])].astype(int).tolist()
 
 
-def reweighed(portions: Array, weights: Array) -> Array:
-    """A tray's `portions` times `todays_weights`. Each candidate stays as likely to be food as it was."""
-    weighed = portions @ weights
-    return weighed * (portions.sum(-1) / weighed.sum(-1).clip(min=1e-30))[..., None]
-
-
 def made_unsure(probabilities: Array, top: Array, unsure_below: float) -> Array:
     """Probabilities [N, P], evened out until their `top` [N, 1] is just unsure. Their order stays as it is.
 
-    That is how a photo that looks unfamiliar becomes unsure, for any program that reads an export's probabilities.
+    So a photo that looks unfamiliar is unsure even to a program that reads only the probabilities.
     They still sum to 1, unless there are so few dishes that even shares would be sure.
     """
     ceiling = JUST_BELOW * unsure_below
@@ -169,18 +151,46 @@ def made_unsure(probabilities: Array, top: Array, unsure_below: float) -> Array:
     return kept * probabilities + (1 - kept) * even
 
 
-def among(outputs: Sequence[np.ndarray], places: Sequence[int], unsure_below: float) -> list[np.ndarray]:
-    """An export's outputs, for only some dishes. A photo that more likely shows another is off their menu."""
-    probabilities, off_menu, *trays = outputs
-    match trays:
-        case (portions, boxes):
-            portions = reweighed(portions, todays_weights(probabilities.shape[1], places))
-            return [portions[..., :-1].max(1), off_menu, portions, boxes]
-        case (regions,):
-            return [probabilities[:, places].astype(float), off_menu, regions[:, places]]
-    doubted = np.isclose(probabilities.max(1, keepdims=True), JUST_BELOW * unsure_below, rtol=1e-5)
-    probabilities = probabilities.astype(float) - doubted * probabilities.min(1, keepdims=True) + 1e-60
-    share = probabilities[:, places].sum(1, keepdims=True)
-    kept = probabilities[:, places] / share
-    kept = np.where(doubted, made_unsure(kept, kept.max(1, keepdims=True), unsure_below), kept)
-    return [kept, off_menu | (share[:, 0] < LIKELY * probabilities.sum(1))]
+def decide(
+    evidence: Evidence[np.ndarray],
+    unsure_below: float,
+    top: int = 5,
+    only: Sequence[int] = (),
+    scaling: tuple[float, float] = (0, 1),
+) -> Answers:
+    """`only` has the places of today's dishes, if not all are served. `scaling` calibrates a bill's confidence."""
+    served = np.array(sorted(set(only)) or range(evidence.logs.shape[1]))
+    if evidence.unfamiliar is None:
+        probabilities, bills = _bills(evidence, served, scaling)
+        unsure = np.array([bill.confidence < unsure_below or bool(bill.unknown) for bill in bills])
+        off_menu = np.array([not bill.portions for bill in bills])
+    else:
+        share = np.logaddexp.reduce(evidence.logs[:, served], axis=1, keepdims=True)
+        whole = np.logaddexp.reduce(evidence.logs, axis=1, keepdims=True)
+        probabilities, bills = np.exp(evidence.logs[:, served] - share + whole), [None] * len(share)
+        off_menu = evidence.off_menu | (np.exp(share - whole)[:, 0] < LIKELY)
+        doubted = made_unsure(probabilities, probabilities.max(1, keepdims=True), unsure_below)
+        # A photo that more likely shows a dish which is not served must not get a sure answer either.
+        is_doubted = evidence.unfamiliar | (off_menu & ~evidence.off_menu)
+        probabilities = np.where(is_doubted[:, None], doubted, probabilities)
+        unsure = probabilities.max(1) < unsure_below
+    order = np.argsort(-probabilities, axis=1, kind="stable")[:, :top]
+    return Answers(
+        served[order], np.take_along_axis(probabilities, order, 1), unsure, off_menu, np.array(bills, object)
+    )
+
+
+def _bills(evidence: Evidence[np.ndarray], served: np.ndarray, scaling: tuple[float, float]) -> tuple[np.ndarray, list]:
+    """Each served dish's probability of being there [N, served], and each tray's bill."""
+    if evidence.regions is not None:
+        probabilities = np.exp(evidence.logs[:, served])
+        bills = list(map(bill_of_maps, probabilities, evidence.regions[:, served]))
+    else:
+        assert evidence.portions is not None and evidence.boxes is not None
+        portions, dishes = evidence.portions, evidence.logs.shape[1]
+        if len(served) < dishes:
+            portions = reweighed(portions, todays_weights(dishes, served.tolist()))
+        probabilities = portions[..., :-1].max(1).astype(float)
+        bills = [make_bill(*each, *scaling) for each in zip(portions, evidence.boxes)]
+    renumbered = ([each._replace(dish=int(served[each.dish])) for each in bill.portions] for bill in bills)
+    return probabilities, [replace(bill, portions=own) for bill, own in zip(bills, renumbered)]

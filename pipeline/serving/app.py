@@ -21,8 +21,8 @@ from fastapi.security import APIKeyHeader, HTTPBearer
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
-from pipeline.data.corrections import Correction
 from pipeline.data.images import TooLarge, Unreadable
+from pipeline.data.manifest import Correction
 from pipeline.scoring.prediction import Dish, Prediction
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.gate import Gate, Limits, is_from_another_site, refusal
@@ -43,7 +43,7 @@ ERRORS = {
     422: "A form field is missing, repeated or wrong",
     500: "The service failed",
     503: "The queue is full",
-    507: "The folder of corrections is full, or cannot be written",
+    507: "The folder of corrections is full or gone, or cannot be written",
 }
 UPLOADING = (400, 401, 408, 413, 422, 500, 503)
 
@@ -242,8 +242,9 @@ def create_app(
         refuse_other_sites(request)
 
         def keep(content: bytes) -> Saved:
-            corrections, dishes = stored(), live.corrected(dish)
-            correction = corrections.store(content, live.read(content).format, dishes)
+            corrections, dishes, about = stored(), live.corrected(dish), live.exported.description
+            ids = dict(zip(about.labels, about.ids or ()))
+            correction = corrections.store(content, live.read(content).format, dishes, ids)
             if log:
                 log.corrected(correction, content)
             return Saved(**vars(Stored.of(correction)), removed=live.removed(dishes) or None)

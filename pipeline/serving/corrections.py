@@ -1,15 +1,20 @@
 """Keep the photos whose answers were corrected, for `pipeline learn`."""
 
-import json
-import sqlite3
+import os
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from pipeline.data.corrections import NAME, Correction, dish_name, file_name, folder_name, open_record, select
+from pipeline.data import corrections
+from pipeline.data.corrections import NAME, NOTES, OLD_NOTES, file_name, folders_of, note_bytes, note_path
+from pipeline.data.manifest import Correction
 from pipeline.utils.errors import Unwritable
-from pipeline.utils.files import draft, locked, write_files
+from pipeline.utils.files import UNFINISHED, draft, locked, write_bytes, write_files
 
 SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 LEAST_BYTES = 4096
@@ -17,67 +22,119 @@ LEAST_BYTES = 4096
 
 
 class CorrectionStore:
-    """A photo lies in the folders of its latest correction. No method's cost grows with the number of photos."""
+    """A photo lies in the folders of its latest correction. What is kept in memory follows from the notes."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self.most_bytes = folder, most_bytes
-        with draft(folder):  # A folder that cannot be written is reported at the start.
-            pass
-        with self._alone() as record:
-            self._enter_found(record)
-            self._bytes = _size(list(folder.glob("*/*")))
+        with draft(folder), locked(folder):  # A folder that cannot be written is reported at the start.
+            self._make_notes()
+            self._read_all()
+            self._note_found()
+            self._bytes = self._used()
 
-    def store(self, content: bytes, image_format: str, dishes: Sequence[str]) -> Correction:
-        name = file_name(content, SUFFIXES.get(image_format, image_format.lower()))
-        folders = set(map(folder_name, dishes))
-        with self._alone() as record:
-            self._check_room(len(folders) * max(LEAST_BYTES, len(content)) - _size(self._places(name)))
-            # A clock that is set back must not change the order.
-            now = max([time.time(), *(last.time + 0.001 for last in select(record, limit=1) if not last.found)])
-            correction = _enter(record, name, dishes, now)
-            record.commit()
-            try:
-                self._move(name, content, folders)
-            except Unwritable:
-                _strike(record, correction)
-                raise
+    def store(
+        self, content: bytes, image_format: str, dishes: Sequence[str], ids: Mapping[str, str] | None = None
+    ) -> Correction:
+        """Saving the same again, as a retry does, gives the same correction. `ids` are those of the served menu."""
+        name, now = file_name(content, SUFFIXES.get(image_format, image_format.lower())), time.time()
+        with self._alone():
+            known = {dish: ids[dish] for dish in dishes if ids and dish in ids}
+            correction = Correction(self._last + 1, name, list(dishes), now, now, known)
+            if (earlier := self._of_photo(name)) and sorted(earlier[-1].dishes) == sorted(dishes):
+                correction = replace(earlier[-1], last_saved=now, ids=known)
+            self._check_room(len(folders_of(correction)) * max(LEAST_BYTES, len(content)) - _size(self._places(name)))
+            self._move(name, content, correction, correction)
         return correction
 
     def latest(self, count: int, before: int) -> list[Correction]:
         """The latest first, of those before an id. Those whose photo somebody has taken away are left out."""
-        found = list[Correction]()
-        with self._alone() as record:
-            while len(found) < count and (page := select(record, "id < ?", before, limit=count - len(found))):
-                found += [correction for correction in page if self._places(correction.file)]
-                before = page[-1].id
-        return found
+        with self._alone():
+            earlier = (self._standing[number] for number in sorted(self._standing, reverse=True) if number < before)
+            return list(islice((each for each in earlier if self._places(each.file)), count))
+
+    def photo(self, number: int) -> bytes | None:
+        with self._alone():
+            places = self._places(self._standing[number].file) if number in self._standing else []
+            return places[0].read_bytes() if places else None
 
     def take_back(self, number: int) -> Correction | None:
         """The photo goes back to the dishes of its correction before, or is deleted. None if there is no such id."""
-        with self._alone() as record:
-            if not (found := select(record, "id = ?", number)):
+        with self._alone():
+            if not (correction := self._standing.get(number)):
                 return None
-            (correction,) = found
-            last, *earlier = select(record, "file = ?", correction.file)
-            if correction == last and (places := self._places(correction.file)):
-                self._move(correction.file, places[0].read_bytes(), earlier[0].folders if earlier else set())
-            _strike(record, correction)
+            (*earlier, last), withdrawal = self._of_photo(correction.file), replace(correction, withdrawn=True)
+            if correction is last and (places := self._places(correction.file)):
+                self._move(correction.file, places[0].read_bytes(), earlier[-1] if earlier else None, withdrawal)
+            else:
+                self._add_note(withdrawal)
         return correction
 
     @contextmanager
-    def _alone(self) -> Iterator[sqlite3.Connection]:
+    def _alone(self) -> Iterator[None]:
         """The lock keeps out other threads, and other services that share the folder."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder), open_record(self.folder, write=True) as record:
-            yield record
+        if not (self.folder / NOTES).is_dir():
+            raise Unwritable(
+                f"The folder of corrections, or its {NOTES}, is gone. Put it back, or restart the service."
+            )
+        with locked(self.folder):
+            if self._last and not note_path(self.folder, self._last).exists():  # A backup has taken its place.
+                self._read_all()
+            while (path := note_path(self.folder, self._last + 1)).exists():
+                self._remember(self._last + 1, corrections.read_note(path))
+            yield
+
+    def _make_notes(self) -> None:
+        """The folder of notes appears whole, with any of format 1."""
+        if not (self.folder / NOTES).exists():
+            shutil.rmtree(new := self.folder / UNFINISHED.replace("*", "notes"), ignore_errors=True)
+            (new / NOTES).mkdir(parents=True)
+            for number, correction in corrections.read_notes(self.folder).items():
+                write_bytes(note_path(new, number), note_bytes(correction))
+            os.replace(new / NOTES, self.folder / NOTES)
+            new.rmdir()
+        (self.folder / OLD_NOTES).unlink(missing_ok=True)
+
+    def _read_all(self) -> None:
+        self._last, self._standing = 0, dict[int, Correction]()
+        self._ids_of = defaultdict[str, list[int]](list)
+        for number, correction in corrections.read_notes(self.folder).items():
+            self._remember(number, correction)
+
+    def _remember(self, number: int, correction: Correction) -> None:
+        self._last, ids = number, self._ids_of[correction.file]
+        if self._standing.pop(correction.id, None) and correction.id in ids:
+            ids.remove(correction.id)
+        if not correction.withdrawn:
+            self._standing[correction.id] = correction
+            ids.append(correction.id)
+
+    def _of_photo(self, name: str) -> list[Correction]:
+        return [self._standing[number] for number in self._ids_of.get(name, ())]
+
+    def _add_note(self, correction: Correction) -> None:
+        write_bytes(note_path(self.folder, self._last + 1), note_bytes(correction))
+        self._remember(self._last + 1, correction)
+
+    def _note_found(self) -> None:
+        """Give an id to each stored photo that has no note, so that it can be listed and taken back."""
+        found = defaultdict[str, list[Path]](list)
+        for path in sorted(self.folder.glob("*/*")):
+            if NAME.fullmatch(path.name) and path.name not in self._ids_of:
+                found[path.name].append(path)
+        for name, (path, *others) in found.items():
+            if not others:
+                dishes = [corrections.dish_name(path.parent.name)]
+                self._add_note(Correction(self._last + 1, name, dishes, path.stat().st_mtime, 0))
 
     def _places(self, name: str) -> list[Path]:
         return [path for dish in self.folder.iterdir() if (path := dish / name).is_file()]
 
-    def _move(self, name: str, content: bytes, folders: set[str]) -> None:
-        before, paths = self._places(name), [self.folder / folder / name for folder in folders]
+    def _move(self, name: str, content: bytes, to: Correction | None, note: Correction) -> None:
+        """The note comes first, so a kill leaves the photo in the folders of one correction or the other."""
+        before, paths = self._places(name), [self.folder / folder / name for folder in (folders_of(to) if to else ())]
         freed = _size(before)
-        write_files(dict.fromkeys(paths, content))
+        write_files({note_path(self.folder, self._last + 1): note_bytes(note), **dict.fromkeys(paths, content)})
+        self._remember(self._last + 1, note)
         for path in before:
             if not any(map(path.samefile, paths)):
                 path.unlink()
@@ -85,31 +142,12 @@ class CorrectionStore:
 
     def _check_room(self, needed: int) -> None:
         if self._bytes + needed > self.most_bytes:  # Somebody may have moved photos away.
-            self._bytes = _size(list(self.folder.glob("*/*")))
+            self._bytes = self._used()
         if self._bytes + needed > self.most_bytes:
             raise Unwritable(f"The folder of corrections is at its cap of {self.most_bytes:,} bytes. Move some away.")
 
-    def _enter_found(self, record: sqlite3.Connection) -> None:
-        """Give an id to each stored photo that the record lacks, the oldest first."""
-        known, found = {correction.file for correction in select(record)}, dict[str, list[Path]]()
-        for path in sorted(self.folder.glob("*/*")):
-            if NAME.fullmatch(path.name) and path.name not in known:
-                found.setdefault(path.name, []).append(path)
-        for changed, name in sorted((paths[0].stat().st_mtime, name) for name, paths in found.items()):
-            _enter(record, name, [dish_name(path.parent.name) for path in found[name]], changed, found=True)
-        record.commit()
-
-
-def _enter(record: sqlite3.Connection, name: str, dishes: Sequence[str], at: float, found: bool = False) -> Correction:
-    insert = "INSERT INTO corrections (file, dishes, time, found) VALUES (?, ?, ?, ?)"
-    number = record.execute(insert, (name, json.dumps(dishes), at, found)).lastrowid
-    assert number
-    return Correction(number, name, list(dishes), at, found)
-
-
-def _strike(record: sqlite3.Connection, correction: Correction) -> None:
-    record.execute("DELETE FROM corrections WHERE id = ?", (correction.id,))
-    record.commit()
+    def _used(self) -> int:
+        return _size([path for path in self.folder.glob("*/*") if path.parent.name != NOTES])
 
 
 def _size(paths: Sequence[Path]) -> int:

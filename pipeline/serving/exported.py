@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -14,12 +15,12 @@ from pydantic import BaseModel
 from pipeline.data.manifest import spelling_key
 from pipeline.encoders.description import Frame
 from pipeline.encoders.runtime import start_session
-from pipeline.scoring.prediction import Dish
+from pipeline.scoring.prediction import JUST_BELOW, Answers, Dish, Evidence, decide
 from pipeline.utils.checksums import DIGEST_BYTES, MARK, SEAL_BYTES, has_right_digest, has_right_seal, has_seal
 from pipeline.utils.errors import Damaged, PipelineError, first_line
 from pipeline.utils.process import cores
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 GRAPH, DESCRIPTION, KEY = "model.onnx", "model.json", "pipeline"
 GRAPH_MARK = bytes([0x32, DIGEST_BYTES]) + MARK
 """A graph ends in this and its digest. To protobuf, that is the model's `doc_string`."""
@@ -74,6 +75,8 @@ class Description(BaseModel, frozen=True):
     """A digest of the changes to the run's menu."""
     trays: bool = False
     """Whether it bills trays, and so has more than two outputs."""
+    ids: list[str] | None = None
+    """Each dish's id, which it keeps whatever it is called."""
     removed: list[str] = []
     """The dishes that were taken off the menu. A correction does not bring one back."""
     scaling: tuple[float, float] | None = None
@@ -127,3 +130,14 @@ class Exported:
         """The graph's outputs, from pixels [N, S, S, 3]."""
         parts = [self._session.run(None, {"pixels": part}) for part in np.split(pixels, range(4, len(pixels), 4))]
         return [np.concatenate(column) for column in zip(*parts)]
+
+    def answers(self, pixels: np.ndarray, top: int = 5, only: Sequence[int] = ()) -> Answers:
+        about = self.description
+        found = dict(zip((each.name for each in self._session.get_outputs()), self.run(pixels)))
+        probabilities = found.pop("probabilities").astype(float)
+        logs = np.log(probabilities.clip(min=1e-300))
+        if (evidence := found.pop("evidence", None)) is not None:
+            logs, found["unfamiliar"] = evidence[:, :-1].astype(float), evidence[:, -1] > 0
+        elif not about.trays:  # Before format 4 a graph did not say. Any photo that it may have doubted stays doubted.
+            found["unfamiliar"] = probabilities.max(1) <= JUST_BELOW * about.unsure_below + 1e-5
+        return decide(Evidence(logs, **found), about.unsure_below, top, only, about.scaling or (0, 1))

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.data.images import as_rgb, decode, upright_size
 from pipeline.data.manifest import MAX_LABEL, OFF_MENU, as_spelt, spelling_key
 from pipeline.encoders.description import Frame
-from pipeline.scoring.prediction import Answers, Prediction, among
+from pipeline.scoring.prediction import Prediction
 from pipeline.serving.exported import GRAPH, Exported
 from pipeline.utils.errors import PipelineError, some
 
@@ -66,12 +66,10 @@ class LiveExport:
         about = exported.description
         if absent := [repr(each[:MAX_LABEL]) for each in only if spelling_key(each) not in about.places]:
             raise PipelineError(f"Not on the menu: {some(absent, 20)}. GET /menu shows it.")
-        photo, places = self.read(content, about.frame), sorted({about.places[spelling_key(each)] for each in only})
+        photo, places = self.read(content, about.frame), [about.places[spelling_key(each)] for each in only]
         with self._running:
-            outputs = exported.run(photo.pixels[None])
-        outputs = among(outputs, places, about.unsure_below) if places else outputs
-        answers = Answers.of(*outputs, unsure_below=about.unsure_below, top=top, scaling=about.scaling or (0, 1))
-        return answers.prediction(0, name, [about.dishes[place] for place in places] or about.dishes, photo.size)
+            answers = exported.answers(photo.pixels[None], top, places)
+        return answers.prediction(0, name, about.dishes, photo.size)
 
     def corrected(self, names: Sequence[str]) -> list[str]:
         """The dishes of a correction, as the menu spells those that it has. On a tray, a repeat is a second portion."""

@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline.data.corrections import Correction
-from pipeline.data.manifest import OFF_MENU
+from pipeline.data.manifest import OFF_MENU, Correction
 from pipeline.scoring.prediction import Prediction
 from pipeline.utils.errors import PipelineError
 

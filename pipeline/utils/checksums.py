@@ -117,3 +117,9 @@ def check_overwrite(path: Path | None, kind: str) -> None:
     """Refuse to go on if writing `path` would replace a user's file."""
     if path and not is_ours(path, kind):
         refuse_to_replace(path)
+
+
+def is_cut_short(path: Path, opening: bytes) -> bool:
+    """Whether a file begins as one of our JSON files does, and stops before its end."""
+    content = path.read_bytes() if path.is_file() else None
+    return content is not None and opening.startswith(content[: len(opening)]) and not content.rstrip().endswith(b"}")

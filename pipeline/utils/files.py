@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -61,10 +61,10 @@ def publish(file: IO[bytes], path: Path) -> None:
     os.replace(file.name, path)
 
 
-def write_files(contents: Mapping[Path, bytes]) -> None:
+def write_files(contents: Mapping[Path, bytes], stale: Iterable[Path] = ()) -> None:
     """Replace files together. None is renamed until all are on the disk, so a failed write changes nothing.
 
-    A link is followed, and a file keeps its permissions.
+    A link is followed, and a file keeps its permissions. The `stale` ones are deleted before the first is renamed.
     """
     contents = {Path(os.path.realpath(path)): content for path, content in contents.items()}
     with ExitStack() as stack:
@@ -75,22 +75,14 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
             file.write(contents[path])
             file.flush()
             os.fsync(file.fileno())
+        for path in stale:
+            path.resolve().unlink(missing_ok=True)
         for path, file in drafts.items():
             os.replace(file.name, path)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     write_files({path: content})
-
-
-def link_or_copy(source: Path, path: Path) -> None:
-    """Give a second name to a file that never changes. Where links can be had, that takes no space."""
-    try:
-        path.parent.mkdir(exist_ok=True)
-        os.link(source, path)
-    except OSError:
-        if not path.exists():
-            write_bytes(path, source.read_bytes())
 
 
 def json_bytes(value: Any, indent: int | None = 2) -> bytes:

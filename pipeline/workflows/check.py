@@ -22,16 +22,11 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
     prints.refresh(manifest.images)
     if not quick:
         decode_all(manifest, prints)
-    problems, maps = find_problems(manifest, prints), []
+    problems, digest = find_problems(manifest, prints), digest_value(manifest.labelling)
     try:
-        readable = [image for image in manifest.images if not prints[image].fault]
-        maps = [path for files in imported_maps(config, readable).values() for path in files.values()]
+        digest = dataset_digest(cache, config, manifest, prints)
     except PipelineError as error:
         problems.append(Problem("missing-map", str(error)))
-    prints.refresh(maps)
-    if cache.exists():
-        with suppress(OSError, PipelineError):  # This only saves time later, and the cache may be read-only.
-            prints.save()
     report = {
         "images": len(manifest),
         "attributes": len(manifest.vocabulary.pair_words[0]),
@@ -45,8 +40,20 @@ def check(cache: Cache, config: Config, quick: bool = False) -> tuple[dict[str, 
         "problems": [{"kind": p.kind, "message": p.message} for p in problems if not p.note],
         "notes": [{"kind": p.kind, "message": p.message} for p in problems if p.note],
     }
-    files = [prints[path].digest for path in (*manifest.images, *maps)]
-    return report, digest_value([manifest.images, files, manifest.labelling]), manifest
+    return report, digest, manifest
+
+
+def dataset_digest(cache: Cache, config: Config, manifest: Manifest, prints: Fingerprints) -> str:
+    """Of its labels, photos and imported maps."""
+    prints.refresh(manifest.images)
+    readable = [image for image in manifest.images if not prints[image].fault]
+    prints.refresh(maps := [path for files in imported_maps(config, readable).values() for path in files.values()])
+    if cache.exists():
+        with suppress(OSError, PipelineError):  # This only saves time later, and the cache may be read-only.
+            prints.save()
+    return digest_value(
+        [manifest.images, [prints[path].digest for path in (*manifest.images, *maps)], manifest.labelling]
+    )
 
 
 def rows_as_read(manifest: Manifest) -> list[dict[str, Any]]:

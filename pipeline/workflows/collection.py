@@ -16,7 +16,7 @@ from pipeline.features.dataset import CachedDataset
 from pipeline.features.precompute import encode_like
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
-from pipeline.model.last import is_kept
+from pipeline.model.last import model_folder_of
 from pipeline.model.model import Model, backbones_of
 from pipeline.model.run import Run
 from pipeline.scoring.graded import Graded
@@ -70,7 +70,7 @@ def answer(evaluator: Evaluator, manifest: Manifest) -> Answered:
 
 def restore_features(run: Run, cache: Cache, settings: Mapping[str, Any]) -> Run:
     """A model folder needs no cache. So for one of its runs, encode again the photos that the cache has lost."""
-    if not is_kept(run.path):
+    if not model_folder_of(run.path):
         return run
     model = Model.load(run, settings)
     with suppress(PipelineError), cache.reading():

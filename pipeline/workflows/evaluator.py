@@ -15,6 +15,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Examples
 from pipeline.methods.scorer import Scorer
+from pipeline.model.editor import Editor
 from pipeline.model.head import Head
 from pipeline.model.heads import head_class, make_head
 from pipeline.model.menu import Menu
@@ -67,8 +68,9 @@ class Evaluator:
         settings: Mapping[str, Any] | None = None,
         menu: Menu | None = None,
     ) -> None:
-        self.run, self.cache, self.protocol, self.menu = run, cache, protocol or Protocol(), menu or Menu(run)
+        self.run, self.cache, self.protocol = run, cache, protocol or Protocol()
         self.manifest, self.model = run.dataset.manifest, Model.load(run, settings, self.protocol.names, True)
+        self.menu = Editor(run, self.model, menu).menu
         if not head_class(self.model).ranks_classes and self.protocol != Protocol():
             raise PipelineError(
                 "A run of `locate` is measured on its whole menu, tray by tray. Leave out the other options."

@@ -14,17 +14,19 @@ from pipeline.data.images import Unreadable, load_image
 from pipeline.encoders.description import LARGEST_GRAPH
 from pipeline.features.cache import Cache, size_text
 from pipeline.features.pixels import PhotoEncoder, expand
-from pipeline.features.source import ShardSource
+from pipeline.features.source import FeatureSource, ShardSource
+from pipeline.model.editor import Editor
 from pipeline.model.head import Head
 from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
+from pipeline.scoring.prediction import Answers
 from pipeline.serving.exported import GRAPH_MARK, KEY, Description, Exported, Resize
 from pipeline.utils.checksums import with_digest
-from pipeline.utils.digests import digest_file, digest_value
+from pipeline.utils.digests import digest_file
 from pipeline.utils.errors import PipelineError
-from pipeline.workflows.export_folder import check_export_folder, publish
+from pipeline.workflows.export_folder import check_export_folder, menu_digest, publish
 from pipeline.workflows.export_graph import build_graph
 from pipeline.workflows.results import Export
 
@@ -45,11 +47,6 @@ def export(
     return result
 
 
-def menu_digest(changes: Sequence[str]) -> str:
-    """From the ids of a menu's changes."""
-    return digest_value(list(changes))
-
-
 def prepare(
     run: Run,
     out: Path,
@@ -66,7 +63,7 @@ def prepare(
             f"This run reads the {' and '.join(views)} view, whose models an export cannot hold. "
             f"Train one that does not, and export that: pipeline train --stage {run.about.stage} --views original"
         )
-    head = make_head(model, menu)
+    head = make_head(model, Editor(run, model, menu).menu)
     places = [*{spec.backbone for spec in head.reads}, *([head.cropper.crops.backbone] if head.cropper else [])]
     weights = sum(model.context.each[place].backbone.block_weights for place in places)
     if (size := weights * (1 if int8 else 4)) > LARGEST_GRAPH:
@@ -86,10 +83,11 @@ def prepare(
         unsure_below=calibration.threshold,
         precision="int8" if int8 else "float32",
         run=run.about.id,
-        menu=menu_digest([change.id for change in menu.history]),
+        menu=menu_digest(list(menu.changes)),
+        ids=[menu.dishes.ids[item.label] for item in menu],
         removed=menu.removed_names,
         trays=model.method.locates,
-        scaling=(calibration.bias, calibration.temperature) if "portions" in head.outputs else None,
+        scaling=(calibration.bias, calibration.temperature) if model.method.locates else None,
     )
     graph = build_graph(head, int8)
     helper.set_model_props(graph, {KEY: description.model_dump_json()})
@@ -135,9 +133,15 @@ def _expected(run: Run, head: Head, pictures: Sequence[str], rows: list[int], ro
     if rows and [keys[row] for row in rows] == list(map(digest_file, pictures)):
         with suppress(PipelineError), (cache := Cache(root)).reading():
             source = ShardSource(cache, run.dataset, rows, context.hardware)
-            return np.exp(np.concatenate([logs for logs, *_ in head.stream(source)]))
+            return _probabilities(head, source)
     encoder = PhotoEncoder(run.dataset, context.configs, context.hardware)
-    return np.exp(np.concatenate([logs for logs, *_ in head.stream(encoder.source(pictures))]))
+    return _probabilities(head, encoder.source(pictures))
+
+
+def _probabilities(head: Head, source: FeatureSource) -> np.ndarray:
+    """[N, dishes] as `predict` gives them."""
+    answers = Answers.join([head.answers(batch, len(head.items)) for batch in head.stream(source)])
+    return np.take_along_axis(answers.probabilities, answers.choices.argsort(1), 1)
 
 
 def _compare(head: Head, found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:

@@ -54,12 +54,11 @@ def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
         count = len(crops(*examples.values()))
         names[cropper.crops], examples["crops/output0"] = "crops/output0", _example(backbone, count=count)
 
-    def answer(*arrays: Tensor) -> tuple[Tensor, ...]:
-        logs, *rest = head(features_of(arrays))
-        return logs.exp(), *rest
+    def answer(*arrays: Tensor) -> dict[str, Tensor]:
+        return head.graph_outputs(head(features_of(arrays)))
 
     results = answer(*examples.values())  # The classes are encoded on first use, which must not be traced.
-    parts.append(_traced(answer, examples, list(head.outputs), "head/"))
+    parts.append(_traced(lambda *arrays: tuple(answer(*arrays).values()), examples, list(results), "head/"))
     graph = helper.make_graph(
         [node for part in parts for node in part.graph.node],
         "pipeline",
@@ -68,7 +67,7 @@ def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(each.numpy().dtype), ["N", *each.shape[1:]]
             )
-            for name, each in zip(head.outputs, results)
+            for name, each in results.items()
         ],
         [tensor for part in parts for tensor in part.graph.initializer],
     )

@@ -1,18 +1,17 @@
-"""`pipeline review`: near-duplicate photos and doubtful labels, from cached vectors."""
+"""`pipeline review`: near-duplicate photos, from their pixels, and doubtful labels, from cached vectors."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from pipeline.data.manifest import SPLITS, Manifest, Vocabulary
+from pipeline.data.sameness import Thumbnails
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.dataset import CachedDataset
@@ -20,17 +19,15 @@ from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context
 from pipeline.methods.prototypes import Prototypes
 from pipeline.scoring.calibration import calibrate, score_held_out
+from pipeline.utils.errors import some
 from pipeline.workflows.results import Doubt, Review
 
+log = logging.getLogger(__name__)
+
 SCORES_AT_ONCE = 2**24
-SIMILAR, SAME = 0.5, 0.1
-"""Squared distances between pooled vectors, as shares of the usual one from a photo to its nearest. Photos within
-the first are compared patch by patch. Without patches, they must be within the second."""
-SAME_LAYOUT, CHANCE = 0.2, 1.2
-"""The layouts of near-duplicates have a cosine of at least SAME_LAYOUT + CHANCE / √patches."""
 ODDS = 10.0
 """A label is doubtful if another is this many times as likely."""
-FOLDS, NEAREST = 5, 4
+FOLDS = 5
 
 
 def review(root: Path, settings: Mapping[str, Any]) -> Review:
@@ -40,16 +37,20 @@ def review(root: Path, settings: Mapping[str, Any]) -> Review:
 
 
 def review_cached(cache: Cache, dataset: CachedDataset, context: Context) -> Review:
-    manifest = dataset.manifest.keep(rows := dataset.manifest.rows(*SPLITS))
-    context = replace(context, vocabulary=Vocabulary.of(manifest.labels))
-    source = ShardSource(cache, dataset, rows, context.hardware)
-    vectors, spec = source.read(context.spec()), context.spec("tokens")
-    F.normalize(vectors, dim=-1, out=vectors)
-    cluster, members = near_duplicates(vectors, lambda rows: source.subset(rows).read(spec)), dict[int, list[int]]()
-    for row in np.flatnonzero(np.bincount(cluster)[cluster] > 1).tolist():
-        members.setdefault(cluster[row], []).append(row)
-    groups = sorted(members.values(), key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)
-    doubtful = None if manifest.portions else doubtful_labels(context, manifest, vectors, cluster)
+    manifest = dataset.manifest
+    groups = near_duplicates(manifest.images, dataset.digests, cache.root)
+    groups.sort(key=lambda rows: len({manifest.splits[row] for row in rows}) == 1)
+    doubtful = None
+    if not manifest.portions:
+        cluster, rows = np.arange(len(manifest)), manifest.rows(*SPLITS)
+        for group in groups:
+            cluster[group] = group[0]
+        ours = manifest.keep(rows)
+        vectors = ShardSource(cache, dataset, rows, context.hardware).read(context.spec())
+        F.normalize(vectors, dim=-1, out=vectors)
+        doubtful = doubtful_labels(
+            replace(context, vocabulary=Vocabulary.of(ours.labels)), ours, vectors, cluster[rows]
+        )
     return Review(
         duplicates=[[manifest.images[row] for row in rows] for rows in groups],
         doubtful=doubtful or [],
@@ -58,40 +59,14 @@ def review_cached(cache: Cache, dataset: CachedDataset, context: Context) -> Rev
     )
 
 
-def near_duplicates(vectors: Tensor, tokens: Callable[[np.ndarray], Tensor]) -> np.ndarray:
-    """A cluster number for each photo, from the unit pooled vectors and a way to read the tokens of some rows.
-
-    A pooled vector says what a photo shows, and two plates of one dish can be as close as two copies. So each photo
-    is linked to its nearest earlier ones only if their patches also show the same things in the same places.
-    """
-    count, size = len(vectors), max(1, SCORES_AT_ONCE // len(vectors))
-    kept = min(NEAREST, count)
-    distances, nearest = np.full((count, kept), np.inf), np.zeros((count, kept), int)
-    for start in tqdm(range(0, count, size), "comparing", unit=" blocks", delay=5, leave=False):
-        rows = slice(start, start + size)
-        cosines = vectors[rows] @ vectors[: max(kept, start + size)].T
-        cosines[:, start:] += torch.full_like(cosines[:, start:], -torch.inf).triu()
-        best = cosines.topk(kept)
-        distances[rows], nearest[rows] = (2 - 2 * best.values).cpu().numpy(), best.indices.cpu().numpy()
-    # The upper quartile stays a usual distance even if most photos have a copy.
-    usual = np.quantile(distances[1:, 0], 0.75) if count > 1 else 0
-    later, earlier, apart = np.repeat(np.arange(count), kept), nearest.ravel(), distances.ravel()
-    sample = tokens(np.arange(count)[:: 1 + count // 128])[:, 1:]
-
-    def layouts(rows: np.ndarray) -> Tensor:
-        """How the patches differ from one another, beyond what all photos have in common."""
-        patches = tokens(rows)[:, 1:] - sample.mean(0)
-        return F.normalize((patches - patches.mean(1, keepdim=True)).flatten(1), dim=-1)
-
-    same = apart <= max(SAME * usual, 2e-6)
-    candidates = np.flatnonzero((apart <= SIMILAR * usual) & ~same & (sample.shape[1] > 1))
-    least = SAME_LAYOUT + CHANCE / sample.shape[1] ** 0.5
-    for start in range(0, len(candidates), 128):
-        some = candidates[start : start + 128]
-        same[some] = ((layouts(later[some]) * layouts(earlier[some])).sum(1) >= least).cpu().numpy()
-    linked = np.flatnonzero(same)
-    links = scipy.sparse.coo_array((np.ones(len(linked)), (later[linked], earlier[linked])), (count, count))
-    return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+def near_duplicates(images: Sequence[str], digests: Sequence[str], cache: Path) -> list[list[int]]:
+    """The rows of each burst that has several."""
+    thumbnails, members = Thumbnails(dict(zip(digests, images)), cache), dict[str, list[int]]()
+    if unread := [image for image, digest in zip(images, digests) if digest not in thumbnails]:
+        log.warning("%d photos cannot be read, so only their exact copies are found: %s", len(unread), some(unread, 3))
+    for row, burst in enumerate(thumbnails.bursts(digests)):
+        members.setdefault(burst, []).append(row)
+    return [rows for rows in members.values() if len(rows) > 1]
 
 
 def doubtful_labels(context: Context, manifest: Manifest, vectors: Tensor, cluster: np.ndarray) -> list[Doubt] | None:

@@ -1,9 +1,10 @@
 """`pipeline train`."""
 
 import logging
+import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,30 @@ from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
 from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.registry import check_settings, method_class
 from pipeline.model.description import RunDescription
+from pipeline.model.editor import Editor
 from pipeline.model.heads import head_for
-from pipeline.model.inheritance import inherit_menu
-from pipeline.model.last import folder_name, last_runs, note_last, others_of_stage
+from pipeline.model.last import folder_name, note_last
 from pipeline.model.model import TEXTS, Model
-from pipeline.model.run import LOCK, RUN_FILE, Run, earlier_copy, has_menu, resolved_sections, run_identity
+from pipeline.model.record import RECORD, Record
+from pipeline.model.run import (
+    LOCK,
+    RUN_FILE,
+    Run,
+    delete_journal,
+    earlier_copy,
+    has_menu,
+    resolved_sections,
+    run_identity,
+)
+from pipeline.model.upgrade_menu import record_of
 from pipeline.utils.errors import Damaged, PipelineError
-from pipeline.utils.files import locked
+from pipeline.utils.files import UNFINISHED, locked, write_bytes
 
 log = logging.getLogger(__name__)
 
 MOST_REFINED = 1000
+MENUS = ".menus"
+"""In the folder of runs, a record for each dataset that has a menu."""
 
 
 def train(
@@ -56,9 +70,12 @@ def train(
             raise PipelineError(f"{out} is another run's own folder. Give --out a place for a copy.")
         if has_menu(copy.path) and not run.same_dataset(copy):
             raise PipelineError(f"{out} holds the menu of a run on other photos. Give --out a new or empty folder.")
-        inherit_menu(run, [copy], trainer.compute)
-    if out:
+        trainer.share_menu(run, [copy])
+    if out and out.resolve() != run.path.resolve():
         run.copy_to(out)
+        if has_menu(run.path):
+            write_bytes(out / RECORD, (run.path / RECORD).read_bytes())
+            delete_journal(out)
     return run
 
 
@@ -85,11 +102,11 @@ class Trainer:
         return method_class(stage).build(self.context).to(self.hardware.device)
 
     def run(self, stage: str, force: bool = False) -> Run:
-        """Fit a stage after any earlier ones. Each inherits the menu of the runs before it, and becomes the last."""
+        """Fit a stage after any earlier ones. Each shares its dataset's menu, and becomes the last."""
         self.prepare(stage)
         parent = self.run(name) if (name := method_class(stage).parent) else None
         run = self.fit(stage, parent, self.runs / re.sub(r"^\.|[^\w.-]+", "_", self.manifest.name), force)
-        inherit_menu(run, self._predecessors(run), self.compute)
+        self.share_menu(run)
         note_last(self.runs, stage, run.path)
         return run
 
@@ -121,14 +138,26 @@ class Trainer:
                 checkpoint.unlink()
         return run
 
-    def _predecessors(self, run: Run) -> Iterator[Run]:
-        """The last run of each stage, if it has a menu and is of this dataset. Failing that, this stage's newest."""
-        stage, last = run.about.stage, last_runs(self.runs)
-        if (stage not in last or last[stage].parent != run.path.parent) and (others := others_of_stage(run.path)):
-            last = {"newest": others[-1], **last}
-        for path in last.values():
-            if path != run.path and has_menu(path) and run.same_dataset(earlier := Run.open(path)):
-                yield earlier
+    def share_menu(self, run: Run, copies: Sequence[Run] = ()) -> None:
+        """Give all runs of a dataset one record, if any has a menu. Each run's folder then holds a link to it."""
+        paths = sorted(path.parent for path in self.runs.glob(f"*/*/{RUN_FILE}") if has_menu(path.parent))
+        owners = [other for other in _readable(paths) if run.same_dataset(other)]
+        owners.sort(key=lambda owner: owner.dataset.main.header.written)
+        if not (owners or any(has_menu(copy.path) for copy in copies)):
+            return
+        shared = {(owner.path / RECORD).resolve().parent for owner in owners if (owner.path / RECORD).is_symlink()}
+        (home := min(shared, default=self.runs / MENUS / run.about.id[:10])).mkdir(parents=True, exist_ok=True)
+        record = Record(home)
+        for owner in (*owners, run):
+            if (owner.path / RECORD).resolve() != record.path.resolve():
+                _link(owner, record)
+        with record.writing():
+            for copy in copies:
+                record.take_menu(record_of(copy))
+        editor = Editor(run, Model.load(run, self.compute, keep_texts=True))
+        editor.follow_run()
+        with editor.menu.record.writing():
+            editor.menu.dishes.enter(run.about.id, run.dataset.manifest, run.dataset.digests)
 
     def _reuse(self, folder: Path) -> Run | None:
         if not (folder / RUN_FILE).exists():
@@ -192,3 +221,25 @@ class Trainer:
             method.load_state_dict(start, strict=False)
         torch.manual_seed(kind.seed(self.config) or 0)
         return method, method.fit(TrainingData(training, val, checkpoints=folder))
+
+
+def _readable(paths: Iterable[Path]) -> Iterator[Run]:
+    """A run that cannot be read keeps its menu to itself."""
+    for path in paths:
+        try:
+            (run := Run.open(path)).dataset  # noqa: B018
+        except Damaged as error:
+            log.warning("The menu of another run is passed over: %s", error)
+        else:
+            yield run
+
+
+def _link(run: Run, record: Record) -> None:
+    """Move a run's own menu into a shared record."""
+    with locked(run.path):
+        with record.writing():
+            record.take_menu(record_of(run))
+        (link := run.path / UNFINISHED.replace("*", "link")).unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(record.path.resolve(), run.path.resolve()))
+        link.replace(run.path / RECORD)
+        delete_journal(run.path)

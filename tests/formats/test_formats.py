@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 
 from pipeline import api
-from pipeline.data.corrections import recorded
+from pipeline.data.corrections import read_notes
+from pipeline.model.last import old_state, published
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.exported import Exported
 from pipeline.serving.live import LiveExport
-from pipeline.workflows.learn.state import State, read_history
 from tests import tiny
 from tests.formats.make import ARCHIVE, CORRECTED, PHOTO, STAGES, TRAY, inputs, learn_menu, outcome, tray_outcome
+from tests.workflows.learn.conftest import read_history
 
 ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
 
@@ -60,8 +62,8 @@ def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
     assert {key: outcome[key] for key in expected} == pytest.approx(expected, abs=0.01)
     found = LiveExport(tmp_path / "learned", 10**6).predict((tmp_path / TRAY).read_bytes(), "", 9)
     assert [g.probability for g in found.top] == pytest.approx([expected[g.name] for g in found.top], abs=0.02)
-    state = State.load(tmp_path / "learned")
-    assert found.items and Path(state.live.run if state.live else state.run).name == run.name
+    live = published(tmp_path / "learned").live
+    assert found.items and Path(live.run if live else old_state(tmp_path / "learned")["run"]).name == run.name
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,8 @@ def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
 def test_a_stored_model_folder_goes_on_with_its_menu_corrections_and_history(archive, tmp_path):
     unpack(archive, tmp_path)
     model, photo = tmp_path / "canteen/model", (tmp_path / PHOTO).read_bytes()
-    assert [each.dishes for each in recorded(tmp_path / "canteen/corrections")] == [["soup"], ["红烧肉"]]
+    assert [each.dishes for each in read_notes(tmp_path / "canteen/corrections").values()] == [["红烧肉"], ["soup"]]
+    CorrectionStore(tmp_path / "canteen/corrections", 10**9)
     tiny.draw(tmp_path / "canteen/photos/soup/new.png", *tiny.MENU["soup"], seed=99)
     assert learn_menu(tmp_path).replaced
     menu = {dish.name: dish.photos for dish in Exported.open(model).description.dishes}

@@ -6,16 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy.special import logit
 
 from pipeline import api
+from pipeline.encoders.backbones import find_backbone
 from pipeline.features.cache import Cache
 from pipeline.features.crops import CropEncoder
+from pipeline.features.source import ShardSource
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import Calibration
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.live import LiveExport
+from pipeline.utils.hardware import Hardware
 from pipeline.workflows.evaluator import Evaluator
 from tests import tiny
 
@@ -250,3 +254,14 @@ def test_what_cannot_work_is_refused(trays, canteen):
     api.precompute(trays.folder / "yolo", settings=trays.settings | {"tokens.grid": 2})
     with pytest.raises(api.PipelineError, match="needs every patch"):
         api.train("locate")
+
+
+def test_a_crop_that_one_backbone_has_encoded_is_not_taken_for_anothers(trays, models):
+    dataset, hardware = Run.open(trays.run).dataset, Hardware.find("cpu")
+    source, box = (
+        ShardSource(Cache(Path(shutil.copytree(trays.cache, "cache"))), dataset, [0], hardware),
+        [[0, 0, 0.5, 0.5]],
+    )
+    backbones = [find_backbone(str(models / name)) for name in ("vit", "siglip")]
+    one, other = (CropEncoder(b, lambda b=b: b, "float32", hardware)(source, [0], torch.tensor(box)) for b in backbones)
+    assert one.shape == other.shape and not torch.allclose(one, other, atol=0.1)

@@ -28,7 +28,7 @@ def intact(canteen, tmp_path_factory):
     return run, outcome(canteen, run)
 
 
-@pytest.mark.parametrize("name", ["run.json", "model.safetensors", "dataset.json.gz", "menu.jsonl", "config.yaml"])
+@pytest.mark.parametrize("name", ["run.json", "model.safetensors", "dataset.json.gz", "record.sqlite", "config.yaml"])
 @given(data=st.data())
 def test_no_damaged_byte_changes_an_answer(canteen, intact, name, data):
     run = shutil.copytree(intact[0], Path("run"), dirs_exist_ok=True)
@@ -39,13 +39,14 @@ def test_no_damaged_byte_changes_an_answer(canteen, intact, name, data):
         assert f"{run / name} is damaged" in str(error)
 
 
-def test_an_interrupted_change_of_the_menu_loses_nothing_before_it(canteen, intact):
+def test_an_interrupted_change_of_the_menu_loses_nothing_before_it(canteen, intact, monkeypatch):
     run = shutil.copytree(intact[0], Path("run"))
-    with (run / "menu.jsonl").open("ab") as file:
-        file.write(b'{"action": "remo' * 999)
+    (recognizer := Recognizer.load(run)).remove("tofu")
+    recognizer.withdraw(dish="stew")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("pipeline.model.record.Record.forget_photos", lambda *_: 1 / 0)
+        recognizer.save()
     assert outcome(canteen, run) == intact[1]
-    recognizer = Recognizer.load(run)
-    recognizer.remove("tofu")
     recognizer.save()
     assert len(Recognizer.load(run).menu) == 5
 

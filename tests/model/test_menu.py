@@ -137,17 +137,16 @@ def test_two_recognizers_lose_none_of_each_others_changes(run):
         assert len(recognizer.menu) == 4
 
 
-def test_an_add_encodes_one_text_appends_one_line_and_needs_no_tower_later(canteen, run, monkeypatch):
+def test_an_add_encodes_one_text_and_needs_no_tower_later(canteen, run, monkeypatch):
     encoded, encode = [], TextEncoder._encode
     monkeypatch.setattr(TextEncoder, "_encode", lambda self, texts: encoded.append(len(texts)) or encode(self, texts))
-    recognizer, files, sizes = Recognizer.load(run), set(Path().rglob("*")), []
+    recognizer, files = Recognizer.load(run), set(Path().rglob("*"))
     for number in range(100, 130):
         recognizer.add(f"dish {number}")
         recognizer.save()
-        sizes.append((run / "menu.jsonl").stat().st_size)
     assert len(Recognizer.load(run).predict(canteen.folder / "photos/soup/0.png", top=99)[0].top) == 34
-    assert encoded == [1] * 30 and np.ptp(np.diff(sizes)) < 8  # The times differ in length.
-    assert set(Path().rglob("*")) - files == {run / "menu.jsonl"}
+    assert encoded == [1] * 30
+    assert set(Path().rglob("*")) - files == {run / "record.sqlite"}
 
 
 @pytest.mark.parametrize("stage", ["best", "fusion"])
@@ -184,20 +183,22 @@ def test_a_second_collection_is_matched_by_label(run, cli):
     assert found["turned_away"]["others"] == 100
 
 
-def test_cross_validation_never_scores_a_photo_with_its_own_group(plain):
+@pytest.mark.parametrize(("noise", "needs_column"), [(0, False), (40, True)])
+def test_cross_validation_never_scores_a_photo_with_its_own_group(plain, noise, needs_column):
     """Labels are drawn at random for each group of near copies, so only a leak could predict them."""
     generator, rows = np.random.default_rng(0), ["image,label,group"]
     for group in range(40):
         pixels, label = generator.integers(250, size=(4, 4, 3), dtype=np.uint8), "abcdefghijklmnopqrst"[group % 20]
         for copy in range(3):
-            Image.fromarray(pixels + copy).resize((32, 32)).save(f"{group}-{copy}.png")
+            grainy = Image.fromarray(pixels + copy).resize((32, 32)) + generator.normal(0, noise, (32, 32, 3))
+            Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(f"{group}-{copy}.png")
             rows.append(f"{group}-{copy}.png,{label},{group}")
     found = []
     for columns in (3, 2):
         plain.table.write_text("\n".join(",".join(row.split(",")[:columns]) for row in rows))
         plain.precompute()
         found.append(plain.evaluate(plain.train("best"))["top1"])
-    assert found[0] < 25 and found[1] > 50
+    assert found[0] < 25 and (found[1] > 50 if needs_column else found[1] < 25)
 
 
 @pytest.mark.parametrize(("dishes", "photos"), [(1, 2), (2, 1), (4, 1), (2, 2)])

@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 from pipeline.scoring.bills import FoundPortion, make_bill
 from pipeline.scoring.calibration import ALWAYS_UNSURE, calibrate_bills, logistic
 from pipeline.scoring.graded_trays import GradedTrays, Shown, map50
-from pipeline.scoring.prediction import Answers, among
+from pipeline.scoring.prediction import Evidence, decide
 from pipeline.scoring.regions import bill_of_maps
 
 APART = np.array([[place / 10, 0, (place + 1) / 10, 1] for place in range(10)])
@@ -20,11 +20,12 @@ APART = np.array([[place / 10, 0, (place + 1) / 10, 1] for place in range(10)])
 
 def outputs(*trays, boxes=APART):
     portions = np.stack([np.r_[tray, np.zeros((10 - len(tray), len(tray[0])))] for tray in trays])
-    return [portions[..., :-1].max(1), np.zeros(len(trays), bool), portions, np.stack([boxes] * len(trays))]
+    logs = np.log(portions[..., :-1].max(1) + 1e-30)
+    return Evidence(logs, np.zeros(len(trays), bool), None, portions, np.stack([boxes] * len(trays)))
 
 
 def test_each_candidate_is_what_it_most_likely_is_and_the_confidence_is_their_product():
-    _, _, (portions,), _ = outputs([[0.9, 0.05, 0], [0.8, 0.1, 0], [0.3, 0.35, 0.05], [0.2, 0.1, 0.1]])
+    (portions,) = outputs([[0.9, 0.05, 0], [0.8, 0.1, 0], [0.3, 0.35, 0.05], [0.2, 0.1, 0.1]]).portions
     bill = make_bill(portions, APART)
     assert (bill.counts, bill.unknown) == ({0: 2, 1: 1}, [])
     assert bill.confidence == pytest.approx(0.9 * 0.8 * 0.35 * 0.6)
@@ -32,25 +33,25 @@ def test_each_candidate_is_what_it_most_likely_is_and_the_confidence_is_their_pr
 
 
 def test_a_tray_with_no_candidate_to_spare_has_no_confidence():
-    assert make_bill(outputs([[1, 0]] * 9)[2][0], APART).confidence > 0.9
+    assert make_bill(outputs([[1, 0]] * 9).portions[0], APART).confidence > 0.9
     assert make_bill(np.eye(2)[[0] * 10], APART).confidence == 0
 
 
 def test_a_tray_is_unsure_below_the_threshold_or_with_unknown_food():
     trays = [[0.81, 0, 0]], [[0.79, 0, 0]], [[0.01, 0, 0]]
-    assert Answers.of(*outputs(*trays), unsure_below=0.8).unsure.tolist() == [False, True, False]
-    assert Answers.of(*outputs([[0.45, 0, 0.55]], [[0.55, 0, 0.45]]), unsure_below=0).unsure.tolist() == [True, False]
+    assert decide(outputs(*trays), unsure_below=0.8).unsure.tolist() == [False, True, False]
+    assert decide(outputs([[0.45, 0, 0.55]], [[0.55, 0, 0.45]]), unsure_below=0).unsure.tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("shared", "count"), [(0.69, 2), (0.71, 1)])
 def test_a_second_box_on_the_same_food_is_dropped(shared, count):
     boxes = np.r_[[[0, 0, 0.5, 1], [0.5 - 0.1 * shared, 0, 0.6 - 0.1 * shared, 1]], APART[2:]]
-    assert make_bill(outputs([[0.9, 0], [0.8, 0]])[2][0], boxes).counts == {0: count}
+    assert make_bill(outputs([[0.9, 0], [0.8, 0]]).portions[0], boxes).counts == {0: count}
 
 
-@pytest.mark.parametrize(("look_alike", "counts", "unknown"), [(0.05, {0: 1}, 0), (0.04, {}, 1)])
+@pytest.mark.parametrize(("look_alike", "counts", "unknown"), [(0.05, {1: 1}, 0), (0.04, {}, 1)])
 def test_a_dish_that_is_not_served_goes_to_its_look_alike_or_is_unknown(look_alike, counts, unknown):
-    (bill,) = Answers.of(*among(outputs([[0.9, look_alike, 0.01, 0]]), [1], 0.9), unsure_below=0.9).bills
+    (bill,) = decide(outputs([[0.9, look_alike, 0.01, 0]]), 0.9, only=[1]).bills
     assert (bill.counts, len(bill.unknown)) == (counts, unknown)
 
 
@@ -98,7 +99,7 @@ def test_the_figures_match_independent_computations():
         for row, s in zip(answered, sure)
     ]
     truth = np.fromiter(([Shown(dish, None) for dish in np.repeat(range(3), row)] for row in shown), object)
-    graded = GradedTrays(Answers.of(*outputs(*trays), unsure_below=0.9), truth, strange)
+    graded = GradedTrays(decide(outputs(*trays), unsure_below=0.9), truth, strange)
     right, sure = (answered == shown).all(1) & ~strange, sure | ~answered.any(1)
     expected = {
         "bill": right.mean(),
@@ -144,3 +145,15 @@ def test_a_faint_echo_is_no_second_portion():
         pytest.approx((0.9, 0.4)),
         pytest.approx((0.72, 0.8)),
     ]
+
+
+def test_two_dishes_in_one_box_are_both_billed():
+    boxes = np.r_[[[0, 0, 0.5, 1]] * 2, APART[2:]]
+    assert make_bill(outputs([[0.9, 0, 0], [0, 0.8, 0]]).portions[0], boxes).counts == {0: 1, 1: 1}
+
+
+def test_a_promises_threshold_lets_through_no_bill_of_a_cut_that_fails():
+    products, right = np.linspace(0.999, 0.9, 60), np.arange(60) < 40
+    calibration, _ = calibrate_bills(products, right, 0.95)
+    confidence = expit((logit(products) + calibration.bias) / calibration.temperature)
+    assert (confidence >= calibration.threshold).tolist() == right.tolist()

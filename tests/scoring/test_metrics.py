@@ -13,7 +13,7 @@ from pipeline.scoring.calibration import calibrate, calibration_error
 from pipeline.scoring.candidates import feasibility
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import GradedDishes
-from pipeline.scoring.prediction import Answers, among, made_unsure
+from pipeline.scoring.prediction import Evidence, decide
 from pipeline.scoring.transduction import adapt
 
 
@@ -149,7 +149,7 @@ def test_a_header_that_claims_more_than_the_file_holds_is_refused(cli, name, by_
 def test_answers_by_hand():
     probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.2, 0.8, 0], [0.3, 0, 0.7], [0.5, 0.5, 0]])
     given, truth = (
-        Answers.of(probabilities, np.array([0, 1, 0, 0, 1], bool), unsure_below=0),
+        decide(Evidence(np.log(probabilities + 1e-30), np.array([0, 1, 0, 0, 1], bool), np.zeros(5, bool)), 0),
         np.array([0, 0, 1, 2, -1]),
     )
     answers = GradedDishes(given, TopCandidates.of(probabilities, truth, np.ones(probabilities.shape[1], bool)))
@@ -162,14 +162,29 @@ def test_answers_by_hand():
 
 @given(st.integers(0, 1000), st.integers(1, 30), st.floats(0.3, 1))
 def test_a_doubted_photo_is_unsure_and_keeps_its_guesses_on_any_part_of_the_menu(seed, dishes, threshold):
-    probabilities = np.random.default_rng(seed).dirichlet([0.2] * dishes, 20)
-    doubted = made_unsure(probabilities, probabilities.max(1, keepdims=True), threshold)
-    assert (doubted.max(1) < threshold).all() and (doubted.argmax(1) == probabilities.argmax(1)).all()
-    assert dishes < 4 or doubted.sum(1) == pytest.approx(1)
-    sure = probabilities.max(1) > max(threshold, 0.8)
-    for row, top in zip(doubted[sure], probabilities[sure].argmax(1)):
-        kept, off_menu = among([row[None], np.array([False])], sorted({0, top}), threshold)
-        assert kept.max() < threshold and not off_menu
+    probabilities = (random := np.random.default_rng(seed)).dirichlet([0.2] * dishes, 20) + 1e-12
+    evidence = Evidence(np.log(probabilities), np.zeros(20, bool), np.ones(20, bool))
+    for only in (np.arange(dishes), np.sort(random.permutation(dishes)[: random.integers(1, dishes + 1)])):
+        found = decide(evidence, threshold, dishes, only.tolist())
+        assert found.unsure.all() and (found.choices[:, 0] == only[probabilities[:, only].argmax(1)]).all()
+        assert len(only) < 4 or found.probabilities.sum(1) == pytest.approx(1)
+        assert (found.off_menu == (probabilities[:, only].sum(1) < 0.5)).all()
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "unfamiliar", "expected"),
+    [
+        ([0.70, 0.28, 0.01, 0.01], False, (False, False)),
+        ([0.70, 0.28, 0.01, 0.01], True, (True, False)),
+        ([0.49, 0.49, 0.01, 0.01], False, (False, False)),
+        ([0.47, 0.51, 0.01, 0.01], False, (True, True)),
+    ],
+)
+def test_leaving_a_dish_out_makes_no_doubted_photo_sure(probabilities, unfamiliar, expected):
+    evidence = Evidence(np.log([probabilities]), np.array([False]), np.array([unfamiliar]))
+    found = decide(evidence, 0.8, only=[0, 2, 3])
+    assert (found.unsure[0], found.off_menu[0]) == expected
+    assert found.unsure[0] or found.probabilities[0, 0] == pytest.approx(probabilities[0] / (1 - probabilities[1]))
 
 
 def test_answers_are_doubted_only_as_far_as_accuracy_needs():

@@ -1,16 +1,16 @@
-"""The record of corrections, through the service and on its own."""
+"""The folder of corrections, through the service and on its own."""
 
 import os
 import shutil
 import socket
-import sqlite3
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from pipeline import api
-from pipeline.data.corrections import RECORD, dish_name, file_name, read_corrections
+from pipeline.data.corrections import NOTES, dish_name, file_name, note_path, read_corrections
 from pipeline.serving import corrections
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.gate import Limits
@@ -26,11 +26,11 @@ def correct(client, photo, dish, **options):
 
 
 def stored():
-    return sorted(path for path in Path().rglob("*") if path.is_file() and path.name != RECORD)
+    return sorted(path for path in Path().rglob("*") if path.is_file() and path.parent.name != NOTES)
 
 
 def learned():
-    return [row.written[2] for row in sorted(read_corrections(FOLDER).rows, key=lambda row: row.time)]
+    return [row.written[2] for row in read_corrections(FOLDER).rows]
 
 
 def test_corrections_are_stored_under_names_that_stay_names(serving, service, soup, cli):
@@ -90,11 +90,48 @@ def test_taking_back_an_overruled_correction_leaves_the_later_one(store):
     assert store.store(b"photo", "JPEG", ["soup"]).id > second.id
 
 
-def test_the_order_holds_when_the_clock_is_set_back(store, monkeypatch):
+@pytest.mark.parametrize("wrong_time", [5.0, 4e9])
+def test_a_wrong_clock_changes_neither_the_order_nor_later_times(store, monkeypatch, wrong_time):
     store.store(b"one", "JPEG", ["soup"])
-    monkeypatch.setattr(corrections.time, "time", lambda: 5.0)
-    store.store(b"two", "JPEG", ["pho"])
-    assert learned() == ["soup", "pho"]
+    with monkeypatch.context() as patch:
+        patch.setattr(corrections.time, "time", lambda: wrong_time)
+        store.store(b"two", "JPEG", ["pho"])
+    assert store.store(b"three", "JPEG", ["a"]).time == pytest.approx(time.time(), abs=60)
+    assert learned() == ["soup", "pho", "a"]
+
+
+def test_saving_again_is_the_same_correction(store):
+    first, again = (store.store(b"photo", "JPEG", dishes) for dishes in (["soup", "pho"], ["pho", "soup"]))
+    assert (again.id, again.time) == (first.id, first.time) and len(store.latest(9, ALL)) == 1
+    CorrectionStore(FOLDER, 10**6).take_back(first.id)
+    assert store.latest(9, ALL) == learned() == stored() == []
+
+
+def test_a_copy_without_hidden_files_or_times_keeps_the_counts(store):
+    store.store(b"tray", "JPEG", ["soup", "soup", "pho", "soup"])
+    shutil.copytree(FOLDER.rename("away"), FOLDER, ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copyfile)
+    assert sorted(learned()) == ["pho", "soup", "soup", "soup"]
+
+
+def test_an_older_backup_that_is_copied_over_the_folder_takes_nothing_away(store):
+    store.store(b"photo", "JPEG", ["soup"])
+    withdrawn = store.store(b"other", "JPEG", ["tofu"])
+    shutil.copytree(FOLDER, "backup")
+    store.store(b"photo", "JPEG", ["pho"])
+    store.take_back(withdrawn.id)
+    shutil.copytree("backup", FOLDER, dirs_exist_ok=True)
+    assert learned() == ["pho"] and not read_corrections(FOLDER).several
+
+
+@pytest.mark.parametrize("mount_point", [False, True])
+def test_a_folder_that_is_unmounted_is_not_made_anew(store, mount_point):
+    FOLDER.rename("away")
+    if mount_point:
+        FOLDER.mkdir()
+    for work in (lambda: store.latest(9, ALL), lambda: store.store(b"photo", "JPEG", ["soup"])):
+        with pytest.raises(Unwritable, match="is gone"):
+            work()
+    assert FOLDER.exists() == mount_point and not list(FOLDER.glob("*"))
 
 
 @pytest.mark.parametrize("step, expected", [("write_files", "soup"), ("unlink", "stew")])
@@ -124,7 +161,7 @@ def test_the_folders_have_the_last_word(store):
     assert len(store.latest(9, ALL)) == 2
 
 
-def test_photos_from_before_the_record_are_entered_in_their_order(store):
+def test_photos_from_before_the_notes_are_given_some(store):
     for age, dish in enumerate(["soup", "a%2Fb"]):
         (path := FOLDER / dish / file_name(dish.encode(), "jpg")).parent.mkdir()
         path.write_bytes(dish.encode())
@@ -139,17 +176,16 @@ def test_there_is_room_again_once_photos_are_moved_away(store):
         store.store(content, "JPEG", ["soup"])
     with pytest.raises(Unwritable, match="at its cap"):
         store.store(b"three", "JPEG", ["soup"])
-    FOLDER.rename("away")
+    (FOLDER / "soup").rename("away")
     store.store(b"three", "JPEG", ["soup"])
     assert learned() == ["soup"]
 
 
-def test_a_record_that_is_damaged_or_newer_is_refused(store):
-    sqlite3.connect(FOLDER / RECORD).execute("PRAGMA user_version = 2")
-    with pytest.raises(PipelineError, match="newer release"):
-        read_corrections(FOLDER)
-    (FOLDER / RECORD).write_bytes(b"x" * 200)
-    with pytest.raises(PipelineError, match="is damaged"):
+@pytest.mark.parametrize(("old", "new", "message"), [(": 2,", ": 3,", "newer release"), ("soup", "soap", "is damaged")])
+def test_a_note_that_is_damaged_or_newer_is_refused(store, old, new, message):
+    store.store(b"photo", "JPEG", ["soup"])
+    note_path(FOLDER, 1).write_text(note_path(FOLDER, 1).read_text().replace(old, new))
+    with pytest.raises(PipelineError, match=message):
         read_corrections(FOLDER)
 
 

@@ -96,7 +96,7 @@ def test_a_phones_photo_is_shrunk_upright_and_can_be_corrected(serving, soup, pa
         give(page, "phone.jpg")
         page.get_by_role("button", name="红烧肉").click()
         page.get_by_text("Saved as").wait_for()
-    (stored,) = Path("fixed").glob("*/*")
+    (stored,) = Path("fixed").glob("*/*.jpg")
     assert (stored.parent.name, Image.open(stored).size) == ("红烧肉", (768, 1024))
 
 

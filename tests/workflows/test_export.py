@@ -15,6 +15,7 @@ from pipeline import api
 from pipeline.api import PipelineError, Recognizer
 from pipeline.encoders.description import Frame
 from pipeline.serving.exported import Exported
+from pipeline.serving.live import LiveExport
 from pipeline.workflows import export as write
 from pipeline.workflows import export_folder as folder
 from tests import light, tiny
@@ -29,7 +30,7 @@ def compare(run, photos, tolerance, out=Path("out")):
     about = exported.description
     pixels = np.stack([about.frame.cut(Image.open(prediction.image))[0] for prediction in predictions])
     expected = [[{g.name: g.probability for g in p.top}[name] for name in about.labels] for p in predictions]
-    probabilities, off_menu = exported.run(pixels)
+    probabilities, off_menu, _ = exported.run(pixels)
     assert abs(probabilities - expected).max() < tolerance
     np.testing.assert_allclose(exported.run(pixels[:1])[0], probabilities[:1], atol=1e-3)
     return np.mean(off_menu == [prediction.off_menu for prediction in predictions])
@@ -191,3 +192,17 @@ def test_the_docs_example_needs_only_onnxruntime_numpy_and_pillow(trays, canteen
         (expected,) = Recognizer.load(tray_run).predict(tiny.draw_tray(Path("lunch.jpg"), ["Pho Bò", None, "红烧肉"]))
         printed = subprocess.check_output([*python, "-c", example], text=True)
         assert sorted(ast.literal_eval(printed)) == sorted(expected.counts) == ["Pho Bò", "红烧肉"]
+
+
+def test_the_service_and_predict_decide_alike_on_any_part_of_the_menu(canteen):
+    run, settings = canteen.train("best", {"precision": "float32"}), {"precision": "float32", "menu.sure": 0.5}
+    api.export(run, "out", cache=canteen.cache, settings=settings)
+    live, recognizer = LiveExport(Path("out"), 10**6), Recognizer.load(run, settings=settings)
+    photos, verdicts = sorted(tiny.save_menu(Path("new"), 3, 70).glob("*/*")), set()
+    for only in (["soup"], ["soup", "Pho Bò"], list(tiny.MENU)[:3]):
+        for photo, expected in zip(photos, recognizer.predict(photos, only=only)):
+            found = live.predict(photo.read_bytes(), "", 5, only)
+            assert (found.unsure, found.off_menu) == (expected.unsure, expected.off_menu)
+            assert found.top[0].probability == pytest.approx(expected.top[0].probability, abs=0.05)
+            verdicts.add((found.unsure, found.off_menu))
+    assert verdicts == {(False, False), (True, False), (True, True)}

@@ -93,3 +93,16 @@ def test_a_copy_never_replaces_another_run(project, cli):
     before = contents(other := cli("train", "--stage", "zero-shot", *line)["run"])
     assert "another run's own folder" in cli("train", "--stage", "closed-form", "--out", other, *line[:-1], status=1)
     assert contents(other) == before
+
+
+def test_a_label_that_changes_makes_another_run(plain):
+    plain.precompute()
+    before = plain.train("closed-form")
+    plain.table.write_text(plain.table.read_text().replace("red/disc/0.png,red,disc", "red/disc/0.png,green,disc"))
+    plain.table.write_text(
+        plain.table.read_text().replace(
+            "0.png,green,disc,train,disc royale red", "0.png,green,disc,train,disc royale green"
+        )
+    )
+    plain.precompute()
+    assert plain.train("closed-form") != before

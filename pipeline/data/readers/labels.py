@@ -11,6 +11,7 @@ from pipeline.data.manifest import (
     NO_DISH,
     OFF_MENU,
     Box,
+    Correction,
     Label,
     Manifest,
     Portion,
@@ -38,8 +39,7 @@ class Row(NamedTuple):
     line: int = 0
     box: Box | None = None
     corrected: bool = False
-    time: float = 0.0
-    """When a correction was made."""
+    note: Correction | None = None
 
 
 @dataclass
@@ -128,6 +128,7 @@ def labelled(name: str, listing: Listing, table: str | None) -> Manifest:
         groups=[row.group for row in rows] if any(row.group for row in rows) else None,
         corrected=[row.corrected for row in rows] if any(row.corrected for row in rows) else None,
         portions=list(portions.values()) or None,
+        notes={row.image: row.note for row in rows if row.note},
         layout=listing.layout,
     )
     if shared := sorted(spellings[label] for label in spellings if label.dish):

@@ -1,5 +1,6 @@
 """The user's own dataset, from tables and folders."""
 
+import heapq
 import os
 import re
 from collections import Counter, defaultdict
@@ -8,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config import Data
-from pipeline.data.corrections import RECORD, holds_stored_photos, read_corrections
-from pipeline.data.fingerprints import Copies
+from pipeline.data.corrections import holds_stored_photos, is_services, read_corrections
 from pipeline.data.images import list_images
 from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
 from pipeline.data.readers.class_names import find_class_names, is_number, read_class_names, read_compositions
 from pipeline.data.readers.labels import NOTHING, Listing, Row, labelled
 from pipeline.data.readers.layout import LABEL_FILES, read_layout
+from pipeline.data.sameness import Thumbnails
 from pipeline.utils.errors import PipelineError, some
 
 NO_LABEL = {"unlabeled", "unlabelled", "no label"}
@@ -45,14 +46,14 @@ def read_own(path: Path, data: Data) -> Manifest:
     return replace(manifest, draw=Draw(os.path.abspath(base))) if composed else manifest
 
 
-def without_overruled(manifest: Manifest, digests: Sequence[str], copies: Copies) -> Manifest:
+def without_overruled(manifest: Manifest, digests: Sequence[str], thumbnails: Thumbnails) -> Manifest:
     """Without the rows that a later correction overrules: those of its very file, and copies that disagree with it."""
     rows_of, overruled = defaultdict[str, list[int]](list), set[int]()
     for row, digest in enumerate(digests):
         rows_of[digest].append(row)
     for row in reversed(manifest.corrections):
         if digests[row] and row not in overruled:
-            earlier = (other for copy in copies.of(digests[row]) for other in rows_of[copy] if other < row)
+            earlier = (other for copy in thumbnails.copies_of(digests[row]) for other in rows_of[copy] if other < row)
             overruled.update(
                 other
                 for other in earlier
@@ -67,12 +68,12 @@ def without_overruled(manifest: Manifest, digests: Sequence[str], copies: Copies
 
 
 def _read_later(paths: Sequence[Path], data: Data) -> list[Listing]:
-    """In the order given, but the service's folders last and as one, so that their times decide among them."""
+    """In the order given, but the service's folders last and as one, in which each keeps its own order."""
     stored = [path for path in paths if _is_services(path)]
     listings = [_read(path, data, alone=False) for path in paths if path not in stored]
     if stored:
         parts = [_read(path, data, alone=False) for path in stored]
-        rows = sorted((row for part in parts for row in part.rows), key=lambda row: row.time)
+        rows = list(heapq.merge(*(part.rows for part in parts), key=lambda row: row.note.last_saved if row.note else 0))
         problems = [problem for part in parts for problem in part.problems]
         layout, several = "\n".join(part.layout for part in parts), any(part.several for part in parts)
         listings.append(Listing(layout, rows, problems, several=several))
@@ -80,8 +81,8 @@ def _read_later(paths: Sequence[Path], data: Data) -> list[Listing]:
 
 
 def _is_services(path: Path) -> bool:
-    """Whether it is a folder that the service has written to. One without a record must have no other labels."""
-    return (path / RECORD).is_file() or (holds_stored_photos(path) and not list_images(path, LABEL_FILES))
+    """Whether it is a folder that the service has written to. One without notes must have no other labels."""
+    return is_services(path) or (holds_stored_photos(path) and not list_images(path, LABEL_FILES))
 
 
 def _read(path: Path, data: Data, alone: bool) -> Listing:

@@ -7,16 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.encoders.description import Frame
-from pipeline.features.crops import canvases, cut
+from pipeline.features.crops import canvases, find_copies, thumbnails
 from pipeline.methods.base import Examples
 from pipeline.methods.locate.finder import MOST_PORTIONS, Known
 from pipeline.methods.parts import Estimated
-
-SIDE, SAME = 24, 6
-"""A copy differs by no more than `SAME` levels of 255, anywhere in a thumbnail of `SIDE` pixels.
-
-Features would not do: under a fixed camera, two trays that differ in one bowl are very alike to a backbone.
-"""
 
 
 class CorrectedTrays(Estimated):
@@ -37,19 +31,13 @@ class CorrectedTrays(Estimated):
         for number, row in enumerate(rows):
             for slot, (label, box) in enumerate(placed[row]):
                 dishes[number, slot], boxes[number, slot] = place[label], torch.tensor(box)
-        small = torch.cat([_thumbnails(canvases([photos.source.photo(row)], frame)) for row in rows])
+        small = torch.cat([thumbnails(canvases([photos.source.photo(row)], frame)) for row in rows])
         self.keep(thumbnails=small, dishes=dishes, boxes=boxes)
 
     def forward(self, pixels: Tensor, portions: Tensor, boxes: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """`portions` and `boxes` anew. `columns` has each trained dish's place in the former."""
-        own, known = _thumbnails(pixels).float(), self.thumbnails.float()
-        nearest = (2 * own @ known.T - known.square().sum(1)).argmax(1)
-        is_copy = ((own - known[nearest]).abs().amax(1) <= SAME)[:, None, None]
+        nearest, is_copy = find_copies(pixels, self.thumbnails)
+        is_copy = is_copy[:, None, None]
         dishes = F.pad(columns, (1, 0), value=-1)[self.dishes[nearest] + 1]
         given = dishes[..., None] == torch.arange(int(portions.shape[2]), device=portions.device)
         return torch.where(is_copy, given.float(), portions), torch.where(is_copy, self.boxes[nearest], boxes)
-
-
-def _thumbnails(pixels: Tensor) -> Tensor:
-    whole = F.pad(torch.ones_like(pixels[:, 0, :2, 0], dtype=torch.float), (2, 0))
-    return cut(pixels, whole, SIDE).flatten(1)

@@ -78,12 +78,15 @@ class HeldOutBills:
 def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> HeldOutBills:
     held = HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)])
     odds, bills, right = finder.fit_odds(held), list[Bill](), []
-    if held.telling.any():
-        candidates = Candidates(*(each[held.telling] for each in held.candidates))
+    first_frames = torch.tensor(
+        [first for fold in folds for first in fold.photos.first_frames.tolist()], dtype=torch.bool
+    )
+    if (counted := held.telling & first_frames).any():
+        candidates = Candidates(*(each[counted] for each in held.candidates))
         bills = list(
             map(make_bill, *(each.numpy() for each in likeliest(finder.portions(candidates, odds), candidates.boxes)))
         )
-        truth = (Counter(dict(enumerate(counts))) for counts in held.counts[held.telling].tolist())
+        truth = (Counter(dict(enumerate(counts))) for counts in held.counts[counted].tolist())
         right = [bill.counts == counts for bill, counts in zip(bills, truth)]
     confidence, stopped = (
         np.array([bill.confidence for bill in bills]),

@@ -1,12 +1,13 @@
 """Whether a new model may replace the live one. `judge` is a pure function, and what it cannot judge it refuses."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.scoring.metrics import Difference, difference
 from pipeline.utils.errors import some
+from pipeline.workflows.learn.state import PhotoCounts
 
 MARGIN = 2.0
 """The points of top-1, or of bills right, that a model may lose. More is refused if the whole interval is a loss."""
@@ -15,6 +16,8 @@ DOUBT_MARGIN = 5.0
 FEW = 5
 """Fewer lost photos, lost answers or odd marks than this are ordinary."""
 MANY_CORRECTIONS = 30
+ENOUGH_TO_NAME = 3
+"""A new dish is taken for an old one only on at least this many sure answers."""
 
 
 class HeldOutAnswer(NamedTuple):
@@ -28,13 +31,6 @@ class HeldOutAnswer(NamedTuple):
     def right(self) -> tuple[int, int]:
         """One photo's share of the accuracy. A tray is right if its whole bill is."""
         return self.answered == self.shown, 1
-
-
-class PhotoCounts(NamedTuple):
-    """How many a dish was trained on."""
-
-    filed: int
-    corrections: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +75,34 @@ def judge(live: Standing | None, new: Standing) -> Verdict:
     right = difference(*([answer.right for answer in side] for side in zip(*pairs)))
     reasons += [*_less_right(pairs, right), *_more_doubt(pairs)]
     return Verdict(reasons, right.before, right.after, (right.low, right.high), len(pairs))
+
+
+def judge_against_best(best: Standing, new: Standing) -> Verdict:
+    """A loss that creeps in shows only beside an older model. Photos that go to a dish added since are left out."""
+    pairs = [(old, answer) for old, answer in _on_both_menus(best, new) if answer.answered.keys() <= best.dishes.keys()]
+    if not pairs:
+        return Verdict([])
+    right = difference(*([answer.right for answer in side] for side in zip(*pairs)))
+    reason = (
+        f"The new model is clearly worse than the best recent one: it scores {right.after:.1f} on the photos where "
+        f"that one scored {right.before:.1f}. Wrong corrections may have added up. "
+        "`pipeline review` lists doubtful labels."
+    )
+    return Verdict([reason] if _is_clear_loss(right) else [], right.before, right.after, photos=len(pairs))
+
+
+def old_dish_renamed(name: str, answers: Sequence[Collection[str]], photos: int) -> Iterator[str]:
+    """`answers` are the old dishes that the live model surely sees in place of a new one, on some of its `photos`."""
+    for old, count in Counter(dish for answer in answers for dish in answer).most_common(1):
+        if count >= ENOUGH_TO_NAME and 2 * count > photos:
+            yield (
+                f"The new dish {name!r} seems to be {old!r}: the live model surely calls {count} of {photos} of its "
+                "photos so. Move them to that dish. If it is another dish, put it on the menu with `pipeline menu add`."
+            )
+
+
+def _is_clear_loss(right: Difference) -> bool:
+    return right.gain < -MARGIN and right.high < 0
 
 
 def _missing_dishes(live: Standing, new: Standing) -> Iterator[str]:
@@ -169,7 +193,7 @@ def _cannot_judge(live: Standing, new: Standing, compared: int) -> str | None:
 def _less_right(pairs: list[tuple[HeldOutAnswer, HeldOutAnswer]], right: Difference) -> Iterator[str]:
     before, after = (Counter(dish for each in side for dish in each.answered & each.shown) for side in zip(*pairs))
     lost = before - after
-    if right.gain < -MARGIN and right.high < 0:
+    if _is_clear_loss(right):
         dishes = f", above all on {some((dish for dish, _ in lost.most_common()), 3)}" if lost else ""
         yield (
             f"The new model is clearly worse on the earlier photos{dishes}: it scores {right.after:.1f} where the live "

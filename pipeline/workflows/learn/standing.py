@@ -7,29 +7,31 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.images import load_image
 from pipeline.data.manifest import Label, Manifest
 from pipeline.features.cache import Cache
-from pipeline.model.inheritance import renamed_between, same_dish
 from pipeline.model.menu import Menu
 from pipeline.model.run import Run
 from pipeline.scoring.graded_trays import GradedTrays
+from pipeline.serving.exported import Exported
 from pipeline.workflows.evaluator import Evaluator
-from pipeline.workflows.learn.folder import Kept
-from pipeline.workflows.learn.gate import PhotoCounts, Standing
-from pipeline.workflows.learn.state import Measured, MenuLine
+from pipeline.workflows.learn.gate import HeldOutAnswer, Standing
+from pipeline.workflows.learn.state import Measured, MenuLine, PhotoCounts
 
-ENOUGH_HELD_OUT = 50
+ENOUGH_HELD_OUT, MOST_ASKED = 50, 12
 FAMILIAR = {"menu.keep": 0.85, "menu.sure": None}
 """Every model is measured at this threshold, so that a change of the user's own cannot trip the gate, or blind it."""
 
 
 def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> Measured:
     evaluator = Evaluator(run, cache, settings={**compute, **FAMILIAR}, menu=menu)
-    manifest, digests = evaluator.manifest, run.dataset.digests
+    manifest = evaluator.manifest
     corrections = set(manifest.corrections)
     photos = Counter((label, row in corrections) for row in manifest.rows("train") for label in manifest.shown(row))
     dishes = [
-        MenuLine(each.label, each.name, PhotoCounts(photos[each.label, False], photos[each.label, True]))
+        MenuLine(
+            menu.dishes.ids[each.label], each.name, PhotoCounts(photos[each.label, False], photos[each.label, True])
+        )
         for each in menu
     ]
     with cache.reading():
@@ -38,8 +40,9 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
         return Measured(dishes=dishes, answers={}, not_ours={})
     rows, graded = np.concatenate([rows for rows, _ in parts]), type(parts[0][1]).join([each for _, each in parts])
     rows, known = rows[graded.on_menu], graded[graded.on_menu]
+    # A burst counts once, under its least digest.
     answers = {
-        digests[row]: (sorted(shown.elements()), sorted(answered.elements()), unfamiliar)
+        run.dataset.bursts[row]: (sorted(shown.elements()), sorted(answered.elements()), unfamiliar)
         for row, (answered, shown), unfamiliar in zip(rows, known.counts, known.turned_away.tolist())
     }
     bills = known.metrics() | known.details([each.name for each in menu]) if isinstance(known, GradedTrays) else None
@@ -60,20 +63,36 @@ def with_enough_held_out(manifest: Manifest) -> Manifest:
     return replace(manifest, splits=["test" if split == "val" else split for split in manifest.splits])
 
 
-def standings(live: Kept, before: Measured, run: Run, menu: Menu, after: Measured) -> tuple[Standing, Standing]:
-    """Of the live model and of a new one, with every dish under the name that the new one's menu gives it."""
-    renamed, taken = renamed_between(live.run, run), {line.name for line in after.dishes}
+def standing(measured: Measured, menu: Menu, fit: str = "") -> Standing:
+    """Of any model, with every dish under the name that tonight's `menu` gives it."""
+    now = {menu.dishes.ids[item.label]: item.name for item in menu}
+    taken, removed = set(now.values()), {menu.dishes.ids[label] for label in menu.removed}
+    names = [
+        now.get(line.dish) or (f"{line.name} (the earlier one)" if line.name in taken else line.name)
+        for line in measured.dishes
+    ]
+    answers = {
+        digest: HeldOutAnswer(Counter(names[i] for i in shown), Counter(names[i] for i in answered), unfamiliar)
+        for digest, (shown, answered, unfamiliar) in measured.answers.items()
+    }
+    gone = frozenset(name for name, line in zip(names, measured.dishes) if line.dish in removed)
+    return Standing(
+        {name: line.photos for name, line in zip(names, measured.dishes)}, answers, gone, fit, measured.not_ours
+    )
 
-    def later(line: MenuLine) -> Label:
-        return same_dish(line.label, live.menu, menu, renamed)
 
-    def name(line: MenuLine) -> str:
-        if item := menu.items.get(later(line)):
-            return item.name
-        return f"{line.name} (the earlier one)" if line.name in taken else line.name
+def mistaken_for(
+    exported: Exported, manifest: Manifest, label: Label, served: Mapping[str, str]
+) -> tuple[list[set[str]], int]:
+    """The dishes that an export surely sees in some photos of a new dish, and that they do not show.
 
-    def was_removed(line: MenuLine) -> bool:
-        return later(line) not in menu.items and (menu.knows(later(line)) or line.label not in live.menu.items)
-
-    removed = frozenset(map(name, filter(was_removed, before.dishes)))
-    return before.standing(name, live.served.identity), after.standing(lambda line: line.name, run.about.id, removed)
+    `served` has tonight's name for each of the export's dishes that is still on the menu.
+    """
+    rows, about, answers = [r for r in manifest.rows("train") if label in manifest.shown(r)], exported.description, []
+    rows = rows[:: -(-len(rows) // MOST_ASKED)] if rows else []
+    for row in rows:
+        found = exported.answers(about.frame.cut(load_image(manifest.images[row]))[0][None])
+        if not (found.unsure[0] or found.off_menu[0]):
+            names = (served.get(about.labels[dish]) for dish in found.counts(0))
+            answers.append(set(filter(None, names)) - set(map(manifest.spelling, manifest.shown(row))))
+    return answers, len(rows)

@@ -1,41 +1,32 @@
-"""What a model folder records: `learned.json` says which run is live, and `history.jsonl` what each night did.
+"""What `learn` keeps in a model folder's record. This needs no torch, so a quiet night costs little."""
 
-This needs no torch, so a day on which nothing changed costs little.
-"""
-
-import json
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from pipeline.data.manifest import Label
-from pipeline.model.last import LEARNED, STATE
-from pipeline.utils.checksums import check_overwrite, refuse_to_replace, with_checksum
-from pipeline.utils.errors import PipelineError
-from pipeline.workflows.learn.gate import HeldOutAnswer, PhotoCounts, Standing
-
-FORMAT_VERSION = 3
-PREVIOUS, FITTED = "previous.onnx", f"{LEARNED}/fitted"
+from pipeline.model.last import Published
+from pipeline.model.record import Record, Table
 
 HISTORY_VERSION = 1
-HISTORY = "history.jsonl"
+
+
+class PhotoCounts(NamedTuple):
+    """How many a dish was trained on."""
+
+    filed: int
+    corrections: int = 0
 
 
 class MenuLine(NamedTuple):
-    """One dish of a menu."""
-
-    label: Label
+    dish: str
+    """Its id."""
     name: str
     photos: PhotoCounts
 
 
 class Measured(BaseModel, frozen=True):
-    """A model's menu and its held-out answers. With these stored, the gate needs none of yesterday's photos."""
+    """A model's menu and its held-out answers. With these stored, the gate needs none of yesterday's photos or runs."""
 
     dishes: list[MenuLine]
     answers: dict[str, tuple[list[int], list[int], bool]]
@@ -44,31 +35,12 @@ class Measured(BaseModel, frozen=True):
     bills: dict[str, Any] | None = None
     """For trays, what `evaluate --detailed` gives on those photos."""
 
-    def standing(self, name: Callable[[MenuLine], str], fit: str, removed: frozenset[str] = frozenset()) -> Standing:
-        names = list(map(name, self.dishes))
-        answers = {
-            digest: HeldOutAnswer(Counter(names[i] for i in shown), Counter(names[i] for i in answered), unfamiliar)
-            for digest, (shown, answered, unfamiliar) in self.answers.items()
-        }
-        return Standing(
-            {name: line.photos for name, line in zip(names, self.dishes)}, answers, removed, fit, self.not_ours
-        )
 
-
-class Served(BaseModel, frozen=True):
-    """A model as it was published. Its run's menu may have been changed since."""
-
-    run: str
-    """The name of its folder among the kept runs."""
+class Served(Published, frozen=True):
     stage: str
-    identity: str
-    changes: list[str]
-    """The ids of the menu's changes that it was published with."""
     precision: str
-    thresholds: dict[str, float | None]
-    since: float = 0.0
-    dish_of: dict[str, Label] = {}
-    """The dish that each correction was taken to mean."""
+    corrections: list[str] = []
+    """The keys of those that it learned from."""
     measured: Measured | None = None
     """None for a model that `learn` found in the folder, and has not yet replaced."""
 
@@ -78,42 +50,39 @@ class Served(BaseModel, frozen=True):
 
 
 class State(BaseModel, frozen=True):
-    format_version: int = FORMAT_VERSION
     live: Served | None = None
     previous: Served | None = None
+    export: str = ""
+    """The digest of the description of the export that is to be served."""
+    best: Measured | None = None
+    """Of the best recent model, unless that is the live one."""
+    models_since_best: int = 0
     rolled_back: str = ""
     """The identity of the run that the user went back from."""
     sources: list[str] = []
     """The folders and tables that have been read."""
     stamp: str = ""
     """A digest of all that `learn` last read and wrote."""
+    attempts_settled: int = 0
+    """How many attempts there were when `learn` last ended well."""
     figure: str = "top1"
     top1: float | None = None
     """The live model's headline figure, whichever `figure` that is."""
     run: str = ""
-    """From format 1, which kept the live run outside the folder: where that was."""
-
-    @classmethod
-    def load(cls, out: Path) -> "State":
-        check_overwrite(path := out / STATE, "learned")
-        saved = json.loads(path.read_bytes() or "{}") if path.is_file() else {}
-        if (version := saved.pop("format_version", 1)) > FORMAT_VERSION:
-            raise PipelineError(f"{path} has format version {version}, from a newer release. Upgrade pipeline.")
-        for served in filter(None, (saved.get("live"), saved.get("previous"))):
-            if version < 3 and served["stage"] == "locate":  # Its answers have no counts, so it is measured again.
-                served["measured"] = None
-        return cls.model_validate(saved)
-
-    def as_bytes(self) -> bytes:
-        return with_checksum(self.model_dump(mode="json"), indent=None)
+    """Where the first `learn` kept the live run, outside the folder."""
 
     def updated(self, **fields: object) -> "State":
         return self.model_copy(update=fields)
 
-    @property
-    def undone(self) -> set[str]:
-        """The ids of the menu's changes that a rollback took back."""
-        return set(self.previous.changes) - set(self.live.changes) if self.live and self.previous else set()
+
+class LearnedCorrection(BaseModel, frozen=True):
+    """One dish of a correction that has gone live. Its key holds the photo's digest, its time and the name given."""
+
+    dish: str
+    """Its id, or nothing for "not ours"."""
+    portions: int = 1
+    source: str = ""
+    rolled_back: bool = False
 
 
 class Attempt(BaseModel, frozen=True):
@@ -137,17 +106,18 @@ class Attempt(BaseModel, frozen=True):
     """How many photos the figures are from."""
 
 
-def read_history(out: Path) -> list[Attempt]:
-    """Oldest first. A file of that name that holds anything else is the user's, and is refused."""
-    path = out / HISTORY
-    with suppress(FileNotFoundError, IsADirectoryError, ValidationError):
-        attempts = [Attempt.model_validate_json(line) for line in path.read_bytes().splitlines() if line.strip()]
-        if any(attempt.format_version > HISTORY_VERSION for attempt in attempts):
-            raise PipelineError(f"{path} is from a newer release. Upgrade pipeline.")
-        return attempts
-    refuse_to_replace(path)
-    return []
+class Nights:
+    """The tables of a record that only a model folder uses."""
 
+    def __init__(self, record: Record) -> None:
+        self.states, self.attempts = Table[State](record, "state", State), Table[Attempt](record, "attempts", Attempt)
+        self.corrections = Table[LearnedCorrection](record, "corrections", LearnedCorrection)
 
-def history_with(out: Path, attempt: Attempt) -> bytes:
-    return "".join(f"{each.model_dump_json()}\n" for each in (*read_history(out), attempt)).encode()
+    @property
+    def state(self) -> State:
+        return self.states.get("state") or State()
+
+    @property
+    def history(self) -> list[Attempt]:
+        """Oldest first."""
+        return list(self.attempts.all().values())

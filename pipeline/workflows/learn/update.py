@@ -1,31 +1,34 @@
-"""One night's work: read the photos, encode, fit, apply the folder's menu, judge, and publish."""
+"""One night's work on photos that have changed: encode, fit, apply the record's menu, judge, and publish."""
 
 import logging
-import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.config import Config, MenuSettings
-from pipeline.data.datasets import read_dataset
 from pipeline.data.fingerprints import Fingerprints
+from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
+from pipeline.features.dataset import CachedDataset
 from pipeline.features.precompute import encode
 from pipeline.methods.registry import method_class
+from pipeline.model.editor import Editor
 from pipeline.model.heads import head_for
-from pipeline.model.inheritance import inherit_menu
-from pipeline.model.last import LEARNED
+from pipeline.model.last import KEPT, LEARNED
 from pipeline.model.menu import Menu
-from pipeline.model.run import LOCK, Run
+from pipeline.model.model import Model
+from pipeline.model.run import Run
+from pipeline.serving.exported import Exported
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.files import locked, write_bytes
 from pipeline.workflows.collection import answer, restore_features, warn_if_turned_away
 from pipeline.workflows.evaluator import Evaluator
 from pipeline.workflows.export import prepare
-from pipeline.workflows.export_folder import publish
+from pipeline.workflows.export_folder import describe, live_graph, publish
 from pipeline.workflows.learn.corrections import Corrections
-from pipeline.workflows.learn.folder import Kept, ModelFolder, delete_run
-from pipeline.workflows.learn.gate import Verdict, judge
-from pipeline.workflows.learn.standing import measure, standings, with_enough_held_out
-from pipeline.workflows.learn.state import FITTED, HISTORY, Attempt, Measured, Served, history_with
+from pipeline.workflows.learn.folder import ModelFolder
+from pipeline.workflows.learn.gate import Verdict, judge, judge_against_best, old_dish_renamed
+from pipeline.workflows.learn.standing import measure, mistaken_for, standing, with_enough_held_out
+from pipeline.workflows.learn.state import Attempt, Measured, Served, State
 from pipeline.workflows.results import Learned
 from pipeline.workflows.train import Trainer
 
@@ -33,39 +36,39 @@ log = logging.getLogger(__name__)
 
 ENOUGH_NEW = 10
 """Fewer new photos than this say too little about a new camera."""
+RECENT = 60
+"""The best model is forgotten after this many others have gone live."""
 
 
 class Update:
-    """Nothing that is served changes before `_publish`, so a kill costs only the step in hand."""
+    """Only `_publish` changes what is served, or deletes anything. So a kill or a refusal loses nothing."""
 
-    def __init__(self, folder: ModelFolder, config: Config, cache: Cache) -> None:
-        self.folder, self.live, self.config, self.cache = folder, folder.live, config, cache
-        self.compute = {"compute": config.compute.model_dump()}
-        self.prints = Fingerprints(cache.root)
-        self.corrections = Corrections(folder, config, self.prints, cache.root)
-        self.earlier_runs = [each.run for each in (folder.live, folder.previous) if each]
-        self.undone = folder.state.undone
+    def __init__(self, folder: ModelFolder, corrections: Corrections, config: Config, cache: Cache) -> None:
+        self.folder, self.corrections, self.config, self.cache = folder, corrections, config, cache
+        self.compute, self.live = {"compute": config.compute.model_dump()}, folder.state.live
+        self._next_state = folder.state.updated(best=None, models_since_best=0, rolled_back="")
 
-    def run(self, stage: str, force: bool) -> Learned:
-        for path in self.folder.unused_runs():
-            delete_run(path)
-        fitted, encoded = self._fit(stage)
-        run, menu = self._with_menu(fitted)
+    def run(self, manifest: Manifest, prints: Fingerprints, stage: str, force: bool, is_known: bool) -> Learned:
+        losses = list(self.corrections.losses(manifest))
+        dataset, done = encode(with_enough_held_out(manifest), self.config, self.cache, prints)
+        runs = self._fit(dataset, stage)
+        run = runs[-1].with_thresholds(self.config.menu.thresholds)
+        menu, manifest = self._menu(run), run.dataset.manifest
         served = Served(
             run=run.path.name,
             stage=run.about.stage,
             identity=run.about.id,
-            changes=[change.id for change in menu.history],
+            changes=list(menu.changes),
+            corrections=list(self.corrections.found),
             precision="float32" if self.config.precision == "float32" else "int8",
             thresholds=run.thresholds,
-            dish_of=self.corrections.dish_of,
             measured=(measured := measure(run, menu, self.cache, self.compute)),
         )
-        verdict, new_dishes = self._judge(run, menu, served, measured)
-        manifest = run.dataset.manifest
+        verdict, new_dishes = self._judge(menu, served, measured, is_known)
+        reasons = [*losses, *verdict.reasons]
         attempt = Attempt(
-            verdict="replaced" if not verdict.reasons else "forced" if force else "refused",
-            reasons=verdict.reasons,
+            verdict="replaced" if not reasons else "forced" if force else "refused",
+            reasons=reasons,
             run=run.about.id,
             photos=len(manifest),
             corrections=len(manifest.corrections),
@@ -78,21 +81,21 @@ class Update:
             interval=verdict.interval,
             compared=verdict.photos,
         )
-        result = Learned(str(run.path), encoded, False, verdict.before, verdict.after)
+        result = Learned(str(run.path), done.encoded, False, verdict.before, verdict.after)
         result = replace(result, new_dishes=new_dishes, held_back=self.corrections.held_back, figure=attempt.figure)
         result = replace(result, bills=measured.bills, trays_needed=int(run.about.chosen.get("trays_needed", 0)))
         if attempt.verdict == "refused":
-            write_bytes(self.folder.out / HISTORY, history_with(self.folder.out, attempt))
+            self.folder.save(self.folder.state, attempt)
             advice = f"{self.folder.out} keeps its model. If all is as it should be, --force replaces it."
-            return replace(result, refusal="\n".join([*verdict.reasons, advice]))
-        return replace(result, replaced=self._publish(run, menu, served, attempt))
+            return replace(result, refusal="\n".join([*reasons, advice]))
+        if reasons:  # The user has accepted this model, so it is the one to compare with.
+            self._next_state = self._next_state.updated(best=None, models_since_best=0)
+        if replaced := self._publish(menu, served, attempt, is_known):
+            self.folder.tidy([each.path.name for each in runs])
+        return replace(result, replaced=replaced)
 
-    def _fit(self, stage: str) -> tuple[Run, int]:
-        """A run with no changes to its menu, and how many photos had to be encoded."""
-        manifest = read_dataset(
-            self.config, self.cache.root, prints=self.prints, resolve_corrections=self.corrections.resolve
-        )
-        dataset, done = encode(with_enough_held_out(manifest), self.config, self.cache, self.prints)
+    def _fit(self, dataset: CachedDataset, stage: str) -> list[Run]:
+        """The stage's run, after those that it starts from. One that is damaged is made again."""
         stages = [stage]
         while parent := method_class(stages[0]).parent:
             stages.insert(0, parent)
@@ -103,57 +106,77 @@ class Update:
             trainer = Trainer(self.cache, self.folder.out / LEARNED, dataset, config)
             for each in stages:
                 trainer.prepare(each)
-                runs.append(trainer.fit(each, runs[-1] if runs else None, self.folder.out / FITTED))
-        self.folder.keep_fits([run.about.id for run in (*runs, *self.earlier_runs[:1])])
-        return runs[-1], done.encoded
+                runs.append(trainer.fit(each, runs[-1] if runs else None, self.folder.out / KEPT))
+        return runs
 
-    def _with_menu(self, fitted: Run) -> tuple[Run, Menu]:
-        """The menu is read once, so the gate and the export see the same one, whatever is changed meanwhile."""
-        if self.live and self.live.run.about.id == fitted.about.id:
-            run = self.live.run.with_dataset(fitted.dataset)
-        else:
-            run = self.folder.copy_in(fitted)
-        inherit_menu(run, self.earlier_runs, self.compute, self.undone)
-        menu = Menu(run)
+    def _menu(self, run: Run) -> Menu:
+        """It is read once, so the gate and the export see the same one, whatever is changed meanwhile."""
+        dishes, dataset = self.corrections.dishes, run.dataset
+        if not dishes.ids:
+            dishes.match(dataset.manifest, dataset.digests, dataset.manifest.vocabulary.labels)
+        if (menu := Menu(run, dishes)).changes:
+            Editor(run, Model.load(run, self.compute, keep_texts=True), menu).follow_run()
         if overruled := self.corrections.overruled & menu.given.keys():
             log.info("Later corrections overrule %d photos that the menu was given", len(overruled))
             menu.withdraw(sorted(overruled))
-            menu.save()
-        return run.with_thresholds(self.config.menu.thresholds), menu
+        return menu
 
-    def _judge(self, run: Run, menu: Menu, served: Served, measured: Measured) -> tuple[Verdict, list[str]]:
+    def _judge(self, menu: Menu, served: Served, measured: Measured, is_known: bool) -> tuple[Verdict, list[str]]:
         """The verdict, and the dishes that the live model lacks."""
-        alone, out = measured.standing(lambda line: line.name, run.about.id), self.folder.out
-        if not self.folder.is_known:
-            reason = f"The run behind the model in {out} is not there, so the new one cannot be compared with it."
-            return Verdict([reason], after=judge(None, alone).after), []
+        new, out = standing(measured, menu, served.identity), self.folder.out
+        if not is_known:
+            reason = f"The record in {out} does not know the model there, so the new one cannot be compared with it."
+            return Verdict([reason], after=judge(None, new).after), []
         if not self.live:
-            return judge(None, alone), []
+            return judge(None, new), []
         try:
-            before = self.live.served.measured or self._measure_live(self.live)
+            before = self.live.measured or self._measure_live(self.live)
         except PipelineError as error:
             return Verdict([f"The new model cannot be compared with the live one. {error}"]), []
-        old, new = standings(self.live, before, run, menu, measured)
-        verdict = judge(old, new)
-        self._say_what_changed(self.live, run)
-        if self._was_left(served):
-            verdict = replace(verdict, reasons=["This is the model that you went back from.", *verdict.reasons])
-        return verdict, [name for name in new.dishes if name not in old.dishes]
+        old = standing(before, menu, self.live.identity)
+        verdict, new_dishes = (
+            judge(old, replace(new, removed=old.removed)),
+            [n for n in new.dishes if n not in old.dishes],
+        )
+        reasons = ["This is the model that you went back from."] if self._was_rolled_back(served) else []
+        reasons += [*verdict.reasons, *self._old_dishes_renamed(menu, before)]
+        best, age = self.folder.state.best, self.folder.state.models_since_best
+        if not best or age >= RECENT:
+            best, age = before, 0
+        beside_best = judge_against_best(standing(best, menu), new)
+        if (beside_best.after or 0) < (beside_best.before or 0):
+            self._next_state = self._next_state.updated(best=best, models_since_best=age + 1)
+        with suppress(PipelineError):  # The live run may be damaged, and the night does not depend on it.
+            self._say_what_changed(Run.open(out / KEPT / self.live.run), menu.run)
+        return replace(verdict, reasons=reasons or beside_best.reasons), new_dishes
 
-    def _measure_live(self, live: Kept) -> Measured:
-        return measure(restore_features(live.run, self.cache, self.compute), live.served_menu, self.cache, self.compute)
+    def _measure_live(self, live: Served) -> Measured:
+        run = restore_features(Run.open(self.folder.out / KEPT / live.run), self.cache, self.compute)
+        return measure(run, Menu(run, only=live.changes), self.cache, self.compute)
 
-    def _was_left(self, served: Served) -> bool:
+    def _old_dishes_renamed(self, menu: Menu, before: Measured) -> Iterator[str]:
+        """A dish that someone put on the menu is meant to be new."""
+        ids = menu.dishes.ids
+        meant = {line.dish for line in before.dishes} | {change.dish for change in menu.changes.values()}
+        if (new := [item for item in menu if ids[item.label] not in meant]) and (graph := live_graph(self.folder.out)):
+            exported, now = Exported(graph), {ids[item.label]: item.name for item in menu}
+            served = {line.name: now[line.dish] for line in before.dishes if line.dish in now}
+            for item in new:
+                yield from old_dish_renamed(
+                    item.name, *mistaken_for(exported, menu.run.dataset.manifest, item.label, served)
+                )
+
+    def _was_rolled_back(self, served: Served) -> bool:
         state = self.folder.state
         if not (state.live and served.identity == state.rolled_back) or served.is_same_model(state.live):
             return False
         return served.identity != state.live.identity or bool(state.previous and served.is_same_model(state.previous))
 
-    def _say_what_changed(self, live: Kept, run: Run) -> None:
-        if run.about.id == live.run.about.id:
+    def _say_what_changed(self, live: Run, run: Run) -> None:
+        if run.about.id == live.about.id:
             return
         then, now = (
-            {d: e.manifest.counts(row) for row, d in enumerate(e.digests)} for e in (live.run.dataset, run.dataset)
+            {d: e.manifest.counts(row) for row, d in enumerate(e.digests)} for e in (live.dataset, run.dataset)
         )
         log.info(
             "Since the live model: %d new photos, %d gone, %d with another label",
@@ -164,36 +187,31 @@ class Update:
         # Corrections are photos that it got wrong, so they say nothing of how many it turns away.
         dataset, corrections = run.dataset, set(run.dataset.manifest.corrections)
         rows = [row for row, digest in enumerate(dataset.digests) if digest not in then and row not in corrections]
-        if len(rows) >= ENOUGH_NEW and live.run.encoding == run.encoding:
-            graded = answer(Evaluator(live.run, self.cache, settings=self.compute), dataset.manifest.keep(rows)).graded
-            warn_if_turned_away(graded, live.run.config.menu.keep)
+        if len(rows) >= ENOUGH_NEW and live.encoding == run.encoding:
+            graded = answer(Evaluator(live, self.cache, settings=self.compute), dataset.manifest.keep(rows)).graded
+            warn_if_turned_away(graded, live.config.menu.keep)
 
-    def _publish(self, run: Run, menu: Menu, served: Served, attempt: Attempt) -> bool:
+    def _publish(self, menu: Menu, served: Served, attempt: Attempt, is_known: bool) -> bool:
         """Returns whether the folder serves another model than before."""
-        folder, state, live = self.folder, self.folder.state, self.live
-        unchanged = bool(state.live and served.is_same_model(state.live) and folder.is_known)
-        if unchanged and state.live and folder.graph and folder.description:
-            publish(folder.out, folder.graph, folder.description)  # Its description may need mending.
-            folder.save(state.updated(live=served.model_copy(update={"since": state.live.since})))
-        else:
-            graph, description, _ = prepare(
-                run, folder.out, served.precision == "int8", None, self.cache.root, {}, menu
+        folder, live, graph = self.folder, self.live, live_graph(self.folder.out)
+        if live and graph and is_known and describe(graph).run != live.identity:
+            graph = None
+        if live and graph and is_known and served.is_same_model(live):
+            publish(folder.out, graph, describe(graph))  # Its description may need mending.
+            with folder.record.writing():
+                self._enter(menu, folder.state.updated(live=served))
+            return False
+        new, description, _ = prepare(menu.run, folder.out, served.precision == "int8", None, self.cache.root, {}, menu)
+        previous = (live if is_known else None) if graph else folder.state.previous
+        with folder.replacing(new):
+            self._enter(
+                menu, self._next_state.updated(live=served, previous=previous, export=description.digest), attempt
             )
-            previous = state.live if folder.graph else state.previous
-            if live and folder.graph and live.run.path == run.path:  # The run stays live, so a copy stands for it.
-                previous = live.served.model_copy(update={"run": folder.copy_in(live.run).path.name})
-            served = served.model_copy(update={"since": time.time()})
-            folder.replace(graph, description, state.updated(live=served, previous=previous, rolled_back=""), attempt)
-            unchanged = False
-        run.save_description()
-        self._delete_old_runs(run)
-        return not unchanged
+        return True
 
-    def _delete_old_runs(self, run: Run) -> None:
-        """Delete the runs that no rollback can reach. A change that was saved to one meanwhile is taken first."""
-        unused = list(self.folder.unused_runs())
-        for earlier in (each for each in self.earlier_runs if each.path != run.path):
-            with locked(earlier.path / LOCK):
-                inherit_menu(run, [earlier], self.compute, self.undone)
-                if earlier.path in unused:
-                    delete_run(earlier.path)
+    def _enter(self, menu: Menu, state: State, attempt: Attempt | None = None) -> None:
+        run = menu.run
+        menu.dishes.enter(run.about.id, run.dataset.manifest, run.dataset.digests)
+        menu.save()
+        self.folder.nights.corrections.update(self.corrections.lost_to_menu | self.corrections.found)
+        self.folder.save(state, attempt)

@@ -24,7 +24,8 @@ from pipeline.utils.files import write_bytes
 from pipeline.workflows.collection import restore_features
 from pipeline.workflows.evaluate import compare_on, in_words
 from pipeline.workflows.evaluator import Evaluator, Report, curve_points
-from pipeline.workflows.learn.state import State
+from pipeline.workflows.learn.folder import open_record
+from pipeline.workflows.learn.state import Nights
 from pipeline.workflows.report.gallery import Gallery
 from pipeline.workflows.report.plots import COLOURS, Line, chart
 from pipeline.workflows.report.verdict import verdict_of, when
@@ -56,7 +57,7 @@ def write_report(
     """
     verdict, days, roles = model and verdict_of(model), log_file and by_day(log_file), dict[Path, str]()
     if model:
-        state = State.load(model)
+        state = Nights(open_record(model)).state
         if state.previous:
             roles[model / KEPT / state.previous.run] = "rolled back" if state.rolled_back else "before"
         roles[live_run(model)] = "live"

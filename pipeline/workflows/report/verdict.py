@@ -5,7 +5,8 @@ from datetime import datetime
 from pathlib import Path
 
 from pipeline.scoring.metrics import FIGURES
-from pipeline.workflows.learn.state import Attempt, Served, State, read_history
+from pipeline.workflows.learn.folder import open_record
+from pipeline.workflows.learn.state import Attempt, Nights, Served
 
 DONE = {
     "replaced": "put a new model live",
@@ -33,9 +34,10 @@ def when(time: float | str) -> str:
 
 def verdict_of(folder: Path) -> Summary | None:
     """None for a folder of an earlier release, which keeps no history until `learn` has run again."""
-    if not (live := State.load(folder).live):
+    nights = Nights(open_record(folder))
+    if not (live := nights.state.live):
         return None
-    history = read_history(folder)[::-1]
+    history = nights.history[::-1]
     changes = [each for each in history if each.verdict in ("replaced", "forced", "rolled back")]
     last = next((each for each in history if each.verdict in DONE), None)
     return Summary(_live(live, changes), _comparison(changes), _last_learn(last), last.reasons if last else [], history)

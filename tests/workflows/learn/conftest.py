@@ -6,6 +6,7 @@ import pytest
 from pipeline.data.corrections import file_name, folder_name
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.exported import Exported
+from pipeline.workflows.learn.state import Attempt
 from tests import tiny
 
 FOUR = dict.fromkeys(tiny.MENU, 8)
@@ -22,12 +23,16 @@ def learn(models, cli):
     return run
 
 
+def read_history(model):
+    return list(map(Attempt.model_validate_json, Path(model, "history.jsonl").read_text().splitlines()))
+
+
 def served(model="model"):
     return {dish.name: dish.photos for dish in Exported.open(Path(model)).description.dishes}
 
 
 def correct(dish, photo):
-    """As a release without the record stored it."""
+    """As a release without notes stored it."""
     path = Path("corrections", folder_name(dish), file_name(photo.read_bytes(), "png"))
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(photo, path)
@@ -35,4 +40,6 @@ def correct(dish, photo):
 
 def tap(dish, photo):
     """As the service stores it. Returns the correction's id."""
-    return CorrectionStore(Path("corrections"), 10**9).store(photo.read_bytes(), photo.suffix[1:].upper(), [dish]).id
+    about = Exported.open(Path("model")).description if Path("model/model.onnx").exists() else None
+    store, ids = CorrectionStore(Path("corrections"), 10**9), dict(zip(about.labels, about.ids)) if about else {}
+    return store.store(photo.read_bytes(), photo.suffix[1:].upper(), [dish], ids).id

@@ -3,15 +3,19 @@
 import os
 import random
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 import pytest
 
 from pipeline import api
+from pipeline.model.record import Record
 from pipeline.serving.corrections import CorrectionStore
+from pipeline.workflows.learn.folder import locked_model_folder
+from pipeline.workflows.learn.state import Nights
 from tests import tiny
+from tests.cli.test_outputs import contents
 from tests.workflows.learn.conftest import FOUR, served, tap
 
 
@@ -20,17 +24,18 @@ class Killed(BaseException):
 
 
 @dataclass
-class Expected:
-    """A published model: its dishes' photos, the changes that it serves, and those that were made to it since."""
+class Published:
+    """A model: its dishes' photos, and the changes and corrections that it serves."""
 
     photos: dict
     changes: list = field(default_factory=list)
-    pending: list = field(default_factory=list)
+    corrections: dict = field(default_factory=dict)
 
-    def names(self, changes):
-        """A change is (dish, new name or None, whether it adds the dish)."""
+    @property
+    def names(self):
+        """A change is (dish, new name or None, whether it adds the dish, a number of its own)."""
         names = {dish: dish for dish in self.photos}
-        for dish, name, adds in changes:
+        for dish, name, adds, _ in self.changes:
             if adds or (name and dish in names):
                 names[dish] = name
             elif not name:
@@ -39,18 +44,26 @@ class Expected:
 
     @property
     def menu(self):
-        return {name: self.photos.get(dish, 0) for dish, name in self.names(self.changes).items()}
+        corrected = list(self.corrections.values())
+        return {name: self.photos.get(dish, 0) + corrected.count(dish) for dish, name in self.names.items()}
 
 
 class Canteen:
     def __init__(self, learn, seed):
         self.random, self.numbers, self.run = random.Random(seed), count(100), learn
-        self.photos, self.corrections, self.previous = dict(FOUR), [], None
-        self.live = Expected(dict(FOUR))
+        self.photos, self.changes, self.corrections, self.rolled_back = dict(FOUR), [], {}, set()
+        self.live, self.previous, self.backups = Published(dict(FOUR)), None, []
+        self.is_back, self.ever_learned = False, set()
+        CorrectionStore(Path("corrections"), 10**9)
         learn("corrections")
 
+    def _tonight(self):
+        changes = [change for change in self.changes if change not in self.rolled_back]
+        corrections = {number: dish for number, dish in self.corrections.items() if number not in self.rolled_back}
+        return Published(dict(self.photos), changes, corrections)
+
     def change_the_menu(self):
-        recognizer, names = api.Recognizer.load("model"), self.live.names(self.live.changes + self.live.pending)
+        recognizer, names = api.Recognizer.load("model"), self._tonight().names
         dish, name = self.random.choice(list(names)), f"dish {next(self.numbers)}"
         if (kind := self.random.choice(["add", "rename", "rename", "remove"])) == "add":
             recognizer.add(dish := name)
@@ -60,20 +73,17 @@ class Canteen:
         else:
             recognizer.rename(names[dish], name)
         recognizer.save()
-        self.live.pending.append((dish, name, kind == "add"))
+        self.changes.append((dish, name, kind == "add", next(self.numbers)))
 
     def correct(self):
-        names = self.live.names(self.live.changes)
-        dish = self.random.choice([dish for dish in names if dish in FOUR])
+        dish = self.random.choice([dish for dish in self.live.names if dish in FOUR])
         photo = tiny.draw(Path("tray.png"), *tiny.MENU[dish], next(self.numbers))
-        self.corrections.append((tap(names[dish], photo), dish))
-        self.photos[dish] += 1
+        self.corrections[tap(self.live.names[dish], photo)] = dish
 
     def take_a_correction_back(self):
         if self.corrections:
-            number, dish = self.corrections.pop(self.random.randrange(len(self.corrections)))
+            del self.corrections[number := self.random.choice(list(self.corrections))]
             CorrectionStore(Path("corrections"), 10**9).take_back(number)
-            self.photos[dish] -= 1
 
     def delete_a_photo(self):
         dish = self.random.choice(list(FOUR))
@@ -83,27 +93,44 @@ class Canteen:
     def delete_what_only_saves_time(self):
         shutil.rmtree(self.random.choice(["cache", "runs"]), ignore_errors=True)
 
+    def copy_without_hidden_files_or_times(self):
+        for folder in filter(Path.exists, map(Path, ("model", "corrections", "photos"))):
+            shutil.copytree(folder.rename("old"), folder, ignore=shutil.ignore_patterns(".*"))
+            shutil.rmtree("old")
+            for path in folder.rglob("*"):
+                os.utime(path, (0, self.random.randrange(2**31)))
+
+    def restore_one_file(self):
+        """The record is the one file that an older copy cannot stand in for, and a rollback needs its own graph."""
+        if self.backups:
+            path, content = self.random.choice(self.backups)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            self.learn()
+
     def learn(self):
         self._learned(self.run("corrections", "--force")["replaced"])
-
-    def _tonight(self):
-        live, late = self.live, self.previous.pending if self.previous else []
-        changes = live.changes + live.pending
-        return Expected(dict(self.photos), changes + [change for change in late if change not in changes])
+        files = contents("model") | contents("corrections") | contents("runs")
+        self.backups += [each for each in files.items() if each[0].suffix not in (".sqlite", ".onnx")]
 
     def _learned(self, replaced):
+        if self.previous and self.is_back and self.corrections.keys() <= self.ever_learned:
+            self.rolled_back -= self.previous.corrections.keys()  # Forcing, with nothing new, lets them in again.
         if replaced:
-            self.live, self.previous = self._tonight(), replace(self.live, pending=[])
+            self.live, self.previous, self.is_back = self._tonight(), self.live, False
+            self.ever_learned |= self.live.corrections.keys()
         assert self.live.menu == self._tonight().menu
 
     def roll_back(self):
         if self.previous:
             api.rollback("model")
-            self.live, self.previous = self.previous, self.live
+            left, back = ({*each.changes, *each.corrections} for each in (self.live, self.previous))
+            self.rolled_back = (self.rolled_back | left - back) - (back - left)
+            self.live, self.previous, self.is_back = self.previous, self.live, not self.is_back
 
     def kill_learn(self):
         """The folder is copied as it is at one of the renames, so that no `finally` can tidy it."""
-        renames, last, real, before = count(), self.random.randrange(40), os.replace, self._live_since()
+        renames, last, real, before = count(), self.random.randrange(14), os.replace, self._live_since()
 
         def rename(source, target):
             if "model" in Path(target).parts and next(renames) == last:
@@ -118,18 +145,13 @@ class Canteen:
             except Killed:
                 shutil.rmtree("model")
                 Path("killed").rename("model")
-        if self._live_since() != before:
-            self._learned(True)
-        else:  # It may have brought the changes of the earlier model over.
-            self.live.pending = (
-                self._tonight().changes[len(self.live.changes) :] if self._has_late() else self.live.pending
-            )
+        assert served() in (self.live.menu, self._tonight().menu) or self.is_back
+        with locked_model_folder(Path("model")):  # As the next command would, it finishes what the record says.
+            if self._live_since() != before:
+                self._learned(True)
 
     def _live_since(self):
-        return Path("model/history.jsonl").read_text()
-
-    def _has_late(self):
-        return {dish.name for dish in api.Recognizer.load("model").menu} == set(self._tonight().menu)
+        return len(Nights(Record(Path("model"))).history)
 
 
 STEPS = {
@@ -138,7 +160,9 @@ STEPS = {
     Canteen.take_a_correction_back: 1,
     Canteen.delete_a_photo: 1,
     Canteen.delete_what_only_saves_time: 1,
-    Canteen.learn: 3,
+    Canteen.copy_without_hidden_files_or_times: 1,
+    Canteen.restore_one_file: 1,
+    Canteen.learn: 2,
     Canteen.roll_back: 3,
     Canteen.kill_learn: 2,
 }

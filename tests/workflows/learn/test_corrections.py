@@ -10,7 +10,7 @@ from pipeline.api import Recognizer
 from pipeline.serving.corrections import CorrectionStore
 from tests import tiny
 from tests.model.test_menu import answers, others
-from tests.workflows.learn.conftest import FOUR, served, tap
+from tests.workflows.learn.conftest import FOUR, read_history, served, tap
 
 SOUP = tiny.MENU["soup"]
 
@@ -103,3 +103,56 @@ def test_a_few_validation_photos_do_not_blind_the_gate(learn):
     for old, new in (("soup", "x"), ("Pho Bò", "soup"), ("x", "Pho Bò")):
         Path("sets/train", old).rename(Path("sets/train", new))
     assert "clearly worse" in learn(photos="sets", status=1, as_json=False)
+
+
+def test_a_correction_that_is_rolled_back_stays_out_until_it_is_made_again(learn, cli):
+    wrong, right = others(2, SOUP)
+    learn("corrections")
+    tap("Pho Bò", wrong)
+    learn("corrections")
+    cli("rollback", "model")
+    tap("soup", right)
+    for more in ([], ["--force"]):
+        learn("corrections", *more)
+        assert served() == FOUR | {"soup": 9}
+    tap("Pho Bò", wrong)
+    learn("corrections")
+    assert served() == FOUR | {"soup": 9, "Pho Bò": 9}
+
+
+def test_no_order_rests_on_a_files_times_and_a_photo_in_two_folders_makes_no_tray(learn):
+    (photo,) = others(1, SOUP)
+    Path("corrections/红烧肉").mkdir(parents=True)
+    shutil.copy(photo, "corrections/红烧肉/by hand.png")
+    tap("Pho Bò", photo)
+    learn("corrections")
+    Path("corrections/红烧肉/by hand.png").touch()
+    assert not learn("corrections")["replaced"] and served() == FOUR | {"Pho Bò": 9}
+    shutil.copytree("corrections", "backup")
+    Path("corrections/Pho Bò").rename("corrections/soup")
+    learn("corrections")
+    shutil.copytree("backup", "corrections", dirs_exist_ok=True)
+    assert "best-" in learn("corrections")["run"] and served() == FOUR | {"soup": 9}
+
+
+def test_a_correction_that_is_merely_missing_is_a_loss(learn):
+    first, second, third = others(3, SOUP)
+    withdrawn, *_ = (tap("soup", photo) for photo in (first, second, third))
+    learn("corrections")
+    CorrectionStore(Path("corrections"), 10**9).take_back(withdrawn)
+    min(Path("corrections/soup").iterdir()).unlink()
+    assert learn("corrections")["replaced"] and served()["soup"] == 9
+    Path("corrections").rename("away")
+    CorrectionStore(Path("corrections"), 10**9)
+    assert "1 corrections that the live model learned from are gone" in learn("corrections", status=1, as_json=False)
+    assert served()["soup"] == 9
+
+
+def test_an_old_dish_under_a_new_name_is_refused_until_it_is_meant(learn, cli):
+    learn()
+    for seed in range(50, 56):
+        tiny.draw(Path(f"photos/soup (Conflict)/{seed}.png"), *SOUP, seed)
+    assert "'soup (Conflict)' seems to be 'soup'" in learn(status=1, as_json=False)
+    cli("menu", "add", "soup (Conflict)")
+    learn("--force")
+    assert "seems to be" not in str(read_history("model")[-1].reasons)

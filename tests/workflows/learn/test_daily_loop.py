@@ -70,7 +70,10 @@ def test_a_model_that_is_clearly_worse_stays_out(learn, cli, mistake):
     found = learn(status=1)
     assert (found["replaced"], found["before"]) == (False, 100) and found["after"] <= 85
     assert "clearly worse on the earlier photos, above all on " in learn(status=1, as_json=False)
-    assert contents("model").items() ^ before.items() <= {(history, before[history]), (history, history.read_bytes())}
+    assert {path for path in before if contents("model")[path] != before[path]} == {
+        history,
+        Path("model/record.sqlite"),
+    }
     assert first["run"] in cli("menu", "list")
     assert learn("--force")["replaced"] and Path("model/previous.onnx").read_bytes() == before[Path("model/model.onnx")]
 
@@ -88,7 +91,7 @@ def test_corrections_stick_under_the_names_that_the_menu_gives(learn, cli):
     assert answers(recognizer, [misfiled, odd]) == ["Phở / Bò", "soup"]
     assert [found.off_menu for found in recognizer.predict([misfiled, odd, stranger])] == [False, False, True]
     exported = Exported.open(Path("model"))
-    probabilities, off_menu = exported.run(
+    probabilities, off_menu, _ = exported.run(
         np.stack([exported.description.frame.cut(Image.open(p))[0] for p in (odd, stranger)])
     )
     assert (exported.description.labels[probabilities[0].argmax()], off_menu.tolist()) == ("soup", [False, True])

@@ -9,7 +9,14 @@ from scipy import stats
 
 from pipeline.scoring.metrics import difference, f1_share
 from pipeline.workflows.learn.corrections import nearly_alike
-from pipeline.workflows.learn.gate import HeldOutAnswer, PhotoCounts, Standing, judge
+from pipeline.workflows.learn.gate import (
+    HeldOutAnswer,
+    PhotoCounts,
+    Standing,
+    judge,
+    judge_against_best,
+    old_dish_renamed,
+)
 
 
 def model(photos=1000, wrong=(), unfamiliar=(), dishes=10, **fields):
@@ -153,3 +160,31 @@ def test_what_cannot_be_judged_is_refused():
 )
 def test_names_that_are_nearly_alike(typed, name, alike):
     assert nearly_alike(typed, name) == alike
+
+
+def test_a_loss_that_creeps_in_is_refused_beside_the_best_model():
+    best, live, new = (model(wrong=range(lost)) for lost in (0, 15, 21))
+    assert not (reasons(live, new) or judge_against_best(best, live).reasons)
+    assert "worse than the best recent one" in judge_against_best(best, new).reasons[0]
+
+
+def test_photos_that_go_to_a_dish_added_since_do_not_count_against_the_best_model():
+    new = model()
+    taken = {str(n): new.answers[str(n)]._replace(answered=Counter(["added"])) for n in range(100)}
+    new = replace(new, dishes=new.dishes | {"added": PhotoCounts(9)}, answers=new.answers | taken)
+    assert not judge_against_best(model(), new).reasons
+
+
+@pytest.mark.parametrize(("sure", "photos", "refused"), [(2, 2, False), (3, 5, True), (3, 6, False), (7, 12, True)])
+def test_a_new_dish_is_an_old_one_if_most_of_its_photos_and_three_are_surely_named_so(sure, photos, refused):
+    answers = [{"soup"}] * sure + [{"pho"}] * min(2, photos - sure)
+    assert bool(list(old_dish_renamed("new", answers, photos))) == refused
+
+
+def test_a_dish_that_was_removed_counts_on_a_tray_for_neither_model():
+    def trays(answered, dishes):
+        answers = {str(n): HeldOutAnswer(Counter(d0=1, d1=1), Counter(answered)) for n in range(50)}
+        return Standing({dish: PhotoCounts(50) for dish in dishes}, answers, frozenset(["d1"]))
+
+    verdict = judge(trays(["d0", "d1"], ["d0", "d1"]), trays(["d0"], ["d0"]))
+    assert (verdict.before, verdict.after, verdict.reasons) == (100, 100, [])

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.api import PipelineError, Recognizer
+from pipeline.api import Recognizer
 from pipeline.workflows.learn import update
-from pipeline.workflows.learn.state import read_history
 from tests import tiny
+from tests.cli.test_outputs import contents
 from tests.model.test_menu import others
-from tests.workflows.learn.conftest import FOUR, served, tap
+from tests.workflows.learn.conftest import FOUR, read_history, served, tap
 
 
 def verdicts():
@@ -75,7 +75,8 @@ def test_a_change_that_is_rolled_back_stays_undone_and_a_later_one_does_not(lear
     assert "Borscht" in served() and not learn()["replaced"]
     cli("menu", "remove", "Pho Bò")
     cli("rollback", "model")
-    assert [dish["name"] for dish in cli("menu", "list", "--json")] == list(served()) and "soup" in served()
+    assert [dish["name"] for dish in cli("menu", "list", "--json")] == ["Fish & <Chips>", "soup", "红烧肉"]
+    assert set(served()) == set(FOUR)
     tiny.save_menu(Path("photos"), photos=2 * new_photos, start=20)
     learn()
     assert set(served()) == set(FOUR) - {"Pho Bò"}
@@ -105,11 +106,10 @@ def test_two_models_are_kept_however_many_nights_pass(learn):
     for night in range(3):
         tiny.save_menu(Path("photos"), photos=1, start=20 + night)
         learn()
-    assert [len(list(Path("model/learned", part).iterdir())) for part in ("runs", "fitted")] == [2, 2]
-    assert not list(Path("runs").glob("*/*"))
-    recognizer.remove("soup")
-    with pytest.raises(PipelineError, match="nothing was saved"):
-        recognizer.save()
+    assert len(list(Path("model/learned/runs").iterdir())) == 2 and not list(Path("runs").glob("*/*"))
+    recognizer.remove("soup")  # Its run is long gone, and the record is the same.
+    recognizer.save()
+    assert learn()["replaced"] and "soup" not in served()
 
 
 def test_a_folder_may_be_missing_until_it_has_been_read(learn):
@@ -142,8 +142,6 @@ def test_a_model_whose_run_is_not_known_is_not_replaced_unasked(learn, cli, cant
     cli("menu", "remove", "soup")
     cli("export", "--out", "model", "--int8")
     assert not learn()["replaced"]
-    Path("model/learned.json").unlink()
-    assert not learn()["replaced"] and "soup" not in served()
 
 
 @pytest.mark.parametrize("name", ["history.jsonl", "learned.json", "previous.onnx"])
@@ -152,3 +150,57 @@ def test_a_users_file_is_never_replaced(learn, name):
     Path("model", name).write_text(mine := json.dumps({"mine": 1}))
     assert "did not write it" in learn(status=1, as_json=False)
     assert {path.name: path.read_text() for path in Path("model").iterdir()} == {name: mine}
+
+
+def two_nights(learn, cli):
+    learn()
+    cli("menu", "add", "pea stew", *others(3))
+    cli("menu", "remove", "Pho Bò")
+    shutil.copytree("model", "yesterday")
+    tiny.save_menu(Path("photos"), photos=1, start=20)
+    learn()
+    return served()
+
+
+def test_a_refusal_deletes_nothing(learn, cli):
+    menu = two_nights(learn, cli)
+    shutil.copy("yesterday/record.sqlite", "model")
+    files = set(Path("model").rglob("*"))
+    for night in range(2):
+        tiny.save_menu(Path("photos"), photos=1, start=21 + night)
+        assert "does not know the model there" in learn(status=1, as_json=False)
+    assert files <= set(Path("model").rglob("*")) and served() == menu
+    assert learn("--force")["replaced"] and served().keys() == menu.keys()
+
+
+@pytest.mark.parametrize("left", [None, 0, 5000])
+def test_without_its_record_learn_stops_and_changes_nothing(learn, cli, left):
+    two_nights(learn, cli)
+    record = Path("model/record.sqlite")
+    record.unlink() if left is None else record.write_bytes(record.read_bytes()[:left])
+    before = contents("model")
+    assert "restore it from a backup" in learn("--force", status=1, as_json=False) and contents("model") == before
+
+
+def test_all_but_the_record_is_made_again(learn, cli):
+    menu, history = two_nights(learn, cli), Path("model/history.jsonl").read_bytes()
+    whole = {Path("model/record.sqlite"), Path("model/learned/learn.lock")}
+    for path in {*contents("model"), Path("runs/last.json")} - whole:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    learn()
+    assert served() == menu and Path("model/history.jsonl").read_bytes().startswith(history)
+    assert cli("predict", *others(1, start=9), "--json")[0]["top"][0]["name"] == "pea stew"
+
+
+def test_a_photo_that_is_withdrawn_is_deleted(learn, cli):
+    two_nights(learn, cli)
+    gone, kept = (photo.read_bytes()[200:260] for photo in others(2))
+    cli("menu", "withdraw", *others(1))
+    stored = b"".join(contents("model").values())
+    assert gone not in stored and kept in stored
+
+
+def test_an_older_graph_that_is_restored_is_made_again(learn, cli):
+    menu = two_nights(learn, cli)
+    shutil.copy("yesterday/model.onnx", "model")
+    assert learn()["replaced"] and served() == menu

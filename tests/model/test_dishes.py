@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.data.manifest import Label
-from pipeline.model.inheritance import renamed_labels
+from pipeline.model.dishes import renamed_labels
 
 
 def photos(letters):
