@@ -43,8 +43,8 @@ class ClassMeans(Estimated):
         identity = torch.eye(vectors.shape[1], dtype=torch.double)
         covariance = torch.zeros_like(identity)
         for part, own in zip(vectors.split(4096), truth.split(4096)):
-            residuals = (part - means[own]).cpu().double()
-            covariance.addmm_(residuals.T, residuals, alpha=1 / len(truth))
+            residuals = part - means[own]
+            covariance += (residuals.T @ residuals).cpu().double() / len(truth)
         # With one photo a class there is no variation to measure, and the floor leaves a plain cosine.
         floor = ridge * covariance.diagonal().mean().clamp(min=1e-8)
         root = torch.linalg.solve_triangular(

@@ -135,6 +135,21 @@ class Hardware:
         with torch.no_grad(), nullcontext() if self.gpu else self.mixed():
             yield
 
+    @contextmanager
+    def fast_products(self) -> Iterator[None]:
+        """Meanwhile float32 products go through oneDNN, which on AMD is over twice as fast as MKL.
+
+        torch takes that road only when bfloat16 is allowed. Without AMX, oneDNN computes in float32 all the same.
+        """
+        matmul = torch.backends.mkldnn.matmul
+        before = matmul.fp32_precision
+        if self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
+            matmul.fp32_precision = "bf16"
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = before
+
     def same_random_numbers(self) -> AbstractContextManager[None]:
         """Afterwards the generators of the CPU and of the device are as they were before."""
         if self.device.type == "cpu":

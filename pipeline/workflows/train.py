@@ -133,7 +133,8 @@ class Trainer:
             if force or not (run := self._reuse(folder)):
                 log.info("Training %s into %s", stage, folder)
                 self.hardware.announce(self.config.compute.device)
-                run = self._train(stage, identity, folder, parent)
+                with self.hardware.fast_products():
+                    run = self._train(stage, identity, folder, parent)
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()
         return run

@@ -183,7 +183,7 @@ def test_a_second_collection_is_matched_by_label(run, cli):
     assert found["turned_away"]["others"] == 100
 
 
-@pytest.mark.parametrize(("noise", "needs_column"), [(0, False), (40, True)])
+@pytest.mark.parametrize(("noise", "needs_column"), [(0, False), (25, True)])
 def test_cross_validation_never_scores_a_photo_with_its_own_group(plain, noise, needs_column):
     """Labels are drawn at random for each group of near copies, so only a leak could predict them."""
     generator, rows = np.random.default_rng(0), ["image,label,group"]

@@ -103,3 +103,18 @@ def test_a_journal_that_is_cut_off_between_its_writes_is_as_it_was(monkeypatch, 
     journal.append([2])
     path.write_bytes(on_disk[writes])
     assert Journal(path).read() == [1, 2][: writes + 1]
+
+
+@pytest.mark.parametrize(("bfloat16", "amx", "expected"), [(True, False, "bf16"), (True, True, "none"), (False, False, "none")])
+def test_products_take_onednns_road_only_where_they_stay_float32(monkeypatch, bfloat16, amx, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    with Hardware.find("cpu").fast_products():
+        assert torch.backends.mkldnn.matmul.fp32_precision == expected
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_fast_products_are_as_exact_as_float32():
+    one, other = torch.randn(2, 256, 256, generator=torch.manual_seed(0))
+    with Hardware.find("cpu").fast_products():
+        assert (one @ other - one.double() @ other.double()).abs().max() < 1e-3
