@@ -86,7 +86,7 @@ def is_intact(path: Path) -> bool:
 
 
 def mark(path: Path, damaged: bool) -> None:
-    """RunDescription a verdict beside the shard, so that later commands need not read all of it to know."""
+    """Record a verdict beside the shard, so that later commands need not read all of it to know."""
     if damaged:
         _marker(path).touch()
     else:

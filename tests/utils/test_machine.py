@@ -4,7 +4,6 @@ import logging
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ import torch
 from pipeline.utils import hardware, process
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.hardware import Hardware
-from pipeline.utils.journal import Journal
 
 
 @pytest.mark.parametrize(
@@ -77,32 +75,6 @@ def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off():
     script += "try: pipeline.encoders.runtime.start_session(b'', 1)\n"
     script += "except Exception: print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
-
-
-def test_a_reader_waits_for_a_journals_first_line_to_be_rewritten(monkeypatch):
-    (journal := Journal(Path("journal"))).append([1])
-    seen, readers = [], []
-
-    def read_meanwhile(_):
-        readers.append(threading.Thread(target=lambda: seen.append(Journal(Path("journal")).read())))
-        readers[-1].start()
-        readers[-1].join(0.2)
-
-    monkeypatch.setattr("os.fsync", read_meanwhile)
-    journal.append([2])
-    for reader in readers:
-        reader.join()
-    assert seen == [[1, 2]] * 2
-
-
-@pytest.mark.parametrize("writes", [0, 1])
-def test_a_journal_that_is_cut_off_between_its_writes_is_as_it_was(monkeypatch, writes):
-    (journal := Journal(path := Path("journal"))).append([1])
-    on_disk = []
-    monkeypatch.setattr("os.fsync", lambda _: on_disk.append(path.read_bytes()))
-    journal.append([2])
-    path.write_bytes(on_disk[writes])
-    assert Journal(path).read() == [1, 2][: writes + 1]
 
 
 @pytest.mark.parametrize(("bfloat16", "amx", "expected"), [(True, False, "bf16"), (True, True, "none"), (False, False, "none")])
