@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from pipeline.data.colour import transform_of
 from pipeline.data.images import Unreadable, peek, read_file
+from pipeline.data.metadata import transform_of
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import json_bytes, read_json, write_bytes

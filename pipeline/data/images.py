@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from pipeline.data.colour import in_srgb, transform_of
-from pipeline.data.metadata import without_metadata
+from pipeline.data.metadata import in_srgb, transform_of, without_metadata
 from pipeline.utils.errors import PipelineError, first_line
 
 MAX_PIXELS = 80_000_000

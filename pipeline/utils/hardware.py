@@ -143,7 +143,11 @@ class Hardware:
         """
         matmul = torch.backends.mkldnn.matmul
         before = matmul.fp32_precision
-        if self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
+        if (
+            self.device.type == "cpu"
+            and torch.cpu._is_avx512_bf16_supported()
+            and not torch.cpu._is_amx_tile_supported()
+        ):
             matmul.fp32_precision = "bf16"
         try:
             yield

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from pipeline.methods.locate.corrected import SIDE, CorrectedTrays
 from scipy import ndimage
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
@@ -18,11 +19,10 @@ from pipeline.features.cache import Cache
 from pipeline.features.crops import cut, rounded
 from pipeline.methods.locate.apart import unknown_from
 from pipeline.methods.locate.apart_training import repeated
-from pipeline.methods.locate.corrected import SIDE, CorrectedTrays
 from pipeline.methods.locate.finder import EMPTY, FOOD, Emptiness
 from pipeline.methods.locate.held_out import deal_trays, divided
+from pipeline.methods.locate.looks import heaviest_regions
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
-from pipeline.methods.locate.regions import heaviest_regions
 from pipeline.methods.locate.votes import Votes
 from pipeline.methods.scorer import Scorer
 from pipeline.model.run import Run

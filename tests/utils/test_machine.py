@@ -77,7 +77,9 @@ def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
 
 
-@pytest.mark.parametrize(("bfloat16", "amx", "expected"), [(True, False, "bf16"), (True, True, "none"), (False, False, "none")])
+@pytest.mark.parametrize(
+    ("bfloat16", "amx", "expected"), [(True, False, "bf16"), (True, True, "none"), (False, False, "none")]
+)
 def test_products_take_onednns_road_only_where_they_stay_float32(monkeypatch, bfloat16, amx, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)

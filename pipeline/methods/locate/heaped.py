@@ -22,10 +22,9 @@ from pipeline.methods.locate.finder import (
     shared_out,
     text_reader,
 )
-from pipeline.methods.locate.looks import drawn, fit_looks, food_novelty, food_shares, strangest
+from pipeline.methods.locate.looks import drawn, fit_looks, food_novelty, food_shares, heaviest_regions, strangest
 from pipeline.methods.locate.mixture import AT_ONCE, PatchLabels, affine
 from pipeline.methods.locate.patch_dishes import LEAST_AREA, PatchDishes, log_odds
-from pipeline.methods.locate.regions import heaviest_regions
 from pipeline.scoring.calibration import ENOUGH_TRAYS, logistic
 
 MOST_DISHES, REGIONS = 15, 4

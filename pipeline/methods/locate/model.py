@@ -13,8 +13,7 @@ from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
 from pipeline.methods.locate.apart import LIKELY_FULL, Apart
 from pipeline.methods.locate.apart_training import ApartTraining
-from pipeline.methods.locate.corrected import CorrectedTrays
-from pipeline.methods.locate.finder import Finder, Known
+from pipeline.methods.locate.finder import CorrectedTrays, Finder, Known
 from pipeline.methods.locate.heaped import Heaped
 from pipeline.methods.locate.held_out import Fold, calibrated, divisions
 from pipeline.methods.locate.patch_dishes import NEVER

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.config import Config
 from pipeline.encoders.backbones import load_image_encoder
-from pipeline.features.computed import ComputedSource
-from pipeline.features.source import Features
+from pipeline.features.source import ComputedSource, Features
 from pipeline.methods.base import Context, Examples, Fit, TrainingData
 from pipeline.methods.parts import zeroed
 from pipeline.methods.salientfusion.model import SalientFusion
