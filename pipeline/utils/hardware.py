@@ -2,7 +2,9 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +21,9 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
+POLITE_SECONDS = 2.0
+LOOK_EVERY, CROWDED = 0.1, 0.3
+"""Seconds, and the share of them that a thread waits for a core on a crowded machine."""
 
 
 def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[Tensor]:
@@ -26,6 +31,39 @@ def one_at_a_time(function: Callable[[T], Tensor], chunks: Sequence[T]) -> list[
     if len(chunks) == 1 or not torch.is_grad_enabled():
         return [function(chunk) for chunk in chunks]
     return [checkpoint(function, chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+
+
+@contextmanager
+def polite_when_crowded() -> Iterator[None]:
+    """torch's idle threads spin. That is fastest, until a busy process leaves them spinning on each other's core.
+
+    OpenMP stops spinning once it has more threads than there are cores. So when this thread has had to wait for a core,
+    two others each start a team of their own, and keep it for a while.
+    """
+    schedule, done = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat"), threading.Event()
+
+    def seconds_waited() -> float:
+        return int(schedule.read_text().split()[1]) / 1e9
+
+    def hold_a_team(_: int) -> None:
+        torch.ones(2**20).sum()
+        done.wait(POLITE_SECONDS)
+
+    def watch() -> None:
+        before = seconds_waited()
+        while not done.wait(LOOK_EVERY):
+            if seconds_waited() - before > CROWDED * LOOK_EVERY:
+                with ThreadPoolExecutor(2) as holders:
+                    list(holders.map(hold_a_team, range(2)))
+            before = seconds_waited()
+
+    with ThreadPoolExecutor(1) as watcher:
+        if schedule.exists() and torch.get_num_threads() > 1:
+            watcher.submit(watch)
+        try:
+            yield
+        finally:
+            done.set()
 
 
 @cache
@@ -141,7 +179,7 @@ class Hardware:
 
         torch takes that road only when bfloat16 is allowed. Without AMX, oneDNN computes in float32 all the same.
         """
-        matmul = torch.backends.mkldnn.matmul
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before = matmul.fp32_precision
         if (
             self.device.type == "cpu"

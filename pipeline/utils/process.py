@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
-SPINS = 20_000
 
 
 def cores() -> int:
@@ -32,8 +31,6 @@ def set_up_process(keep_memory: bool = True) -> None:
     atexit.register(gc.freeze)  # Taking torch's objects apart at exit costs most of a second.
     if cores() < (os.cpu_count() or 1):  # torch reads this when it is imported.
         os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
-    # An idle thread spins for milliseconds by default, and beside a busy process takes the core from the one it awaits.
-    os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")  # numpy's and scipy's threads would spin against torch's.
     # Pillow warns of broken metadata, which we ignore, and of large pictures, for which we have a limit.
     warnings.filterwarnings("ignore", module=r"PIL\.")

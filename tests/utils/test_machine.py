@@ -4,6 +4,8 @@ import logging
 import re
 import subprocess
 import sys
+import threading
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 from pipeline.utils import hardware, process
 from pipeline.utils.errors import PipelineError
 from pipeline.utils.hardware import Hardware
+from tests.features.test_survival import wait_for
 
 
 @pytest.mark.parametrize(
@@ -92,3 +95,20 @@ def test_fast_products_are_as_exact_as_float32():
     one, other = torch.randn(2, 256, 256, generator=torch.manual_seed(0))
     with Hardware.find("cpu").fast_products():
         assert (one @ other - one.double() @ other.double()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("waited", "teams"), [(0.29, 0), (0.31, 2)])
+def test_other_threads_start_teams_only_once_this_one_waits_for_a_core(monkeypatch, waited, teams):
+    looks, started = defaultdict(int), []
+
+    def schedule(path):
+        looks[threading.get_ident()] += 1
+        return f"0 {int(looks[threading.get_ident()] * waited * 0.01 * 1e9)} 0"
+
+    for target, value in {"LOOK_EVERY": 0.01, "Path.read_text": schedule, "Path.exists": lambda _: True}.items():
+        monkeypatch.setattr(f"pipeline.utils.hardware.{target}", value)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "ones", lambda size: started.append(size) or torch.zeros(1))
+    with hardware.polite_when_crowded():
+        wait_for(lambda: len(started) == 2 or sum(looks.values()) > 6)
+    assert len(started) == teams
