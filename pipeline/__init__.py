@@ -3,10 +3,14 @@
 The public API is `pipeline.api`, whose `Recognizer` can be imported from here too. Every other module may change.
 """
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.api import Recognizer
+
+if sys.platform == "win32":
+    raise SystemExit("pipeline needs Linux. On Windows, install and run it inside WSL.")
 
 __all__ = ["Recognizer"]
 

@@ -8,9 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import merge
+from pipeline.config import Schedule, Section, merge
+from pipeline.data.manifest import Label
+from pipeline.features.items import FeatureDataset
 from pipeline.features.precompute import Precomputed
-from pipeline.methods.registry import check_settings
+from pipeline.features.source import Features
+from pipeline.methods.base import Context, Fit, Method, TrainingData
+from pipeline.methods.loop import descend
+from pipeline.methods.parts import cosine, zeroed
+from pipeline.methods.registry import check_settings, resolve_stage
 from pipeline.model.recognizer import Recognizer
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import score
@@ -19,20 +25,32 @@ from pipeline.utils.errors import PipelineError
 from pipeline.workflows.results import Doubt, Export, Learned, Match, Review
 
 __all__ = [
+    "Context",
     "Dish",
     "Doubt",
     "Export",
+    "FeatureDataset",
+    "Features",
+    "Fit",
     "Guess",
     "Item",
+    "Label",
     "Learned",
     "Match",
+    "Method",
     "PipelineError",
     "Precomputed",
     "Prediction",
     "Recognizer",
     "Review",
+    "Schedule",
+    "Section",
+    "TrainingData",
+    "cosine",
+    "descend",
     "evaluate",
     "export",
+    "features",
     "learn",
     "precompute",
     "review",
@@ -40,6 +58,7 @@ __all__ = [
     "score",
     "search",
     "train",
+    "zeroed",
 ]
 
 
@@ -62,6 +81,25 @@ def precompute(
     return precompute(_settings(settings, dataset=dataset, backbone=backbone, views=views), Path(cache))
 
 
+def features(
+    dataset: Path | str | None = None,
+    *,
+    split: str,
+    view: str = "original",
+    backbone: Path | str | None = None,
+    cache: Path | str = "cache",
+) -> FeatureDataset:
+    """One split of a cached dataset, as a torch `Dataset`."""
+    from pipeline.features.cache import Cache
+    from pipeline.features.catalog import find_dataset
+
+    with (store := Cache(cache)).reading():
+        found, _ = find_dataset(store, _settings({"views": ["original", view]}, dataset=dataset, backbone=backbone))
+        if len(found.by_backbone) > 1:
+            raise PipelineError(f"Name one of these as the backbone: {found.backbone_setting}.")
+        return FeatureDataset(store, found.main, split, view)
+
+
 def train(
     stage: str,
     *,
@@ -74,7 +112,7 @@ def train(
     """Train a stage, and any earlier ones that are missing. Returns the run's folder."""
     from pipeline.workflows.train import train
 
-    return train(stage, _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
+    return train(resolve_stage(stage), _settings(settings, dataset=dataset, seed=seed), Path(cache), Path(runs)).path
 
 
 def learn(
@@ -91,6 +129,7 @@ def learn(
     """From folders or tables to an export in `out`. A model that the gate refuses is put there only with `force`."""
     from pipeline.workflows.learn.command import learn
 
+    stage = stage and resolve_stage(stage)
     sources = [photos] if isinstance(photos, Path | str) else photos
     return learn(
         list(map(Path, sources)),
@@ -122,6 +161,7 @@ def evaluate(
     feasibility: bool = False,
     shortlist: int | None = None,
     detailed: bool = False,
+    scores: Path | str | None = None,
     cache: Path | str = "cache",
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -132,7 +172,8 @@ def evaluate(
     options = {"names": names, "transductive": transductive, "feasibility": feasibility, "shortlist": shortlist}
     protocol = Protocol.parse({"world": world, **options}, "Bad option")
     rival = Run.open(against) if against else None
-    return evaluate(Run.open(run), protocol, split, on, rival, Path(cache), _settings(settings), detailed)[0]
+    opened, file = Run.open(run), Path(scores) if scores else None
+    return evaluate(opened, protocol, split, on, rival, Path(cache), _settings(settings), detailed, scores=file)[0]
 
 
 def search(
@@ -140,13 +181,14 @@ def search(
     *,
     run: Path | str | None = None,
     top: int = 10,
+    split: str | None = None,
     cache: Path | str = "cache",
     settings: Mapping[str, Any] | None = None,
 ) -> list[Match]:
     """The cached photos that match a text best, by a run if the text is one of its pairs."""
     from pipeline.workflows.search import search
 
-    return search(text, Path(cache), Run.open(run) if run else None, _settings(settings), top)
+    return search(text, Path(cache), Run.open(run) if run else None, _settings(settings), top, split)
 
 
 def review(

@@ -66,6 +66,7 @@ class Data(Section):
     compositions: str | None = None
     classes: str | None = None
     class_columns: TwoWords | None = None
+    columns: dict[Literal["image", "attribute", "object", "label", "name", "split", "group"], str] = {}
     layout: Literal["auto", "dishes", "compositions", "yolo", "coco", "voc", "cvat", "labelme", "table"] = "auto"
     also: list[str] = []
     download: bool = False
@@ -212,12 +213,15 @@ def read_settings(files: Sequence[Path] = (), assignments: Sequence[str] = ()) -
 
 
 def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
-    """With `as_typed`, every value is text, so that `no` and `007` stay what they are."""
+    """An empty section is left out. With `as_typed`, every value is text, so that `no` and `007` stay as typed."""
     if path.stat().st_size > MOST_BYTES:
         raise PipelineError(f"{path} is past the limit of {MOST_BYTES:,} bytes for a settings file.")
     if not isinstance(values := _parse(read_text(path), str(path), as_typed) or {}, dict):
         raise PipelineError(f"{path} must hold 'key: value' lines.")
-    return values
+    sections = (key for key, field in Config.model_fields.items() if isinstance(field.default, Section))
+    empty = {key for key, value in values.items() if value is None and "." not in str(key)} - Config.model_fields.keys()
+    empty |= {key for key in sections if values.get(key) is None}
+    return values if as_typed else {key: value for key, value in values.items() if key not in empty}
 
 
 class _Loader(yaml.SafeLoader):

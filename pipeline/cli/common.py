@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from pipeline.methods.registry import STAGES, check_settings
+from pipeline.methods.registry import STAGES, check_settings, resolve_stage
 from pipeline.utils.checksums import check_overwrite
 from pipeline.utils.process import in_project
 
@@ -16,7 +16,19 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
-STAGE = click.Choice(list(STAGES))
+
+
+class Stage(click.ParamType):
+    name = "stage"
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"[{'|'.join(STAGES)}|FILE.py:Class]"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return resolve_stage(value) if ":" in value else click.Choice(list(STAGES)).convert(value, param, ctx)
+
+
+STAGE = Stage()
 
 Decorator = Callable[[Any], Any]
 
@@ -105,6 +117,8 @@ def gather(config: Sequence[Path] = (), assignments: Sequence[str] = (), **flags
 
 
 def find_run(stage: str | None, run: Path | None, runs: Path, model: Path | None) -> Path:
+    if stage and ":" in stage and (run or model):  # It only says where the run's method lies.
+        stage = None
     if len([each for each in (stage, run, model) if each]) > 1:
         raise click.UsageError("Give only one of --stage, --run and --model.")
     from pipeline.model.last import last_run, live_run
@@ -118,7 +132,7 @@ def emit(value: Any, as_json: bool, text: str) -> None:
 
 def printable(text: str) -> str:
     """Text in which a label or file name cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "�", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u2028-\u202e\u2066-\u2069\ud800-\udfff]", "�", text)
 
 
 def columns(rows: Iterable[Sequence[object]]) -> str:
@@ -137,7 +151,8 @@ def metrics_text(metrics: Mapping[str, Any], plain: bool = False) -> str:
     ]
     if intervals := metrics.get("intervals"):
         rows.append(["{:.1f}–{:.1f}".format(*intervals[key]) if key in intervals else "" for key in shown])
-    return columns(rows)
+    taps = "\nA bill takes {taps:.2f} taps to mend, and {taps_to_type:.2f} to type." if "taps" in metrics else ""
+    return columns(rows) + taps.format_map(metrics)
 
 
 def tray_dishes(report: dict[str, Any], most: int | None = None) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from pipeline.cli import common
+from pipeline.methods.registry import stage_name
 from pipeline.utils.checksums import check_overwrite
 
 WEAKEST = 10
@@ -47,13 +48,14 @@ def train(stage: str, force: bool, out: Path | None, cache: Path, runs: Path, as
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", show_default=True)
 @click.option("--on", type=click.Path(exists=True, path_type=Path), help="Measure on this folder or table instead.")
 @click.option("--against", type=common.EXISTING_FOLDER, help="Compare with this run, on the same photos.")
-@click.option("--names", is_flag=True, help="Also use the dishes' names.")
+@click.option("--names", is_flag=True, help="Also use the classes' names.")
 @click.option("--transductive", is_flag=True, help="Adapt to the split's photos, without their labels.")
 @click.option("--feasibility", is_flag=True, help="Drop implausible pairs from the open world.")
 @click.option("--shortlist", type=click.IntRange(0), help="Pairs that DebiasAT refines for each photo; 0 for all.")
-@click.option("--detailed", is_flag=True, help="Add 95% intervals, each dish's accuracy, and more.")
+@click.option("--detailed", is_flag=True, help="Add 95% intervals, each class's accuracy, and more.")
 @click.option("--out", type=common.NEW_FILE, help="Write the metrics to this JSON file.")
 @click.option("--curve", type=common.NEW_FILE, help="Write the seen-unseen curve to this JSON file.")
+@click.option("--scores", type=common.NEW_FILE, help="Write each photo's scores to this .npz file.")
 @common.settings_options
 @common.cache_option
 @common.json_option
@@ -68,6 +70,7 @@ def evaluate(
     detailed: bool,
     out: Path | None,
     curve: Path | None,
+    scores: Path | None,
     config: tuple[Path, ...],
     assignments: tuple[str, ...],
     cache: Path,
@@ -90,7 +93,7 @@ def evaluate(
         Protocol.parse(options, "Bad option"),
         Run.open(against) if against else None,
     )
-    whole, evaluator = evaluate(opened, protocol, split, on, rival, cache, settings, detailed, dishes=True)
+    whole, evaluator = evaluate(opened, protocol, split, on, rival, cache, settings, detailed, True, scores)
     evaluator.model.context.hardware.announce(evaluator.model.context.config.compute.device)
     plain = opened.about.vocabulary.is_plain
     where = f"{split} split" if plain else f"{protocol.world} world, {split} split"
@@ -104,28 +107,29 @@ def evaluate(
         write_json(out, metrics)
     marks = [flag if flag == "transductive" else f"with {flag}" for flag in protocol.marks]
     lines = [
-        ", ".join([opened.about.stage, where, *marks]),
+        ", ".join([stage_name(opened.about.stage), where, *marks]),
         common.metrics_text(metrics | {"intervals": whole.get("intervals")}, plain),
-        *(_details(whole, detailed) if "dishes" in whole else ()),
+        *(_details(whole, detailed, *evaluator.nouns) if "dishes" in whole else ()),
     ]
     lines += [f"\n{in_words(metrics['against'], str(against))}"] if against else []
     common.emit(metrics, as_json, "\n".join(lines))
 
 
-def _details(report: dict[str, Any], every: bool) -> list[str]:
+def _details(report: dict[str, Any], every: bool, one: str, several: str) -> list[str]:
     if "bill" in report:
         return [f"\n{common.tray_dishes(report, None if every else WEAKEST)}"]
     dishes = sorted(report["dishes"], key=lambda dish: dish["top1"])
     shown = dishes if every else dishes[:WEAKEST]
-    title = "dish" if len(shown) == len(dishes) else f"weakest dishes (--detailed has all {len(dishes)})"
+    title = one if len(shown) == len(dishes) else f"weakest {several} (--detailed has all {len(dishes)})"
     by_dish = [(title, "photos", "top-1"), *((dish["name"], dish["photos"], f"{dish['top1']:.1f}") for dish in shown)]
     surest = [
         (f"{row['answered']:.0f}%", f"{row['top1']:.1f}", f"{row['probability']:.2f}") for row in report["coverage"]
     ]
-    kinds = {"on_menu": "photos of the menu's dishes", "others": "other photos"}
+    kinds = {"on_menu": f"photos of its own {several}", "others": "other photos"}
     away = [f"{share:.1f}% of {kinds[kind]}" for kind, share in report["turned_away"].items() if share is not None]
     tables = [by_dish, [("answering the surest", "top-1", "from a probability of"), *surest]] if dishes else []
-    return [*(f"\n{common.columns(table)}" for table in tables), f"\nCalled off the menu: {', '.join(away)}."]
+    called = "Called off the menu" if one == "dish" else f"Taken for none of its {several}"
+    return [*(f"\n{common.columns(table)}" for table in tables), f"\n{called}: {', '.join(away)}."]
 
 
 @click.command()
@@ -144,7 +148,7 @@ def score(file: Path, exact: bool, as_json: bool) -> None:
 @click.option("--stage", type=common.STAGE, multiple=True, help="The last run of this stage.")
 @click.option("--run", type=common.EXISTING_FOLDER, multiple=True, help="This run folder.")
 @common.model_option
-@click.option("--log", type=common.EXISTING_FILE, help="The log of `serve --log`, to count each day's answers.")
+@click.option("--log", type=common.EXISTING_FILE, multiple=True, help="A log of `serve --log`, to count each day.")
 @click.option("--out", type=common.NEW_FILE, default="report.html", show_default=True)
 @common.cache_option
 @common.runs_option
@@ -153,7 +157,7 @@ def report(
     stage: tuple[str, ...],
     run: tuple[Path, ...],
     model: Path | None,
-    log: Path | None,
+    log: tuple[Path, ...],
     out: Path,
     cache: Path,
     runs: Path,
@@ -185,7 +189,7 @@ def report(
 @click.command()
 @click.argument("file", type=common.EXISTING_FILE)
 @click.argument("table")
-@click.option("--out", type=common.FOLDER, required=True, help="The folder for TABLE.md, TABLE.json and any plot.")
+@click.option("--out", type=common.FOLDER, required=True, help="The folder for TABLE.md, .tex, .json and any plot.")
 @common.dataset_options
 @common.model_options
 @common.settings_options
@@ -194,11 +198,9 @@ def report(
 @common.json_option
 def experiment(file: Path, table: str, out: Path, cache: Path, runs: Path, as_json: bool, **flags: Any) -> None:
     """Train and measure every row and seed of one TABLE that FILE describes."""
+    from pipeline.workflows.experiment import read_experiments, run_table
+
+    experiments = read_experiments(file)  # Its own methods may have settings.
     settings = common.gather(**flags)
-    from pipeline.workflows.experiment import read_experiments
-
-    experiments = read_experiments(file)
-    from pipeline.workflows.experiment import run_table
-
     result, text = run_table(experiments, table, settings, cache, runs, out)
     common.emit(result.model_dump(exclude_defaults=True), as_json, text)

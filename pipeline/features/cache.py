@@ -1,7 +1,8 @@
 """The cache folder: its format version, its locks and its shard sets."""
 
+import uuid
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from pipeline.features import shard
 from pipeline.features.shard import FORMAT_VERSION, Rows
 from pipeline.utils.checksums import is_ours, refuse_to_replace
-from pipeline.utils.errors import PipelineError
+from pipeline.utils.errors import PipelineError, Unwritable
 from pipeline.utils.files import UNFINISHED, locked, read_json, try_lock, write_json
 
 MERGE_AT = 8
@@ -111,6 +112,13 @@ class Cache:
 
     def exists(self) -> bool:
         return self._format.is_file()
+
+    def identity(self) -> str:
+        """It differs for a cache that was made anew, so that DVC does not trust an earlier one's receipts."""
+        if not (path := self.root / "receipts/cache-id.json").exists():
+            with suppress(Unwritable):
+                write_json(path, uuid.uuid4().hex)
+        return read_json(path) if path.exists() else ""
 
     def shard_set(self, name: str, older: str | None = None) -> ShardSet:
         return ShardSet(self.root / "shards" / name, self.shard_set(older) if older and older != name else None)

@@ -154,17 +154,27 @@ class Rows:
             out = np.empty((len(self), *column.shape), column.dtype)
         flat = out.reshape(len(self), int(np.prod(column.shape)))
         for row, path, offset, expected in zip(flat, self.paths, column.offsets.tolist(), column.checksums.tolist()):
-            try:
-                descriptor = os.open(path, os.O_RDONLY)
-            except FileNotFoundError as error:
-                raise PipelineError(f"The shard {path} is missing. {REPAIR}") from error
-            try:
-                size = os.preadv(descriptor, [row.data], offset)
-            finally:
-                os.close(descriptor)
-            if size != row.nbytes or checksum(row) != expected:
-                raise PipelineError(f"The shard {path} is damaged. {REPAIR}")
+            _read_row(row, path, offset, expected)
         return out
+
+    def read_one(self, name: str, index: int) -> np.ndarray:
+        column = self.columns[name]
+        row = np.empty(column.shape, column.dtype)
+        _read_row(row, self.paths[index], column.offsets.item(index), column.checksums.item(index))
+        return row
 
     def read_all(self) -> dict[str, np.ndarray]:
         return {name: self.read(name) for name in self.columns}
+
+
+def _read_row(row: np.ndarray, path: str, offset: int, expected: int) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError as error:
+        raise PipelineError(f"The shard {path} is missing. {REPAIR}") from error
+    try:
+        size = os.preadv(descriptor, [row.data], offset)
+    finally:
+        os.close(descriptor)
+    if size != row.nbytes or checksum(row) != expected:
+        raise PipelineError(f"The shard {path} is damaged. {REPAIR}")

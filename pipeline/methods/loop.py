@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from pipeline.scoring.candidates import EvaluationSet
 from pipeline.scoring.metrics import Metrics, auc_or_accuracy, measure
 from pipeline.utils.checksums import DIGEST_BYTES, has_right_digest, with_digest
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.files import json_bytes, write_bytes
+from pipeline.utils.files import json_bytes, write_bytes, write_json
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ def descend(
     descends more than once names each `attempt`, which then has its own checkpoint.
     """
     context, source = method.context, data.train.source
+    Scorer(method, context.vocabulary.seen[:5]).check_shape(source)
     spare = source.hold(method.reads, memory_budget(context.hardware, context.config.compute.resident_gb))
     if data.val:
         data.val.source.hold(method.reads, spare)
@@ -94,6 +96,8 @@ def descend(
         if not data.val or (metrics and auc_or_accuracy(metrics) >= auc_or_accuracy(progress.best)):
             progress.best_epoch, progress.best = progress.epoch, metrics
             best.update((name, parameter.detach().clone()) for name, parameter in stepper.parameters.items())
+        if data.checkpoints:
+            _write_history(data.checkpoints, f"{context.place or ''}{attempt}", progress.history)
 
     def stalled() -> bool:
         """Whether `patience` validations, spanning enough steps to tell, have passed without a better one."""
@@ -128,16 +132,31 @@ def descend(
             stepper.total.zero_()
             progress.epoch, progress.step = progress.epoch + 1, 0
             review(mean, time.monotonic() - started)
-            note = (
-                f", best validation {auc_or_accuracy(progress.best):.1f} in epoch {progress.best_epoch}"
-                if data.val
-                else ""
-            )
-            bar.set_postfix_str(f"loss {mean:.3f}{note}", refresh=False)
+            bar.set_postfix_str(f"loss {mean:.3f}{_validation_note(progress)}", refresh=False)
             if progress.epoch == 1 or time.monotonic() - saved_at > SAVE_EVERY / 4:
                 save()
     stepper.put(best)
     return Fit(progress.history, progress.best_epoch)
+
+
+def _validation_note(progress: Progress) -> str:
+    if not (validated := [epoch for epoch in progress.history if "auc" in epoch]):
+        return ""
+    latest, best = auc_or_accuracy(validated[-1]), auc_or_accuracy(progress.best)
+    return f", validation {latest:.1f}, best {best:.1f} in epoch {progress.best_epoch}"
+
+
+def _write_history(folder: Path, attempt: str, history: list[dict[str, float | None]]) -> None:
+    """So that a run can be watched while it trains."""
+    write_json(folder / "history.json", history)
+    if find_spec("tensorboard"):
+        from torch.utils.tensorboard import SummaryWriter
+
+        epoch = history[-1]
+        with SummaryWriter(folder / "events" / attempt, purge_step=int(epoch["epoch"] or 0)) as writer:
+            for name, value in epoch.items():
+                if name != "epoch" and value is not None:
+                    writer.add_scalar(name if name in ("loss", "seconds") else f"val/{name}", value, epoch["epoch"])
 
 
 def validate(method: Method, val: Examples, shortlist: int | None) -> Metrics:

@@ -34,7 +34,20 @@ class Scorer:
     def __call__(self, features: Features) -> Tensor:
         """Scores [B, P] of one batch."""
         with self._scoring():
-            return self._scores(self.method.score, self.method.encode_images(features, self.classes), self._columns)
+            images = self.method.encode_images(features, self.classes)
+            return self._scores(self.method.score, images, self._columns)
+
+    def check_shape(self, source: FeatureSource) -> None:
+        """Name a mistake in a new method's `score` before any time is spent on it."""
+        features, columns = next(source.stream(self.method.reads, 3)), self._columns[:2]
+        with self._scoring():
+            scores = self.method.score(self.method.encode_images(features, self.classes), self.classes, columns)
+        wanted = [len(next(iter(features.values()))), len(columns)]
+        if (found := list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__) != wanted:
+            raise PipelineError(
+                f"{type(self.method).__name__}.score gave {found} for {wanted[0]} photos and {wanted[1]} columns. "
+                f"It must give a tensor of shape {wanted}: a row for each photo, and a logit for each of `columns`."
+            )
 
     def matrix(self, source: FeatureSource) -> np.ndarray:
         """Scores [N, P]."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from pipeline.config import Config
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.encoders.description import Backbone
-from pipeline.methods.registry import STAGES
+from pipeline.methods.registry import OUTSIDE, STAGES
 from pipeline.model.upgrade import upgraded_record
 from pipeline.scoring.calibration import Calibration
 from pipeline.scoring.metrics import Metrics
@@ -58,6 +58,8 @@ class RunDescription(Strict):
     format_version: int = FORMAT_VERSION
     stage: str
     method_version: int
+    source_edits: str = ""
+    """Set if the package's own methods had been edited."""
     id: str
     settings: Config
     backbones: list[Backbone]
@@ -90,6 +92,8 @@ class RunDescription(Strict):
             fields = {key: value for key, value in saved.items() if key != "checksum"}
             about = cls.model_validate(fields if whole else upgraded_record(saved, content))
             words = about.vocabulary
-            if about.stage in STAGES and words == Vocabulary.of(words.seen, words.labels):
+            if (about.stage in STAGES or OUTSIDE.fullmatch(about.stage)) and words == Vocabulary.of(
+                words.seen, words.labels
+            ):
                 return about
         raise Damaged(f"{path} is damaged. {RETRAIN}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pipeline.methods.registry import stage_name
 from pipeline.model.record import RECORD, Record, Table
 from pipeline.utils.checksums import is_cut_short, is_ours, with_checksum
 from pipeline.utils.errors import Damaged, PipelineError
@@ -90,9 +91,9 @@ def note_last(runs: Path, stage: str, folder: Path) -> None:
     """The folder is a run's or a model's."""
     runs.mkdir(parents=True, exist_ok=True)
     with locked(runs / "last.lock"):
-        others = {name: each for name, each in _read(runs).items() if name != stage}
+        others = {name: each for name, each in _read(runs).items() if name != stage_name(stage)}
         place = os.path.relpath(folder.resolve(), runs.resolve())
-        write_bytes(runs / "last.json", with_checksum(others | {stage: place}))
+        write_bytes(runs / "last.json", with_checksum(others | {stage_name(stage): place}))
 
 
 def last_folders(runs: Path) -> dict[str, Path]:
@@ -108,7 +109,7 @@ def last_runs(runs: Path) -> dict[str, Path]:
 
 def last_run(runs: Path, stage: str | None = None) -> Path:
     last = last_folders(runs)
-    if not (folder := last.get(stage or next(reversed(last), ""))):
+    if not (folder := last.get(stage_name(stage or "") or next(reversed(last), ""))):
         raise PipelineError(
             f"There is no {stage or 'trained'} run in {runs}. Run `pipeline train --stage {stage or 'best'}`, "
             "or name the folder of `pipeline learn` with --model."
@@ -118,7 +119,7 @@ def last_run(runs: Path, stage: str | None = None) -> Path:
 
 
 def folder_name(stage: str, identity: str) -> str:
-    return f"{stage}-{identity[:10]}"
+    return f"{stage_name(stage).replace('.py:', '-').replace(':', '-')}-{identity[:10]}"
 
 
 def others_of_stage(run: Path) -> list[Path]:

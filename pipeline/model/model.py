@@ -19,7 +19,7 @@ from pipeline.methods.base import Context, Ensemble, Examples, Fit, Method, Trai
 from pipeline.methods.class_means import ClassMeans
 from pipeline.methods.parts import cosine
 from pipeline.methods.prototypes import Prototypes
-from pipeline.methods.registry import check_settings, method_class
+from pipeline.methods.registry import check_settings
 from pipeline.model.description import RETRAIN, Calibrated
 from pipeline.model.run import Run
 from pipeline.model.upgrade import stored_method
@@ -85,12 +85,11 @@ class Model:
         cls, run: Run, settings: Mapping[str, Any] | None = None, names: bool = False, keep_texts: bool = False
     ) -> "Model":
         """With `keep_texts`, texts that are encoded go to the store that the run was trained beside, if it is there."""
+        run.check_source()
         check_settings(settings or {})
         about, store = run.about, run.path.absolute().parent.parent / TEXTS
         if names and not about.calibrated.names:
             raise PipelineError("--names needs a run trained with a text tower, on compositions that have a `name`.")
-        if about.method_version > method_class(about.stage).version:
-            raise PipelineError(f"The run {run.path} holds a newer release's `{about.stage}`. Upgrade pipeline.")
         config = run.config.updated(with_absolute_paths(settings or {}))
         texts = store if keep_texts and os.access(store, os.W_OK) else None
         context = Context.of(config, run.dataset, texts, about.vocabulary)

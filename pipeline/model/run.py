@@ -20,7 +20,7 @@ from pipeline.features.source import FeatureSpec
 from pipeline.methods.base import Method
 from pipeline.methods.loop import CHECKPOINTS
 from pipeline.methods.parts import tensor_bytes
-from pipeline.methods.registry import method_class
+from pipeline.methods.registry import method_class, source_edits
 from pipeline.model.description import FORMAT_VERSION, RETRAIN, RunDescription
 from pipeline.model.item import corrected_rows
 from pipeline.model.last import Models, model_folder_of, published, run_in
@@ -126,6 +126,16 @@ class Run:
         backbones = digest_value([kind, *(each.backbone.identity for each in used)])
         return f"{backbones} {'+'.join(each.precision for each in used)}-{self.about.format_version} "
 
+    def check_source(self) -> None:
+        """Weights must not be run by other code than trained them. Between releases, `version` sees to that."""
+        if self.about.method_version > method_class(self.about.stage).version:
+            raise PipelineError(f"The run {self.path} holds a newer release's `{self.about.stage}`. Upgrade pipeline.")
+        if self.about.source_edits != source_edits(self.about.stage):
+            raise PipelineError(
+                f"The code of `{self.about.stage}` in pipeline/methods/ was edited after the run {self.path} was "
+                "trained. Put it back as it was, or train again."
+            )
+
     def same_dataset(self, other: "Run") -> bool:
         """Whether the two were trained on the same dataset, however it has changed or moved."""
         ours, theirs = (set(zip(run.dataset.digests, run.dataset.manifest.labels)) for run in (self, other))
@@ -187,4 +197,5 @@ def run_identity(
     data = [list(map(made_by, method.reads)), dataset.manifest.labelling]
     # Format 5 changed only how corrections are kept, so a run without any need not be trained again.
     version = FORMAT_VERSION if corrected_rows(dataset.manifest) else 4
-    return digest_value([version, stage, kind.version, fitting, parent and parent.about.weights, data])
+    edits = [source_edits(stage)] if source_edits(stage) else []
+    return digest_value([version, stage, kind.version, fitting, parent and parent.about.weights, data, *edits])

@@ -33,7 +33,7 @@ FIGURES = {
     "attr": Figure("attr", "Photos whose attribute is right."),
     "obj": Figure("obj", "Photos whose object is right."),
     "top1": Figure("top-1", "Photos whose first answer is right."),
-    "top5": Figure("top-5", "Photos whose dish is among the first five answers."),
+    "top5": Figure("top-5", "Photos whose label is among the first five answers."),
     "hm_fixed": Figure("HM at the validation bias", "The harmonic mean at the bias that validation chose."),
     "ece": Figure("calibration error", "How far the probabilities are from the shares of right answers."),
     "bill": Figure("bills right", "Trays on which every dish's count is right."),

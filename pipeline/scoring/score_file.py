@@ -1,8 +1,11 @@
-"""Score a .npz file without holding its matrix."""
+"""Files of scores, in .npz form. None is ever held whole."""
 
 import math
 import zipfile
 import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -10,26 +13,108 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from pipeline.scoring.metrics import BLOCK_CELLS, Metrics, score, score_blocks
-from pipeline.utils.errors import PipelineError, first_line
+from pipeline.data.manifest import spelling_key
+from pipeline.scoring.candidates import EvaluationSet
+from pipeline.scoring.curve import TopCandidates
+from pipeline.scoring.metrics import BLOCK_CELLS, Metrics, score_blocks
+from pipeline.utils.checksums import archive_mark
+from pipeline.utils.errors import PipelineError, first_line, some
+from pipeline.utils.files import draft, publish
 
 ARRAYS = ("scores", "truth", "pairs", "seen")
 MOST_LABEL_BYTES = 2**28
 
 
+class NotScored(PipelineError):
+    """A file lacks some of the photos or pairs that were asked for."""
+
+
+def write_scores(path: Path, blocks: Iterable[np.ndarray], photos: EvaluationSet, images: Sequence[str]) -> None:
+    arrays = {
+        "truth": photos.truth,
+        "pairs": [each[:2] for each in photos.labels],
+        "seen": photos.seen,
+        "images": images,
+    }
+    with draft(path.parent) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            with archive.open("scores.npy", "w", force_zip64=True) as scores:
+                shape = len(images), len(photos.labels)
+                npy.write_array_header_1_0(scores, {"descr": "<f4", "fortran_order": False, "shape": shape})
+                for block in blocks:
+                    scores.write(block.astype("<f4").tobytes())
+            for name, values in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, np.array(values))
+            archive.comment = archive_mark(archive)
+        publish(file, path)
+
+
 def score_file(path: Path, exact: bool = False) -> Metrics:
+    with _opened(path, ARRAYS) as archive:
+        truth, pairs, seen = (_whole(archive, name) for name in ARRAYS[1:])
+        return score_blocks(*_blocks(archive), truth, pairs, seen, exact)
+
+
+def read_candidates(path: Path, photos: EvaluationSet, images: Sequence[str]) -> TopCandidates:
+    """Anyone's scores of our photos, among our candidates. The file may have them in any order, and others beside."""
+    with _opened(path, ("scores", "pairs", "images")) as archive:
+        pairs, theirs, (blocks, shape, _) = _whole(archive, "pairs"), _whole(archive, "images"), _blocks(archive)
+        if pairs.dtype.kind not in "SU" or shape != (theirs.size, len(pairs)) or pairs.shape[1:] != (2,):
+            raise PipelineError(f"{path} needs scores [N, P], images [N], and pairs [P, 2] as words.")
+        column = {tuple(map(spelling_key, pair)): place for place, pair in enumerate(pairs.astype(str).tolist())}
+        columns = [column.get(tuple(map(spelling_key, label[:2])), -1) for label in photos.labels]
+        rows = _rows_of(images, theirs.astype(str).tolist())
+        for kind, wanted, places in (("pairs", photos.labels, columns), ("photos", images, rows)):
+            if absent := [each for each, place in zip(wanted, places) if place < 0]:
+                raise NotScored(
+                    f"{path} has no scores for {len(absent)} of the {len(places)} {kind}: {some(absent, 3)}."
+                )
+        parts, order, start = [], [], 0
+        for block in blocks:
+            order.append(own := np.flatnonzero((rows >= start) & (rows < start + len(block))))
+            if np.isnan(scores := block[rows[own] - start][:, columns]).any():
+                raise PipelineError(f"The scores of {path} hold NaN.")
+            parts += [TopCandidates.of(scores, photos.truth[own], photos.seen)] if len(own) else []
+            start += len(block)
+    return TopCandidates.join(parts)[np.concatenate(order).argsort()]
+
+
+def _rows_of(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
+    """For each of our paths, the one of theirs that has the longest ending in common with it, or -1."""
+
+    def endings(path: str) -> list[str]:
+        parts = path.replace("\\", "/").split("/")
+        return ["/".join(parts[start:]) for start in range(len(parts))]
+
+    found, uses = defaultdict[str, list[int]](list), Counter(ending for path in set(ours) for ending in endings(path))
+    for row, path in enumerate(theirs):
+        for ending in endings(path):
+            found[ending].append(row)
+    longest = (next((ending for ending in endings(path) if ending in found), "") for path in ours)
+    return np.array(
+        [found[end][0] if uses[end] == 1 == len({theirs[row] for row in found[end]}) else -1 for end in longest]
+    )
+
+
+def _blocks(archive: zipfile.ZipFile) -> tuple[Iterable[np.ndarray], tuple[int, ...], np.dtype]:
+    """The scores, a few rows at a time, with the shape and type of the whole."""
+    file, shape, by_columns, dtype = _open(archive, "scores")
+    width = max(1, shape[-1]) if shape else 1
+    rows = max(1, BLOCK_CELLS // width)
+    if by_columns:
+        return np.split(_whole(archive, "scores"), range(rows, shape[0], rows)), shape, dtype
+    pieces = iter(lambda: file.read(rows * width * dtype.itemsize), b"")
+    return (np.frombuffer(piece, dtype).reshape(-1, width) for piece in pieces), shape, dtype
+
+
+@contextmanager
+def _opened(path: Path, arrays: Sequence[str]) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            if absent := [name for name in ARRAYS if f"{name}.npy" not in archive.namelist()]:
-                raise PipelineError(f"{path} lacks the arrays {', '.join(absent)}; it needs {', '.join(ARRAYS)}.")
-            truth, pairs, seen = (_whole(archive, name) for name in ARRAYS[1:])
-            file, shape, by_columns, dtype = _open(archive, "scores")
-            if by_columns:
-                return score(_whole(archive, "scores"), truth, pairs, seen, exact=exact)
-            width = max(1, shape[-1]) if shape else 1
-            size = max(1, BLOCK_CELLS // width) * width * dtype.itemsize
-            blocks = (np.frombuffer(data, dtype).reshape(-1, width) for data in iter(lambda: file.read(size), b""))
-            return score_blocks(blocks, shape, dtype, truth, pairs, seen, exact)
+            if absent := [name for name in arrays if f"{name}.npy" not in archive.namelist()]:
+                raise PipelineError(f"{path} lacks the arrays {', '.join(absent)}; it needs {', '.join(arrays)}.")
+            yield archive
     except (
         zipfile.BadZipFile,
         zlib.error,

@@ -13,6 +13,8 @@ from pipeline.features.cache import Cache
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import FIGURES, Share, difference, f1_share, headline
 from pipeline.scoring.prediction import Answers
+from pipeline.utils.checksums import check_overwrite
+from pipeline.utils.errors import PipelineError
 from pipeline.utils.files import user_cache
 from pipeline.workflows.collection import answer, evaluate_on, on_menu, read_collection, restore_features
 from pipeline.workflows.evaluator import Evaluator, Protocol, Report
@@ -32,7 +34,11 @@ def evaluate(
     settings: Mapping[str, Any],
     detailed: bool,
     dishes: bool = False,
+    scores: Path | None = None,
 ) -> tuple[Report, Evaluator]:
+    check_overwrite(scores, "scores")
+    if scores and on:
+        raise PipelineError("--scores is for a split of the run's own dataset. Leave out --on.")
     if on and not os.access(next(path for path in (root, *root.absolute().parents) if path.exists()), os.W_OK):
         log.info("%s cannot be written, so these photos' features are kept in %s", root, root := user_cache() / "cache")
     cache = Cache(root)
@@ -44,6 +50,8 @@ def evaluate(
     )
     if not on:
         with cache.reading():
+            if scores:
+                evaluator.write_scores(scores, split)
             result = evaluator.metrics(split, detailed, dishes)
             return result | ({"against": compare_on(evaluator, rival, evaluator, split)} if rival else {}), evaluator
     result = evaluate_on(evaluator, manifest := read_collection(on, split, settings, cache), detailed or dishes)

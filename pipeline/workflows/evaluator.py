@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from pipeline.methods.scorer import Scorer
 from pipeline.model.editor import Editor
 from pipeline.model.head import Head
 from pipeline.model.heads import head_class, make_head
+from pipeline.model.last import model_folder_of
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
@@ -26,6 +28,7 @@ from pipeline.scoring.candidates import EvaluationSet, evaluation_set, feasibili
 from pipeline.scoring.curve import TopCandidates
 from pipeline.scoring.graded import NO_METRICS, Graded
 from pipeline.scoring.metrics import auc_or_accuracy, intervals, measure
+from pipeline.scoring.score_file import write_scores
 from pipeline.scoring.transduction import adapt, check_size
 from pipeline.utils.errors import PipelineError
 
@@ -106,6 +109,19 @@ class Evaluator:
         spec = self.model.pooled[0]
         return adapt(logs, self.model.whiten({spec: self.source(photos.rows).read(spec)}).cpu().numpy())
 
+    def write_scores(self, path: Path, split: str) -> None:
+        """Each photo's score for each of the world's candidates. No shortlist or filter applies."""
+        if not self.head.ranks_classes:
+            raise PipelineError("A run of `locate` has no scores for pairs. Leave out --scores.")
+        photos = evaluation_set(self.manifest, self.protocol.world, split)
+        blocks: Iterable[np.ndarray]
+        if self.protocol.transductive:
+            blocks = [self.log_probabilities(photos)]
+        else:
+            batches = self.source(photos.rows).stream(self.model.method.reads)
+            blocks = (self.scorer(photos)(features).cpu().numpy() for features in batches)
+        write_scores(path, blocks, photos, [self.manifest.images[row] for row in photos.rows])
+
     def top_candidates(self, split: str) -> tuple[EvaluationSet, TopCandidates]:
         """With the feasibility filter, as many tiers of unseen pairs are admitted as is best on validation."""
         photos, options = self.options(split)
@@ -147,6 +163,13 @@ class Evaluator:
             )
             return SHORTLIST
         return self.protocol.shortlist
+
+    @property
+    def nouns(self) -> tuple[str, str]:
+        """What its user calls one class, and several. A canteen has a model folder, a menu or trays."""
+        if model_folder_of(self.run.path) or self.menu.changes or self.model.method.locates:
+            return "dish", "dishes"
+        return ("class", "classes") if self.model.vocabulary.is_plain else ("pair", "pairs")
 
     @property
     def fairest_split(self) -> str:

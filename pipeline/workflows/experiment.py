@@ -3,32 +3,37 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from pipeline.config import Count, Section, Seed, merge, read_settings
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
-from pipeline.methods.registry import STAGES, check_settings
+from pipeline.methods.parts import tensor_bytes
+from pipeline.methods.registry import check_settings, resolve_stage
+from pipeline.model.run import Run
+from pipeline.scoring.candidates import EvaluationSet, evaluation_set
 from pipeline.scoring.curve import TopCandidates
-from pipeline.scoring.metrics import intervals, measure, paired_difference
+from pipeline.scoring.metrics import auc_or_accuracy, intervals, measure, paired_difference
+from pipeline.scoring.score_file import NotScored, read_candidates
 from pipeline.utils.checksums import check_overwrite, with_digest_comment
+from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import PipelineError, choose
 from pipeline.utils.files import json_bytes, write_files
+from pipeline.utils.process import in_project
 from pipeline.workflows.evaluator import Evaluator, Protocol
-from pipeline.workflows.report.plots import COLOURS, Line, chart
+from pipeline.workflows.tables import MeasuredRow, MeasuredTable, Summary, latex, markdown, plot
 from pipeline.workflows.train import train
 
 World = Literal["closed", "real", "open"]
 Column = Literal["seen", "unseen", "hm", "hm_fixed", "auc", "attr", "obj"]
 
 log = logging.getLogger(__name__)
-
-TITLES = {"seen": "S", "unseen": "U", "hm": "HM", "hm_fixed": "HM fixed", "auc": "AUC"}
 
 
 class Options(Section):
@@ -42,7 +47,9 @@ class Options(Section):
 
 class TableRow(Section):
     label: str
-    stage: str
+    stage: str = ""
+    scores: str = ""
+    """In place of a stage, a file of anyone's scores. With `{seed}` in its name, there is one for each seed."""
     set: dict[str, JsonValue] = {}
     worlds: list[World] | None = None
     """Of the table's worlds, those that this row is measured in."""
@@ -83,8 +90,14 @@ class Table(Section):
         """Every row is checked before any is trained."""
         if self.against and self.against not in [row.label for row in self.all_rows]:
             raise ValueError(f"against names {self.against!r}, which is no row's label")
+        if len({row.label for row in self.all_rows}) < len(self.all_rows):
+            raise ValueError("two rows have the same label")
         for row in self.all_rows:
-            choose("stage", row.stage, STAGES)
+            if bool(row.stage) == bool(row.scores):
+                raise ValueError(f"the row {row.label!r} needs either a stage or scores")
+            if row.stage:
+                resolve_stage(row.stage)
+        for row in self.all_rows:
             check_settings(merge(self.set, row.set))
         return self
 
@@ -98,33 +111,13 @@ def read_experiments(path: Path) -> Experiments:
     return Experiments.parse(read_settings([path]), f"{path}, at")
 
 
-class Summary(BaseModel):
-    """One metric over the seeds."""
+class Scored(NamedTuple):
+    """One row in one world, with an entry for each distinct run or file."""
 
-    mean: float
-    std: float | None
-    interval: list[float]
-    """The 95% bootstrap interval of the mean, over photos."""
-
-
-class MeasuredRow(BaseModel):
-    label: str
-    skipped: str = ""
-    runs: list[str] = []
-    worlds: dict[str, dict[str, Summary]] = {}
-    difference: dict[str, list[float]] = {}
-    """For each world, its AUC less that of the row that the table compares with, then the 95% interval of that."""
-    without_twins: dict[str, Summary] = {}
-    """For each world, the AUC on the test photos that have no twin in training."""
-    printed: dict[str, dict[str, float]] = {}
-    encoder: str | None = None
-
-
-class MeasuredTable(BaseModel):
-    title: str
-    dataset: str
-    backbone: str
-    rows: list[MeasuredRow]
+    photos: EvaluationSet
+    test: list[TopCandidates]
+    val: list[TopCandidates]
+    """Empty if there are no validation photos, or no scores for them."""
 
 
 def run_table(
@@ -132,49 +125,102 @@ def run_table(
 ) -> tuple[MeasuredTable, str]:
     """Runs are shared by content, so rows that have stages in common train them once, across tables too."""
     table, cache = choose("table", name, experiments.tables), Cache(root)
-    paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "svg")}
+    paths = {kind: out / f"{name}.{kind}" for kind in ("json", "md", "tex", "svg")}
     for path in paths.values():
         check_overwrite(path, "table")
-    measured: list[MeasuredRow] = []
-    top_candidates: dict[tuple[str, str], tuple[list[TopCandidates], np.ndarray]] = {}
+    measured, scored, weights = list[MeasuredRow](), dict[tuple[str, str], Scored](), set[tuple[str, ...]]()
     with cache.reading():
         dataset, config = find_dataset(cache, settings)
         manifest = dataset.manifest
         worlds = [world for world in table.worlds if world != "real" or manifest.rows("real")]
         twins = has_twin(manifest, pattern) if (pattern := table.twins.get(manifest.name.lower())) else None
+        for row in (row for row in table.all_rows if row.scores):  # So that a bad file is named before any training.
+            for world in (world for world in worlds if world in (row.worlds or worlds)):
+                scored[row.label, world] = _from_files(row, experiments.seeds, manifest, world)
         for row in table.all_rows:
             own, printed = merge(settings, table.set, row.set), row.printed.get(manifest.name.lower(), {})
             result = MeasuredRow.model_validate({"label": row.label, "printed": printed, "encoder": row.encoder})
             measured.append(result)
             if lacking := [view for view in own.get("views", ()) if view not in config.views]:
                 result.skipped = f"needs the {' and '.join(lacking)} view"
-                continue
-            log.info("Row: %s", row.label)
-            trained = [train(row.stage, merge(own, {"seed": seed}), root, runs) for seed in experiments.seeds]
-            distinct = list({run.about.id: run for run in trained}.values())
-            result.runs = [str(run.path) for run in distinct]
-            for world in (world for world in worlds if world in (row.worlds or worlds)):
-                protocol = Protocol.parse({"world": world, **row.protocol.model_dump()}, f"In the row {row.label}")
-                evaluators = [Evaluator(run, cache, protocol) for run in distinct]
-                photos = evaluators[0].top_candidates("test")[0]
-                each = [evaluator.top_candidates("test")[1] for evaluator in evaluators]
-                biases = [evaluator.validation_bias() for evaluator in evaluators]
-                result.worlds[world] = _summarize(each, photos.words, biases)
-                top_candidates[row.label, world] = each, photos.words
-                if twins is not None:
-                    alone = _summarize([run[~twins[photos.rows]] for run in each], photos.words, biases)
-                    result.without_twins |= {world: alone["auc"]} if "auc" in alone else {}
+            elif row.stage:
+                log.info("Row: %s", row.label)
+                trained = [train(row.stage, merge(own, {"seed": seed}), root, runs) for seed in experiments.seeds]
+                distinct = list({run.about.id: run for run in trained}.values())
+                result.runs = [str(run.path) for run in distinct]
+                weights.add(tuple(digest_bytes(tensor_bytes(run.tensors("method"))) for run in distinct))
+                for world in (world for world in worlds if world in (row.worlds or worlds)):
+                    scored[row.label, world] = _from_runs(row, distinct, cache, world)
+            for world in (world for world in worlds if (row.label, world) in scored):
+                val = evaluation_set(manifest, world, "val") if manifest.rows("val") else None
+                _fill(result, world, scored[row.label, world], twins, val)
     for result in (result for result in measured if result.label != table.against):
         for measured_in in result.worlds:
-            if other := top_candidates.get((table.against or "", measured_in)):
-                result.difference[measured_in] = paired_difference(top_candidates[result.label, measured_in][0], *other)
+            if other := scored.get((table.against or "", measured_in)):
+                own_test = scored[result.label, measured_in].test
+                result.difference[measured_in] = paired_difference(own_test, other.test, other.photos.words)
     backbone = "+".join(features.backbone.name for features in dataset)
     whole = MeasuredTable(title=table.title, dataset=manifest.name, backbone=backbone, rows=measured)
+    if table.sweep:
+        _conclude(whole, table.sweep, same_weights=len(weights) == 1)
     text = markdown(whole, worlds, table.columns, table.against)
-    pages = {"md": text} | ({"svg": plot(whole, worlds, table.sweep)} if table.sweep else {})
+    pages = {"md": text, "tex": latex(whole, worlds, table.columns)}
+    pages |= {"svg": plot(whole, worlds, table.sweep.setting, table.sweep.log)} if table.sweep else {}
     files = {paths[kind]: with_digest_comment("table", page.encode()) for kind, page in pages.items()}
     write_files(files | {paths["json"]: json_bytes(whole.model_dump(exclude_defaults=True))})
     return whole, text
+
+
+def _from_runs(row: TableRow, runs: Sequence[Run], cache: Cache, world: str) -> Scored:
+    protocol = Protocol.parse({"world": world, **row.protocol.model_dump()}, f"In the row {row.label}")
+    evaluators = [Evaluator(run, cache, protocol) for run in runs]
+    test = [each.top_candidates("test") for each in evaluators]
+    val = [each.top_candidates("val")[1] for each in evaluators if each.manifest.rows("val")]
+    return Scored(test[0][0], [candidates for _, candidates in test], val)
+
+
+def _from_files(row: TableRow, seeds: Sequence[int], manifest: Manifest, world: str) -> Scored:
+    paths = list(dict.fromkeys(in_project(row.scores.replace("{seed}", str(seed))) for seed in seeds))
+
+    def read(photos: EvaluationSet) -> list[TopCandidates]:
+        return [read_candidates(path, photos, [manifest.images[each] for each in photos.rows]) for path in paths]
+
+    try:
+        scored = Scored(photos := evaluation_set(manifest, world, "test"), read(photos), [])
+    except NotScored as error:
+        raise PipelineError(f"{error} That is in the {world} world; the row's `worlds` can leave one out.") from error
+    with suppress(NotScored):
+        scored.val.extend(read(evaluation_set(manifest, world, "val")) if manifest.rows("val") else ())
+    return scored
+
+
+def _fill(result: MeasuredRow, world: str, scored: Scored, twins: np.ndarray | None, val: EvaluationSet | None) -> None:
+    """`hm_fixed` needs the bias that validation chose, so a row with no validation scores has none."""
+    biases, words = [each.best_bias() for each in scored.val] or [0.0] * len(scored.test), scored.photos.words
+    result.worlds[world] = _summarize(scored.test, words, biases)
+    if val and scored.val:
+        result.validation[world] = _summarize(scored.val, val.words, biases)
+    elif val:
+        result.worlds[world].pop("hm_fixed", None)
+    if twins is not None:
+        alone = _summarize([each[~twins[scored.photos.rows]] for each in scored.test], words, biases)
+        result.without_twins |= {world: alone["auc"]} if "auc" in alone else {}
+
+
+def _conclude(table: MeasuredTable, sweep: Sweep, same_weights: bool) -> None:
+    """Choose a sweep's value on validation, in the first world."""
+    rows = [row for row in table.rows if row.validation]
+    if len(rows) > 1 and same_weights and all(row.validation == rows[0].validation for row in rows):
+        table.conclusion = f"{sweep.setting} changes nothing here: every value gave the same weights and figures."
+        table.conclusion += " It weighs foreground against depth, and needs both views." * (
+            sweep.setting == "fusion.alpha"
+        )
+    elif rows:
+        means = ({name: each.mean for name, each in next(iter(row.validation.values())).items()} for row in rows)
+        table.chosen = rows[int(np.argmax(list(map(auc_or_accuracy, means))))].label
+        table.conclusion = f"Validation chooses {sweep.setting}={table.chosen}."
+    else:
+        table.conclusion = "There are no validation photos, so nothing is chosen or plotted."
 
 
 def has_twin(manifest: Manifest, pattern: re.Pattern[str]) -> np.ndarray:
@@ -195,46 +241,3 @@ def _summarize(runs: list[TopCandidates], words: np.ndarray, biases: Sequence[fl
             mean=values.mean(), std=values.std(ddof=1) if len(runs) > 1 else None, interval=interval
         )
     return summary
-
-
-def markdown(table: MeasuredTable, worlds: Sequence[str], columns: Sequence[str], against: str | None) -> str:
-    header = ["", "world", *(TITLES.get(column, column) for column in columns), "AUC, 95% interval"]
-    twins = any(row.without_twins for row in table.rows)
-    header += ["AUC without twins"] if twins else []
-    header += [f"AUC less that of {_text(against)}, paired"] if against else []
-    rows = [header, ["---"] * len(header)]
-    for world, row in ((world, row) for world in worlds for row in table.rows):
-        if metrics := row.worlds.get(world):
-            interval = "{:.1f}–{:.1f}".format(*metrics["auc"].interval) if "auc" in metrics else "–"
-            rows.append([_text(row.label), world, *(_cell(metrics.get(column)) for column in columns), interval])
-            if twins:
-                rows[-1].append(_cell(row.without_twins.get(world)))
-            if against:
-                rows[-1].append("{:+.1f} ({:+.1f} to {:+.1f})".format(*d) if (d := row.difference.get(world)) else "")
-        if printed := row.printed.get(world):
-            label = f"{_text(row.label)}, as printed" + (f" (encoder {row.encoder})" if row.encoder else "")
-            cells = [label, world, *(str(printed.get(column, "–")) for column in columns)]
-            rows.append(cells + [""] * (len(header) - len(cells)))
-    lines = [f"### {_text(table.title)}: {_text(table.dataset)}", ""]
-    lines += [f"| {' | '.join(row)} |" for row in rows] if len(rows) > 2 else []
-    if skipped := [f"{_text(row.label)} ({row.skipped})" for row in table.rows if row.skipped]:
-        lines += ["", f"Not run: {'; '.join(skipped)}."]
-    return "\n".join(lines) + "\n"
-
-
-def _text(text: str) -> str:
-    return re.sub(r"([|<>\[\]*`\\])", r"\\\1", text)
-
-
-def _cell(metric: Summary | None) -> str:
-    return "–" if not metric else f"{metric.mean:.1f}" + ("" if metric.std is None else f" ± {metric.std:.1f}")
-
-
-def plot(table: MeasuredTable, worlds: Sequence[str], sweep: Sweep) -> str:
-    lines: list[Line] = []
-    for world, name in ((world, name) for world in worlds for name in ("auc", "hm")):
-        if points := [(float(r.label), r.worlds[world][name]) for r in table.rows if name in r.worlds.get(world, {})]:
-            x, metrics = zip(*points)
-            y, spread = [metric.mean for metric in metrics], [metric.std or 0 for metric in metrics]
-            lines.append(Line(f"{TITLES[name]}, {world}", x, y, COLOURS[1 + len(lines)], spread))
-    return chart(lines, sweep.setting, "%", log_x=sweep.log and bool(lines))

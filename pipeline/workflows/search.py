@@ -1,13 +1,16 @@
 """Find the cached photos that match a text."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
-from pipeline.data.manifest import Label, Vocabulary, check_query, spelling_key
+from pipeline.data.images import Unreadable, load_image
+from pipeline.data.manifest import SPLITS, Label, Vocabulary, check_query, spelling_key
+from pipeline.encoders.views import MAP_SIZE
 from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.source import ShardSource
@@ -16,12 +19,16 @@ from pipeline.methods.parts import cosine
 from pipeline.methods.scorer import Scorer
 from pipeline.model.model import Model
 from pipeline.model.run import Run
+from pipeline.utils.errors import PipelineError, choose
+from pipeline.workflows.preview import write_sheet
 from pipeline.workflows.results import Match
 
 log = logging.getLogger(__name__)
 
 
-def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], top: int) -> list[Match]:
+def search(
+    text: str, root: Path, run: Run | None, settings: Mapping[str, Any], top: int, split: str | None = None
+) -> list[Match]:
     """A text that is an attribute and an object of the run is ranked by the run; any other by the frozen backbone."""
     check_query(text, top)
     cache = Cache(root)
@@ -33,7 +40,13 @@ def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], 
             dataset, config = find_dataset(cache, settings)
             context, label = Context.of(config, dataset), None
         manifest = dataset.manifest
-        source = ShardSource(cache, dataset, np.arange(len(manifest)), context.hardware)
+        if not (
+            rows := manifest.rows(choose("split", split, {each: each for each in SPLITS}))
+            if split
+            else range(len(manifest))
+        ):
+            raise PipelineError(f"{manifest.name} has no {split} photos. `pipeline check` says what its splits hold.")
+        source = ShardSource(cache, dataset, rows, context.hardware)
         if run and label:
             log.info("Ranking by the %s run's log-odds for '%s'", run.about.stage, label)
             scores = _log_odds(model, source, label)
@@ -43,8 +56,22 @@ def search(text: str, root: Path, run: Run | None, settings: Mapping[str, Any], 
             context.text.refuse_long(prompt := f"a photo of {text}")
             query, spec = context.text.embed([prompt]), context.spec()
             scores = np.concatenate([cosine(batch[spec], query)[:, 0].cpu() for batch in source.stream([spec], 4096)])
-    rows = np.argsort(-scores, kind="stable")[:top]
-    return [Match(manifest.images[row], float(scores[row]), *manifest.labels[row][:2]) for row in rows]
+    best = np.argsort(-scores, kind="stable")[:top]
+    found = zip(source.rows[best], scores[best].tolist())
+    return [Match(manifest.images[row], score, *manifest.labels[row][:2]) for row, score in found]
+
+
+def draw(matches: Sequence[Match], out: Path) -> None:
+    """Each photo above its rank and its label."""
+
+    def picture(path: str) -> Image.Image:
+        try:
+            return ImageOps.pad(load_image(path), (MAP_SIZE, MAP_SIZE), color="white")
+        except Unreadable as fault:
+            raise PipelineError(f"Cannot draw {path}: {fault}.") from fault
+
+    captions = (f"{rank}. {match.attribute} {match.object}" for rank, match in enumerate(matches, 1))
+    write_sheet(out, [(caption, [picture(match.image)]) for caption, match in zip(captions, matches)])
 
 
 def _as_pair(text: str, vocabulary: Vocabulary) -> Label | None:

@@ -19,7 +19,8 @@ from pipeline.features.precompute import uncropped
 from pipeline.features.source import ShardSource
 from pipeline.methods.base import Context, Examples, Fit, Method, TrainingData
 from pipeline.methods.loop import CHECKPOINTS
-from pipeline.methods.registry import check_settings, method_class
+from pipeline.methods.registry import STAGES, check_settings, method_class, resolve_stage, source_edits
+from pipeline.methods.scorer import Scorer
 from pipeline.model.description import RunDescription
 from pipeline.model.editor import Editor
 from pipeline.model.heads import head_for
@@ -39,6 +40,7 @@ from pipeline.model.run import (
 from pipeline.model.upgrade_menu import record_of
 from pipeline.utils.errors import Damaged, PipelineError
 from pipeline.utils.files import UNFINISHED, locked, write_bytes
+from pipeline.utils.hardware import polite_when_crowded
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ def train(
 
     It becomes the last run, and is copied to `out`.
     """
+    stage = resolve_stage(stage)
     check_settings(settings)
     kind, store, copy = method_class(stage), Cache(cache), out and earlier_copy(out)
     try:
@@ -133,7 +136,7 @@ class Trainer:
             if force or not (run := self._reuse(folder)):
                 log.info("Training %s into %s", stage, folder)
                 self.hardware.announce(self.config.compute.device)
-                with self.hardware.fast_products():
+                with self.hardware.fast_products(), polite_when_crowded():
                     run = self._train(stage, identity, folder, parent)
             for checkpoint in folder.glob(CHECKPOINTS):
                 checkpoint.unlink()
@@ -190,6 +193,7 @@ class Trainer:
         about = RunDescription(
             stage=stage,
             method_version=method_class(stage).version,
+            source_edits=source_edits(stage),
             id=identity,
             settings=self.config.updated(resolved_sections(stage, self.config)),
             backbones=[features.backbone for features in self.dataset],
@@ -221,7 +225,10 @@ class Trainer:
         if start:
             method.load_state_dict(start, strict=False)
         torch.manual_seed(kind.seed(self.config) or 0)
-        return method, method.fit(TrainingData(training, val, checkpoints=folder))
+        fit = method.fit(TrainingData(training, val, checkpoints=folder))
+        if stage not in STAGES:
+            Scorer(method, self.manifest.vocabulary.seen[:5]).check_shape(training.source)
+        return method, fit
 
 
 def _readable(paths: Iterable[Path]) -> Iterator[Run]:

@@ -26,3 +26,4 @@ stages:
       outs:
         - results/benchmark/${item}.json: {cache: false}
         - results/benchmark/${item}.md: {cache: false}
+        - results/benchmark/${item}.tex: {cache: false}

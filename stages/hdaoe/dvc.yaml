@@ -27,6 +27,7 @@ stages:
       outs:
         - results/hdaoe/${item}.json: {cache: false}
         - results/hdaoe/${item}.md: {cache: false}
+        - results/hdaoe/${item}.tex: {cache: false}
 
   tau:
     wdir: ../..
@@ -39,4 +40,5 @@ stages:
     outs:
       - results/hdaoe/tau.json: {cache: false}
       - results/hdaoe/tau.md: {cache: false}
+      - results/hdaoe/tau.tex: {cache: false}
       - results/hdaoe/tau.svg: {cache: false}

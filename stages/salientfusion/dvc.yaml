@@ -27,6 +27,7 @@ stages:
       outs:
         - results/salientfusion/${item}.json: {cache: false}
         - results/salientfusion/${item}.md: {cache: false}
+        - results/salientfusion/${item}.tex: {cache: false}
 
   alpha:
     wdir: ../..
@@ -39,4 +40,5 @@ stages:
     outs:
       - results/salientfusion/alpha.json: {cache: false}
       - results/salientfusion/alpha.md: {cache: false}
+      - results/salientfusion/alpha.tex: {cache: false}
       - results/salientfusion/alpha.svg: {cache: false}

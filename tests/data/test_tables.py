@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config import build
-from pipeline.data.datasets import read_dataset
+from pipeline.data.datasets import read_dataset, with_absolute_paths
 from pipeline.data.manifest import Draw, Label, Manifest
 from pipeline.data.readers.sheet import as_csv
 from pipeline.data.splitting import units, with_split
@@ -170,3 +170,22 @@ def test_copies_of_a_photo_stay_on_one_side_of_a_drawn_split(seed):
 
 def test_groups_and_copies_link_rows_through_one_another():
     assert units(list("edcbaf"), ["g", "g", "", "h", "h", ""], list("123325")) == list("aaaaaf")
+
+
+def test_columns_can_be_named(tmp_path):
+    for name in ("1", "2"):
+        tiny.draw(tmp_path / f"images/{name}.jpg")
+    Path("styles.csv").write_text("id,category,baseColour,articleType\n1,Footwear,Red,Shoes\n2,Apparel,Blue,Shirts\n")
+
+    def labels(dataset, **columns):
+        config = build(with_absolute_paths({"dataset": dataset, "data": {"columns": columns, "split": "none"}}))
+        return [label[:2] for label in read_dataset(config, Path("cache")).labels]
+
+    for dataset in ("styles.csv", "."):
+        assert labels(dataset, image="id", attribute="basecolour", object="articleType") == [
+            ("red", "shoes"),
+            ("blue", "shirts"),
+        ]
+    assert labels("styles.csv", image="id", label="articleType") == [("", "shoes"), ("", "shirts")]
+    with pytest.raises(PipelineError, match="names colour, and the columns"):
+        labels("styles.csv", image="id", attribute="colour", object="articleType")

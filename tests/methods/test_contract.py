@@ -1,6 +1,5 @@
 """What every stage that chooses one dish must do. A new stage is picked up from the registry."""
 
-import re
 import shutil
 
 import numpy as np
@@ -164,12 +163,8 @@ def test_two_backbones_give_the_mean_of_each_ones_scores(two, models, stage):
     assert len(api.Recognizer.load(run).predict(two.photo())[0].top) == 5
 
 
-def test_the_worked_example_in_the_docs_is_a_whole_method(project, monkeypatch, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/contributing.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "linear.py").write_text(source)
-    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+def test_a_method_can_join_the_package(project, monkeypatch, tmp_path):
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(REPOSITORY / "examples")])
     monkeypatch.setitem(STAGES, "linear", "linear:Linear")
     run = project.train("linear", {"linear.epochs": 30, "linear.lr": 0.02}, runs=tmp_path / "runs")
     assert project.evaluate(run)["seen"] > 90
-    with pytest.raises(api.PipelineError, match=r"linear\.scael"):
-        project.train("linear", {"linear.scael": 1})

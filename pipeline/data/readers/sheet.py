@@ -14,6 +14,12 @@ from pipeline.utils.files import read_text
 HEADER_WITHIN = 50
 SEPARATORS = ",\t;|"
 FORMULA = ("=", "+", "-", "@", "\t", "\r")
+FAILED_FORMULA = re.compile(
+    r"#[¡¿]?[^\W\d][\w./ ]*[!?]|#(N/?[ABDV]|N\.A\.|N\.D\.?|N\.B\.|Н/Д|Δ/Υ|I/T|NUL|PUUTTUU|SAKNAS|HIÁNYZIK|YOK|BRAK"
+    r"|NEDOSTUPNÝ|NEN[IÍ]_K_DISPOZICI|GETTING_DATA)|#{3,}|(Err|Fehler|Erreur|Errore):5\d\d",
+    re.IGNORECASE,
+)
+"""What a spreadsheet shows for one, in any of its languages. It counts as an empty cell."""
 
 Columns = Mapping[str, Sequence[str]]
 """For each column, the headings that mean it, best first."""
@@ -96,7 +102,7 @@ def _rows(path: Path, lines: list[str], start: int, separator: str, headings: li
                 raise PipelineError(
                     f"{path} row {first} has more cells than the header. Put quotes round a value with a {separator!r}."
                 )
-            cells = (cells + [""] * width)[:width]
+            cells = ["" if FAILED_FORMULA.fullmatch(cell) else cell for cell in (cells + [""] * width)[:width]]
             if any(cells) and (cells[0].lower() != header[0] or list(map(str.lower, cells)) != header):
                 yield first, cells
     except csv.Error as error:

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from pipeline.data.images import walk
 from pipeline.data.manifest import MAX_PAIRS, BadRows, Problem, check_size, spelling_key
 from pipeline.data.readers.labels import NOTHING, Listing, Row
 from pipeline.data.readers.paths import Resolver, fitting_root
-from pipeline.data.readers.sheet import NoHeader, as_text, heading, labels_in, place_of, read_grid, read_rows
+from pipeline.data.readers.sheet import Columns, NoHeader, as_text, heading, labels_in, place_of, read_grid, read_rows
 from pipeline.data.splitting import split_named
 from pipeline.utils.errors import PipelineError, some
 
@@ -36,21 +37,23 @@ BOOKKEEPING = ("", "id", "annotation id", "annotator", "created at", "updated at
 """The columns that tools add, and that hold no label."""
 PORTION = re.compile(r"(dish|label|class|item|food) ?\d*")
 FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+Named = Mapping[Any, str]
+"""The setting `data.columns`."""
 Cells = Iterator[tuple[int, str, list[tuple[str, str, str]], str | None, str]]
 """For each row: its line, its image, what it shows, its split if the table has such a column, and its group."""
 
 
-def is_label_table(path: Path) -> bool:
+def is_label_table(path: Path, named: Named) -> bool:
     with suppress(NoHeader):
-        return any(shown for _, _, shown, *_ in _cells(path, "", Listing("")))
+        return any(shown for _, _, shown, *_ in _cells(path, "", Listing(""), named))
     return False
 
 
-def read_tables(tables: Mapping[Path, str], root: Path | None) -> Listing:
+def read_tables(tables: Mapping[Path, str], root: Path | None, named: Named) -> Listing:
     """`tables` gives the split that each table's name or folder implies. Paths are relative to `root` or the table."""
     listing = Listing("a label table" if len(tables) == 1 else "label tables", tables=list(tables))
     for path, implied in tables.items():
-        rows, unlabelled = _read(path, implied, listing)
+        rows, unlabelled = _read(path, implied, listing, named)
         find, base = _resolver(path, [row.image for row in rows] + unlabelled, root, implied)
         rows = [row._replace(image=find(row.image)) for row in rows]
         listing.rows += rows if any(row.split for row in rows) else _split_by_folder(rows, base)
@@ -74,6 +77,11 @@ def _resolver(table: Path, cells: list[str], root: Path | None, split: str) -> t
             read_grid(table, GUESSES)
             return Resolver(fitting), base
         raise PipelineError(f"No photo of {table} is under {base}. They would fit --root {fitting}")
+    if cells and all(re.match(r"[A-Za-z]:[\\/]|[\\/]", cell) and not os.path.exists(cell) for cell in cells):
+        raise PipelineError(
+            f"The paths in {table}, such as {cells[0][:200]}, seem to be another machine's: none is here. "
+            "Write them from the table's own folder, or from --root."
+        )
     return Resolver(base), base
 
 
@@ -88,10 +96,10 @@ def _split_by_folder(rows: list[Row], base: str) -> list[Row]:
     return [row._replace(split=split) for row, split in zip(rows, splits)] if {"train"} < set(splits) else rows
 
 
-def _read(path: Path, implied: str, listing: Listing) -> tuple[list[Row], list[str]]:
+def _read(path: Path, implied: str, listing: Listing, named: Named) -> tuple[list[Row], list[str]]:
     """The rows with their images as written, and the test's images that have no label."""
     rows, unlabelled, attributes, objects = [], [], set(), set()
-    for line, image, shown, cell, group in _cells(path, implied, listing):
+    for line, image, shown, cell, group in _cells(path, implied, listing, named):
         split = implied if cell is None else split_named(cell)
         if not image:
             fault = "has no image"
@@ -116,22 +124,24 @@ def _read(path: Path, implied: str, listing: Listing) -> tuple[list[Row], list[s
     return rows, unlabelled
 
 
-def _cells(path: Path, implied: str, listing: Listing) -> Cells:
-    with suppress(NoHeader):
-        yield from _guesses(path, listing)
-        return
-    with suppress(NoHeader):
-        yield from _column_for_each(path, implied, listing)
-        return
-    present, rows = read_rows(path, REQUIRED, OPTIONAL, "image and label, or image, attribute and object,")
-    written = read_grid(path, REQUIRED)[0]
-    headings = list(map(heading, written))
-    _note_unused(
-        path,
-        written,
-        [place_of(path, headings, names) for names in (IMAGE, *(OPTIONAL[key] for key in _used(present)))],
-        listing,
+def _cells(path: Path, implied: str, listing: Listing, named: Named) -> Cells:
+    for read in (_guesses(path, listing), _column_for_each(path, implied, listing)) if not named else ():
+        with suppress(NoHeader):
+            yield from read
+            return
+    required, optional = _with_names(named)
+    wording = (
+        ", ".join(named.values()) + ","
+        if named
+        else "image and label, or image, attribute and object (data.columns names others),"
     )
+    present, rows = read_rows(path, required, optional, wording)
+    written = read_grid(path, required)[0]
+    headings = list(map(heading, written))
+    if absent := [name for name in named.values() if heading(name) not in headings]:
+        raise NoHeader(f"data.columns names {some(absent)}, and the columns of {path} are {some(written, 20)}.")
+    used = (required["image"], *(optional[key] for key in _used(present)))
+    _note_unused(path, written, [place_of(path, headings, names) for names in used], listing)
     joined: dict[str, int] = {}
     composed = "attribute" in present and "object" in present
     if not composed and "class" not in present:
@@ -152,6 +162,17 @@ def _cells(path: Path, implied: str, listing: Listing) -> Cells:
             shown = [NOTHING]
         yield line, image, shown, split if "split" in present else None, group
     _refuse_joined(path, joined, listing)
+
+
+def _with_names(named: Named) -> tuple[Columns, Columns]:
+    """The required and the optional columns. One that the user has named is not looked for under any other heading."""
+    given = {"class" if key == "label" else key: [heading(name)] for key, name in named.items()}
+    taken = {name for names in given.values() for name in names}
+    optional = {key: given.get(key, [name for name in names if name not in taken]) for key, names in OPTIONAL.items()}
+    if "class" in given:
+        optional |= {key: [] for key in WORDS if key not in given}
+        optional["labels"] = [name for name in OPTIONAL["labels"] if name in given["class"]]
+    return {"image": given.get("image", IMAGE), "label": [*optional["object"], *optional["class"]]}, optional
 
 
 def _used(present: Sequence[str]) -> list[str]:
