@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test test-oldest gpu test-pretend-gpu lint install benchmarks
+.PHONY: run test test-oldest gpu test-pretend-gpu lint install benchmarks released share
 
 # DVC refuses a dvc.lock that git ignores. So between runs, one that is not committed is kept in results/.
 run: install
@@ -10,6 +10,14 @@ run: install
 	dvc repro
 	dvc metrics show
 	[ -n "$$(git ls-files dvc.lock)" ] || mv dvc.lock results/
+
+# Give the cache to DVC under a second name. Shards never change, so hard links do, and they take no space.
+share:
+	rm -rf cache/shared
+	mkdir cache/shared
+	cp cache/format.json cache/shared
+	cp -RlP cache/shards cache/datasets cache/shared
+	dvc add cache/shared
 
 test: install
 	pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
@@ -40,6 +48,10 @@ lint: install
 	ruff format --check .
 	mypy
 	lint-imports
+
+# After a change to pipeline/methods/ that is to be released. Until then, its runs count as those of edited code.
+released: install
+	python -c 'from pipeline.methods.registry import *; write_json(RELEASED, file_digests())'
 
 benchmarks: install
 	benchmarks/all.sh

@@ -1,5 +1,6 @@
 # The shards are not DVC outputs: DVC would wipe them before a rerun, or keep a second copy.
 # Each precompute stage leaves a small receipt of its rows instead, and runs resume by themselves in runs/.
+# `make share` gives the shards to `dvc push`.
 vars:
   - settings: --config configs/params.yaml
 
@@ -11,7 +12,7 @@ stages:
     params:
       - configs/params.yaml: [dataset, data]
     outs:
-      - cache/receipts/dataset.json: {cache: false}
+      - cache/receipts/dataset.json
 
   tokens-original:
     cmd: pipeline precompute ${settings} --only tokens-original --only hidden --receipt cache/receipts/tokens-original.json
@@ -19,7 +20,7 @@ stages:
     params:
       - configs/params.yaml: [backbone, precision, tokens]
     outs:
-      - cache/receipts/tokens-original.json: {cache: false}
+      - cache/receipts/tokens-original.json
 
   masks:
     cmd: pipeline precompute ${settings} --only masks --receipt cache/receipts/masks.json
@@ -27,7 +28,7 @@ stages:
     params:
       - configs/params.yaml: [masks, precision, views]
     outs:
-      - cache/receipts/masks.json: {cache: false}
+      - cache/receipts/masks.json
 
   depth:
     cmd: pipeline precompute ${settings} --only depth --receipt cache/receipts/depth.json
@@ -35,7 +36,7 @@ stages:
     params:
       - configs/params.yaml: [depth, precision, views]
     outs:
-      - cache/receipts/depth.json: {cache: false}
+      - cache/receipts/depth.json
 
   tokens-foreground:
     cmd: pipeline precompute ${settings} --only tokens-foreground --receipt cache/receipts/tokens-foreground.json
@@ -43,7 +44,7 @@ stages:
     params:
       - configs/params.yaml: [backbone, precision, tokens]
     outs:
-      - cache/receipts/tokens-foreground.json: {cache: false}
+      - cache/receipts/tokens-foreground.json
 
   tokens-depth:
     cmd: pipeline precompute ${settings} --only tokens-depth --receipt cache/receipts/tokens-depth.json
@@ -51,7 +52,7 @@ stages:
     params:
       - configs/params.yaml: [backbone, precision, tokens]
     outs:
-      - cache/receipts/tokens-depth.json: {cache: false}
+      - cache/receipts/tokens-depth.json
 
   zero-shot:
     cmd: pipeline train ${settings} --stage zero-shot --out results/runs/zero-shot
@@ -59,7 +60,7 @@ stages:
     params:
       - configs/params.yaml: [prompts.prefix]
     outs:
-      - results/runs/zero-shot: {cache: false}
+      - results/runs/zero-shot
 
   prompts:
     cmd: pipeline train ${settings} --stage prompts --out results/runs/prompts
@@ -68,7 +69,7 @@ stages:
     params:
       - configs/params.yaml: [seed, loss, score, prompts]
     outs:
-      - results/runs/prompts: {cache: false}
+      - results/runs/prompts
 
   fusion:
     cmd: pipeline train ${settings} --stage fusion --out results/runs/fusion
@@ -76,7 +77,7 @@ stages:
     params:
       - configs/params.yaml: [seed, views, fusion]
     outs:
-      - results/runs/fusion: {cache: false}
+      - results/runs/fusion
 
   debias:
     cmd: pipeline train ${settings} --stage debias --out results/runs/debias
@@ -84,19 +85,21 @@ stages:
     params:
       - configs/params.yaml: [seed, debias]
     outs:
-      - results/runs/debias: {cache: false}
+      - results/runs/debias
 
   evaluate:
-    foreach: [closed, real]
-    do:
-      cmd: >-
-        pipeline evaluate --run results/runs/debias --world ${item}
-        --out results/metrics/${item}.json --curve results/curves/${item}.json
-      deps: [results/runs/debias]
-      metrics:
-        - results/metrics/${item}.json
-      outs:
-        - results/curves/${item}.json
+    desc: Choose by the figures of val, and report those of test.
+    matrix:
+      split: [val, test]
+      world: [closed, real]
+    cmd: >-
+      pipeline evaluate --run results/runs/debias --split ${item.split} --world ${item.world}
+      --out results/metrics/${item.split}-${item.world}.json --curve results/curves/${item.split}-${item.world}.json
+    deps: [results/runs/debias]
+    metrics:
+      - results/metrics/${item.split}-${item.world}.json
+    outs:
+      - results/curves/${item.split}-${item.world}.json
 
   report:
     cmd: >-
@@ -104,15 +107,15 @@ stages:
       --run results/runs/zero-shot --run results/runs/prompts --run results/runs/fusion --run results/runs/debias
     deps: [results/runs/zero-shot, results/runs/prompts, results/runs/fusion, results/runs/debias]
     outs:
-      - results/report.html: {cache: false}
+      - results/report.html
 
 plots:
-  - seen against unseen accuracy:
+  - seen against unseen accuracy, on validation:
       template: simple
       x: unseen
       y:
-        results/curves/closed.json: seen
-        results/curves/real.json: seen
+        results/curves/val-closed.json: seen
+        results/curves/val-real.json: seen
   - training loss:
       template: simple
       x: epoch

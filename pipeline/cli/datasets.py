@@ -30,6 +30,7 @@ def check(quick: bool, rows: bool, receipt: Path | None, cache: Path, as_json: b
     from pipeline.data.checks import summary_lines
     from pipeline.features.cache import Cache
     from pipeline.features.catalog import precompute_config
+    from pipeline.utils.digests import digest_value
     from pipeline.utils.files import write_json
     from pipeline.workflows.check import check, rows_as_read
 
@@ -52,7 +53,7 @@ def check(quick: bool, rows: bool, receipt: Path | None, cache: Path, as_json: b
     ]
     common.emit(report, as_json, "\n".join(lines))
     if receipt:
-        write_json(receipt, {"digest": digest})
+        write_json(receipt, {"digest": digest_value([digest, store.identity()])})
     elif problems:
         raise SystemExit(1)
 

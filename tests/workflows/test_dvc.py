@@ -9,8 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import pytest
 
+from pipeline import api
 from pipeline.config import merge, read_settings
 from tests.conftest import REPOSITORY
 from tests.features.test_survival import running, shards, wait_for
@@ -28,12 +30,14 @@ def stages_run(output):
     return set(re.findall(r"Running stage '(.*?)'", output))
 
 
-def test_repro_survives_a_kill_and_alpha_reruns_only_training_from_fusion_on(fresh, monkeypatch):
+def test_a_kill_an_experiment_and_a_colleague(fresh, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(fresh.folder / "data/dvc"))
-    for name in ("dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore", "configs/params.yaml"):
-        Path(name).parent.mkdir(exist_ok=True)
+    Path(".dvc").mkdir()
+    for name in ("dvc.yaml", "Makefile", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"):
         shutil.copy(REPOSITORY / name, name)
+    for folder in ("configs", "stages"):
+        shutil.copytree(REPOSITORY / folder, folder)
     params = Path("configs/params.yaml")
     small = {"dataset": "labels.csv", "compute.shard_size": 2}
     params.write_text(json.dumps(merge(read_settings([params]), fresh.settings, small)))
@@ -51,17 +55,38 @@ def test_repro_survives_a_kill_and_alpha_reruns_only_training_from_fusion_on(fre
         first = stages_run(run("dvc", "repro"))
     assert first >= {"masks", "depth", "tokens-original", "tokens-foreground", "tokens-depth", "prompts", "report"}
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
-    assert sum(path.stat().st_size for path in Path(".dvc/cache").rglob("*") if path.is_file()) < 10_000
+    assert not any(map(h5py.is_hdf5, Path(".dvc/cache").rglob("*")))
+    run("git", "add", ".")
+    run("git", "commit", "-m", "First")
+    weights = Path("results/runs/debias/model.safetensors")
+    first_weights = weights.read_bytes()
 
-    again = stages_run(run("dvc", "exp", "run", "-S", "configs/params.yaml:fusion.alpha=0.3"))
-    assert again == {"dataset", "fusion", "debias", "evaluate@closed", "evaluate@real", "report"}
-    assert "alpha: 0.3" in Path("results/runs/debias/config.yaml").read_text()
-    trained = set(Path("runs").glob("*/*"))
-    said = run("dvc", "exp", "run", "--temp", "zero-shot", "-S", "configs/params.yaml:prompts.prefix=an image of")
-    assert "tokens-original: 0 computed" in said and len(set(Path("runs").glob("labels/*")) - trained) == 1
-    assert "auc" in run("dvc", "metrics", "show")
-    run("dvc", "plots", "show")
-    assert "seen against unseen" in Path("dvc_plots/index.html").read_text()
+    evaluations = {f"evaluate@{split}-{world}" for split in ("val", "test") for world in ("closed", "real")}
+    again = stages_run(run("dvc", "exp", "run", "--temp", "-n", "low", "-S", "configs/params.yaml:fusion.alpha=0.3"))
+    assert again == {"dataset", "fusion", "debias", "report", *evaluations}
+    assert len(list(Path("runs").glob("labels/fusion-*"))) == 2
+    run("dvc", "exp", "apply", "low")
+    assert "alpha: 0.3" in Path("results/runs/debias/config.yaml").read_text() and weights.read_bytes() != first_weights
+    assert all(f"{split}-closed.json" in run("dvc", "metrics", "show") for split in ("val", "test"))
+    said = subprocess.run(["dvc", "plots", "diff", "HEAD", "low"], capture_output=True, text=True)
+    assert "failed" not in said.stderr.lower() and "seen against unseen" in Path("dvc_plots/index.html").read_text()
+
+    run("make", "share")
+    kept = {path.stat().st_ino for path in Path(".dvc/cache").rglob("*")}
+    assert all(path.stat().st_ino in kept for path in shards(fresh)), "DVC holds no second copy."
+    run("dvc", "remote", "add", "--default", "shared", str(fresh.folder / "data/remote"))
+    run("git", "add", ".")
+    run("git", "commit", "-m", "Share")
+    run("dvc", "push", "cache/shared.dvc")
+    home = Path.cwd()
+    run("git", "clone", ".", "data/colleague")
+    shutil.move("images", "data/away")
+    monkeypatch.chdir("data/colleague")
+    run("dvc", "pull", "cache/shared.dvc")
+    theirs = api.train("closed-form", cache="cache/shared")
+    monkeypatch.chdir(home)
+    ours = api.evaluate(api.train("closed-form"))
+    assert api.evaluate("data/colleague" / theirs, cache="data/colleague/cache/shared") == ours
 
 
 @pytest.mark.parametrize("paper", ["salientfusion", "hdaoe", "benchmark"])
