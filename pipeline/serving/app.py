@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import io
 import re
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,17 +19,21 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
 from fastapi.security import APIKeyHeader, HTTPBearer
+from PIL import Image
 from pydantic import BaseModel
+from starlette import formparsers
 from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.routing import Match
 
 from pipeline.data.images import TooLarge, Unreadable
 from pipeline.data.manifest import Correction
+from pipeline.encoders.description import Frame
 from pipeline.scoring.prediction import Dish, Prediction
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.gate import Gate, Limits, is_from_another_site, refusal
 from pipeline.serving.live import LiveExport
 from pipeline.serving.log import ServiceLog
-from pipeline.utils.errors import Damaged, PipelineError, Unwritable
+from pipeline.utils.errors import Damaged, PipelineError, Unwritable, some
 from pipeline.utils.version import VERSION
 
 T = TypeVar("T")
@@ -40,12 +45,17 @@ ERRORS = {
     404: "The service was started without --corrections, or has no such correction",
     408: "The upload stalled, or took too long",
     413: "The upload or the photo is past a limit",
-    422: "A form field is missing, repeated or wrong",
+    422: "A form field or a parameter is missing, repeated, unknown or wrong",
     500: "The service failed",
     503: "The queue is full",
     507: "The folder of corrections is full or gone, or cannot be written",
 }
+NO_SUCH_CORRECTION = "No correction has this id. GET /corrections lists them."
+SMALL = Frame(132, crop=True)
 UPLOADING = (400, 401, 408, 413, 422, 500, 503)
+
+# Starlette would read bytes that are not UTF-8 as Latin-1, and so invent a name. This marks them, and they are refused.
+vars(formparsers)["_user_safe_decode"] = lambda content, *_: content.decode(errors="replace")
 
 
 class Error(BaseModel):
@@ -73,10 +83,13 @@ class Stored(BaseModel):
     id: int
     dishes: list[str]
     time: datetime
+    photo: str
+    """The same for every correction of one file."""
 
     @classmethod
     def of(cls, correction: Correction) -> "Stored":
-        return cls(id=correction.id, dishes=correction.dishes, time=datetime.fromtimestamp(correction.time, UTC))
+        time = datetime.fromtimestamp(correction.time, UTC)
+        return cls(id=correction.id, dishes=correction.dishes, time=time, photo=correction.file)
 
 
 class Saved(Stored):
@@ -103,8 +116,8 @@ def _guarded(*statuses: int) -> dict[str, Any]:
         APIKeyHeader(name="X-API-Key", description=about, auto_error=False),
     )
     return {
-        "dependencies": [Depends(scheme) for scheme in schemes],
-        "responses": {status: {"model": Error, "description": ERRORS[status]} for status in sorted(statuses)},
+        "dependencies": [Depends(each) for each in (*schemes, _refuse_unknown_parameters)],
+        "responses": {status: {"model": Error, "description": ERRORS[status]} for status in sorted({*statuses, 422})},
     }
 
 
@@ -113,6 +126,17 @@ def _origin(url: str) -> str:
     if not re.fullmatch(r"\*|https?://[^/\s]+/?", url := url.lower()):
         raise PipelineError(f"--allow-origin takes a site such as https://till.example:8443, with no path, not {url}.")
     return url.rstrip("/").removesuffix(":443" if url.startswith("https") else ":80")
+
+
+def _refuse_unknown_parameters(request: Request) -> None:
+    known = [each.name for each in request.scope["route"].dependant.query_params]
+    if unknown := sorted(request.query_params.keys() - known):
+        form = " 'only' and 'dish' are form fields." * bool({"only", "dish"} & set(unknown))
+        raise HTTPException(422, f"This route takes no parameter {some(map(repr, unknown))[:200]}.{form}")
+
+
+def _number(id_: str) -> int:
+    return int(id_) if re.fullmatch(r"[0-9]{1,18}", id_) else 0
 
 
 def _lines(fields: Sequence[str]) -> list[str]:
@@ -143,8 +167,15 @@ def create_app(
         yield
         following.cancel()
 
-    async def with_photo(request: Request, photo: UploadFile, work: Callable[[bytes], T]) -> T:
-        if (count := len((await request.form()).getlist("photo"))) > 1:
+    async def with_photo(request: Request, photo: UploadFile, work: Callable[[bytes], T], field: str) -> T:
+        form = await request.form()
+        if unknown := sorted(form.keys() - {"photo", field}):
+            raise HTTPException(
+                422, f"The form has the fields 'photo' and {field!r}, and no {some(map(repr, unknown))[:200]}."
+            )
+        if any("\ufffd" in str(text) for text in form.getlist(field)):
+            raise HTTPException(422, f"The field {field!r} is not UTF-8. Send its text in that encoding.")
+        if (count := len(form.getlist("photo"))) > 1:
             raise HTTPException(422, f"The field 'photo' holds {count} files. Send each in a request of its own.")
         try:
             return await asyncio.wrap_future(workers.submit(lambda: work(photo.file.read())))
@@ -177,8 +208,14 @@ def create_app(
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(AnyHTTPException)
-    async def refuse(_: Request, error: AnyHTTPException) -> Response:
-        return refusal(error.status_code, error.detail)
+    async def refuse(request: Request, error: AnyHTTPException) -> Response:
+        response = refusal(error.status_code, error.detail)
+        if error.status_code == 405:  # The framework would name only the first route of this path.
+            routes = (route for route in app.routes if route.matches(request.scope)[0] != Match.NONE)
+            response.headers["Allow"] = ", ".join(
+                sorted({each for route in routes for each in getattr(route, "methods", ())})
+            )
+        return response
 
     @app.exception_handler(PipelineError)
     async def decline(_: Request, error: PipelineError) -> Response:
@@ -226,7 +263,7 @@ def create_app(
                 log.answered(number, model, prediction, content)
             return Answer(**vars(prediction), id=number, model=model)
 
-        return await with_photo(request, photo, answer)
+        return await with_photo(request, photo, answer, "only")
 
     @app.post(
         "/corrections",
@@ -249,7 +286,7 @@ def create_app(
                 log.corrected(correction, content)
             return Saved(**vars(Stored.of(correction)), removed=live.removed(dishes) or None)
 
-        return await with_photo(request, photo, keep)
+        return await with_photo(request, photo, keep, "dish")
 
     @app.get("/corrections", summary="The corrections, the latest first", **_guarded(401, 404, 422, 507))
     def listed(
@@ -258,11 +295,23 @@ def create_app(
     ) -> list[Stored]:
         return list(map(Stored.of, stored().latest(limit, before)))
 
+    @app.get(
+        "/corrections/{id}/photo",
+        summary="A small JPEG of its photo",
+        response_class=Response,
+        **_guarded(401, 404, 507),
+    )
+    def picture(id: str) -> Response:
+        if not (content := stored().photo(_number(id))):
+            raise HTTPException(404, NO_SUCH_CORRECTION)
+        Image.fromarray(live.read(content, SMALL).pixels).save(small := io.BytesIO(), "JPEG")
+        return Response(small.getvalue(), media_type="image/jpeg")
+
     @app.delete("/corrections/{id}", summary="Take a correction back", **_guarded(401, 403, 404, 507))
     def take_back(request: Request, id: str) -> Stored:
         refuse_other_sites(request)
-        if not (correction := re.fullmatch(r"[0-9]{1,18}", id) and stored().take_back(int(id))):
-            raise HTTPException(404, "No correction has this id. GET /corrections lists them.")
+        if not (correction := stored().take_back(_number(id))):
+            raise HTTPException(404, NO_SUCH_CORRECTION)
         if log:
             log.withdrawn(correction)
         return Stored.of(correction)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pipeline.data import corrections
 from pipeline.data.corrections import NAME, NOTES, OLD_NOTES, file_name, folders_of, note_bytes, note_path
+from pipeline.data.images import LITTER
 from pipeline.data.manifest import Correction
 from pipeline.utils.errors import Unwritable
 from pipeline.utils.files import UNFINISHED, draft, locked, write_bytes, write_files
@@ -118,7 +119,7 @@ class CorrectionStore:
     def _note_found(self) -> None:
         """Give an id to each stored photo that has no note, so that it can be listed and taken back."""
         found = defaultdict[str, list[Path]](list)
-        for path in sorted(self.folder.glob("*/*")):
+        for path in sorted(path for dish in self._dishes() for path in dish.glob("*")):
             if NAME.fullmatch(path.name) and path.name not in self._ids_of:
                 found[path.name].append(path)
         for name, (path, *others) in found.items():
@@ -127,7 +128,7 @@ class CorrectionStore:
                 self._add_note(Correction(self._last + 1, name, dishes, path.stat().st_mtime, 0))
 
     def _places(self, name: str) -> list[Path]:
-        return [path for dish in self.folder.iterdir() if (path := dish / name).is_file()]
+        return [path for dish in self._dishes() if (path := dish / name).is_file()]
 
     def _move(self, name: str, content: bytes, to: Correction | None, note: Correction) -> None:
         """The note comes first, so a kill leaves the photo in the folders of one correction or the other."""
@@ -147,7 +148,10 @@ class CorrectionStore:
             raise Unwritable(f"The folder of corrections is at its cap of {self.most_bytes:,} bytes. Move some away.")
 
     def _used(self) -> int:
-        return _size([path for path in self.folder.glob("*/*") if path.parent.name != NOTES])
+        return _size([path for dish in self._dishes() for path in dish.glob("*")])
+
+    def _dishes(self) -> list[Path]:
+        return [path for path in self.folder.iterdir() if path.name != NOTES and not LITTER.fullmatch(path.name)]
 
 
 def _size(paths: Sequence[Path]) -> int:

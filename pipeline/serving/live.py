@@ -1,7 +1,9 @@
 """The export that is being served: it answers for photos, and follows its folder."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +20,7 @@ from pipeline.utils.errors import PipelineError, some
 
 log = logging.getLogger(__name__)
 
-MOST_ON_A_TRAY = 30
+MOST_ON_A_TRAY, RETRY_SECONDS = 30, 3
 MOST_MEMORY = 420_000_000
 """For decoding one photo. With the upload and a shrunk copy, that stays under half a gigabyte."""
 
@@ -33,6 +35,7 @@ class LiveExport:
     def __init__(self, folder: Path, max_pixels: int) -> None:
         self.folder, self.max_pixels = folder, max_pixels
         self._stamp, self.exported = self._look(), Exported.open(folder)
+        self._retry_at = math.inf
         # One photo is decoded while another is in the graph. That keeps the cores busy and the memory bounded.
         self._decoding, self._running = threading.Lock(), threading.Lock()
 
@@ -43,14 +46,17 @@ class LiveExport:
         return None
 
     def refresh(self) -> None:
-        """Take up a new export. The old one goes on answering until then, and for good if the new one is broken."""
-        if (stamp := self._look()) != self._stamp:
-            self._stamp = stamp
+        """Take up a new export. The old one goes on answering until then. One that cannot be read is tried again."""
+        is_new = (stamp := self._look()) != self._stamp
+        if is_new or time.monotonic() > self._retry_at:
+            self._stamp, self._retry_at = stamp, math.inf
             try:
                 self.exported = Exported.open(self.folder)
                 log.info("Serving the new export, with %d dishes", len(self.exported.description.labels))
-            except (PipelineError, OSError) as error:
-                log.warning("Still serving the earlier export: %s", error)
+            except (PipelineError, OSError, MemoryError) as error:
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+                if is_new:
+                    log.warning("Still serving the earlier export: %s", error)
 
     def read(self, content: bytes, frame: Frame | None = None) -> Decoded:
         with self._decoding:

@@ -1,10 +1,12 @@
 """`serve --log`: a line of JSON for each answer and correction. It holds no photo, and no photo's name."""
 
 import hashlib
+import heapq
+import io
 import logging
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -48,12 +50,18 @@ class ServiceLog:
         self.path, self._lock, self._answers = path, threading.Lock(), OrderedDict[bytes, str]()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a+b") as file:
-                file.seek(0)
+            path.open("ab").close()
+            with (
+                path.open("rb") if path.is_file() else io.BytesIO() as file
+            ):  # A stream, such as /dev/stdout, is not read.
                 first = file.readline(2**20)
         except OSError as error:
             raise PipelineError(f"The log {path} cannot be written: {error.strerror}.") from error
-        if first and not (_entry(first, path) or (first.startswith(START) and b'"event"' in first)):
+        if (
+            first
+            and not path.is_relative_to("/dev")
+            and not (_entry(first, path) or (first.startswith(START) and b'"event"' in first))
+        ):
             raise PipelineError(f"{path} is not a log of this service. Give --log a new file.")
 
     def answered(self, number: str, model: str, found: Prediction, photo: bytes) -> None:
@@ -119,19 +127,38 @@ class Day(NamedTuple):
     unsure: int
     corrected: int
 
+    @property
+    def unsure_share(self) -> float:
+        return 100 * self.unsure / max(1, self.answers)
 
-def by_day(path: Path) -> list[Day]:
+    @property
+    def corrected_share(self) -> float:
+        return 100 * self.corrected / max(1, self.answers, self.corrected)
+
+
+def _in_order(paths: Sequence[Path]) -> Iterator[Entry]:
+    """Rotated files may be named in any order, and a line that is in two of them counts once."""
+    seen = set[tuple[str, str | int, datetime]]()
+    for entry in heapq.merge(*map(read_log, paths), key=lambda entry: entry.time):
+        if (key := (entry.event, entry.id, entry.time)) not in seen:
+            seen.add(key)
+            yield entry
+
+
+def by_day(*paths: Path) -> list[Day]:
     """In the service's own time zone. An answer is corrected if its last standing correction says something else."""
     answers, unsure = Counter[str](), Counter[str]()
     given: dict[str | int | None, tuple[str, list[str]]] = {}
     corrections: dict[int, Entry] = {}
     line_of: dict[str | int, int] = {}
-    for line, entry in enumerate(read_log(path)):
+    for line, entry in enumerate(_in_order(paths)):
         if entry.event == "answer":
             answers[date := str(entry.time.date())] += 1
             unsure[date] += bool(entry.unsure)
             given[entry.id] = date, sorted(entry.dishes or ()) if not entry.off_menu else [OFF_MENU]
         elif entry.event == "correction":
+            if (first := corrections.get(line_of.get(entry.id, -1))) and first.dishes == entry.dishes:
+                continue  # It was saved again.
             corrections[line], line_of[entry.id] = entry, line
         else:
             corrections.pop(line_of.get(entry.id, -1), None)

@@ -217,3 +217,15 @@ def test_beyond_loopback_corrections_need_a_key(monkeypatch, cli):
     with pytest.raises(PipelineError, match="Set PIPELINE_API_KEY"):
         serve(Path("absent"), "0.0.0.0", 0, Limits(), FOLDER)
     assert not FOLDER.exists()
+
+
+def test_lost_and_found_is_passed_over(store, monkeypatch):
+    (FOLDER / "lost+found").mkdir()
+    stat = Path.stat
+
+    def locked(path, **options):
+        assert path.parent.name != "lost+found", "Only root may look in there."
+        return stat(path, **options)
+
+    monkeypatch.setattr(Path, "stat", locked)
+    assert CorrectionStore(FOLDER, 10**6).store(b"photo", "JPEG", ["soup"]).id == 1

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from pipeline import api
 from tests import tiny
 from tests.serving.test_page import give
+from tests.workflows.test_report import BROKEN_WORDS
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS
 HEIGHT = 700
@@ -38,6 +39,7 @@ def counter(serving, page):
         with serving("--corrections", "fixed", **options) as client:
             page.goto(str(client.base_url))
             page.locator("#menu button").first.wait_for()
+            page.client = client
             yield lambda: [each["dishes"] for each in client.get("/corrections").json()]
         assert not faults
 
@@ -100,7 +102,7 @@ def test_a_second_tap_meets_the_same_button_and_a_wrong_one_can_be_undone(counte
         says(page, f"Saved as {PHO}")
         tap(page, "Undo")
         says(page, "Taken back")
-        assert stored() == [] and not list(Path("fixed").glob("*/*"))
+        assert stored() == [] and not list(Path("fixed").glob("*/*.png"))
 
 
 def test_each_recent_correction_can_be_withdrawn_after_a_reload(counter, page, soup):
@@ -148,7 +150,7 @@ def test_each_photo_shows_its_own_answer_and_no_old_saved(counter, page, soup):
             page.locator("#verdict").inner_text().endswith((PORK, "menu")) and not page.locator("#notice").inner_text()
         )
         assert page.locator("#preview").get_attribute("width") == "90" and stored() == [[PHO]]
-        assert next(Path("fixed").glob("*/*")).read_bytes() == soup.read_bytes()
+        assert next(Path("fixed").glob("*/*.png")).read_bytes() == soup.read_bytes()
 
 
 def test_a_failed_save_is_in_view_and_a_removed_dish_is_not_promised(counter, page, soup, long_menu):
@@ -217,3 +219,102 @@ def test_a_typed_dish_stays_for_its_tray_alone_and_an_empty_bill_is_asked_about(
         tap(page, "Save")
         says(page, "Saved as no dish")
         assert stored() == [["off-menu"], [PHO, "melon"]]
+
+
+def lose_reply(route):
+    route.fetch()
+    route.abort()
+
+
+def on_next_save(page, handle):
+    waiting = [handle]
+
+    def once(route):
+        waiting.pop()(route) if waiting and route.request.method == "POST" else route.fallback()
+
+    page.route("**/corrections", once)
+
+
+@pytest.mark.parametrize("mishap", ["retry", "lost reply", "failed removal"])
+def test_undo_leaves_nothing_of_this_photo(counter, page, soup, mishap):
+    with counter() as stored:
+        answered(page, soup)
+        if mishap == "failed removal":
+            page.route("**/corrections/*", lambda route: route.abort(), times=1)
+        else:
+            on_next_save(page, lose_reply)
+        tap(page, PORK)
+        says(page, "Saved as" if mishap == "failed removal" else "Not saved")
+        tap(page, "Try again" if mishap == "retry" else PHO)
+        says(page, f"Saved as {PORK if mishap == 'retry' else PHO}")
+        page.route("**/corrections/*", lambda route: route.abort(), times=1)
+        tap(page, "Undo")
+        says(page, "stays")
+        tap(page, "Try again")
+        says(page, "Taken back")
+        assert stored() == []
+
+
+def test_the_heading_follows_and_a_dish_that_another_tablet_withdrew_is_stored_again(counter, page, soup):
+    with counter() as stored:
+        answered(page, soup)
+        first = page.locator("#verdict").inner_text()
+        tap(page, PORK)
+        says(page, "Saved as")
+        assert page.locator("#verdict").inner_text() == PORK
+        page.client.delete("/corrections/1")
+        with page.expect_response(lambda reply: reply.request.method == "POST"):
+            tap(page, PORK)
+        says(page, "Saved as")
+        assert stored() == [[PORK]]
+        tap(page, "Undo")
+        expect(page.locator("#verdict")).to_have_text(first)
+
+
+def test_a_slow_save_shows_and_offers_no_undo(counter, page, soup):
+    with counter():
+        answered(page, soup)
+        tap(page, PORK)
+        says(page, "Saved as")
+        page.evaluate(HOLD_TWO_REPLIES)
+        tap(page, PHO)
+        says(page, "Saving")
+        assert page.locator("#undo").is_hidden()
+
+
+def test_enter_takes_the_one_match_in_any_order_of_words_and_a_new_dish_is_offered_next(counter, page, soup):
+    with counter(answers=[True]) as stored:
+        for number, typed in enumerate(["chip", "bo pho", "egg with tomato", "tomato egg"]):
+            answered(page, soup.with_name(f"{number}.png"))
+            page.get_by_label("Find a dish").fill(typed)
+            page.keyboard.press("Enter")
+            expect(page.locator("#recent img")).to_have_count(number + 1)
+        assert stored()[::-1] == [[FISH], [PHO], ["egg with tomato"], ["egg with tomato"]] and len(page.asked) == 1
+        page.set_viewport_size({"width": 320, "height": HEIGHT})
+        assert page.evaluate(BROKEN_WORDS) == [] and page.evaluate("[...document.images].every(i => i.naturalWidth)")
+
+
+def test_a_file_that_is_no_photo_gets_a_whole_plain_sentence(counter, page):
+    with counter():
+        page.set_viewport_size({"width": 360, "height": HEIGHT})
+        give(page, __file__)
+        expect(page.locator("#notice")).to_have_text("That file is not a photo. Take or choose another.")
+        expect(page.locator("#notice")).to_be_in_viewport(ratio=1)
+
+
+def test_a_growing_bill_stays_in_view_and_a_dish_at_nought_stays_off(counter, page, tray_export):
+    with counter(answers=[True], export=tray_export) as stored:
+        answered(page, tiny.draw_tray(Path("a.png"), [PHO], 999))
+        before = page.locator("#correct").bounding_box()
+        for dish in (PORK, FISH):
+            tap(page, dish)
+        for typed in ("melon", PORK):
+            page.get_by_label("Find a dish").fill(typed)
+            page.keyboard.press("Enter") if typed == "melon" else tap(page, f"One less {PORK}")
+        for line in page.locator("#bill li").all():
+            expect(line).to_be_in_viewport(ratio=1)
+        assert page.locator("#correct").bounding_box() == pytest.approx(before, abs=1)
+        assert page.locator("#verdict").inner_text() == "3 portions"
+        tap(page, "Save")
+        says(page, "Saved as")
+        assert stored() == [[PHO, FISH, "melon"]]

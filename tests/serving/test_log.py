@@ -1,10 +1,12 @@
 """`serve --log`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
+from pipeline.data.manifest import Correction
 from pipeline.serving.log import Day, ServiceLog, by_day
 from pipeline.utils.errors import PipelineError
 from tests.serving.test_service import post
@@ -42,3 +44,16 @@ def test_a_users_own_file_is_neither_written_nor_read_as_a_log():
         with pytest.raises(PipelineError, match="not a log"):
             use(mine)
     assert mine.read_text() == "mine\n"
+
+
+def test_the_log_may_be_a_stream():
+    reading, writing = os.pipe()
+    ServiceLog(Path(f"/dev/fd/{writing}")).withdrawn(Correction(7, "", [], 0, 0))
+    assert json.loads(os.read(reading, 999))["id"] == 7
+
+
+def test_rotated_logs_are_read_as_one_in_any_order():
+    lines = FIXTURE.read_text().splitlines(keepends=True)
+    Path("log.1").write_text("".join(lines[:3]))
+    Path("log").write_text("".join(lines[2:]))
+    assert by_day(Path("log"), Path("log.1")) == by_day(FIXTURE)

@@ -1,6 +1,7 @@
 """The service, with real HTTP clients."""
 
 import io
+import os
 import re
 import resource
 import shutil
@@ -17,6 +18,8 @@ from packaging.requirements import Requirement
 from PIL import Image
 
 from pipeline import api
+from pipeline.serving import live
+from pipeline.serving.live import LiveExport
 from tests import tiny
 from tests.conftest import REPOSITORY
 from tests.features.test_survival import wait_for
@@ -59,6 +62,7 @@ def test_it_answers_as_the_commands_do(service, canteen, soup, cli):
         "/predict",
         "/corrections",
         "/corrections/{id}",
+        "/corrections/{id}/photo",
     }
     assert {c.laddr.ip for c in psutil.Process(service.process.pid).net_connections()} == {"127.0.0.1"}
 
@@ -203,3 +207,33 @@ def test_neither_install_admits_a_decoder_with_a_known_hole(name, with_hole):
     full = Requirement(re.search(rf"^ +({name}>.*)", (REPOSITORY / "setup.cfg").read_text(), re.MULTILINE)[1])
     (light,) = (each for each in light_install() if each.name == name)
     assert full.specifier == light.specifier and with_hole not in full.specifier
+
+
+def test_what_the_service_does_not_know_is_refused(service, soup):
+    photo = {"photo": soup.read_bytes()}
+    assert "form fields" in service.post("/predict?only=soup", files=photo).json()["error"]
+    replies = service.post("/predict", files=photo, data={"top": 1}), service.get("/menu?limit=1")
+    assert {reply.status_code for reply in replies} == {422}
+    assert service.put("/corrections").headers["Allow"] == "GET, POST"
+
+
+def test_a_name_that_is_not_utf_8_is_refused(serving, soup, cli):
+    with serving("--corrections", "fixed") as client:
+        for encoding, status in (("cp1251", 422), ("utf-8", 200)):
+            assert not list(Path("fixed").glob("*/*"))
+            fields = {"photo": soup.read_bytes(), "dish": (None, "Борщ".encode(encoding))}
+            assert client.post("/corrections", files=fields).status_code == status
+
+
+def test_an_export_that_could_not_be_read_is_tried_again(serving, canteen, monkeypatch):
+    api.export(canteen.train("best"), "out", cache=canteen.cache)
+    export, first = LiveExport(Path("out"), 10**6), []
+    before = export.exported
+    os.utime("out/model.onnx", (0, 0))
+    monkeypatch.setattr(live, "RETRY_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", lambda path: first.append(path) or os.stat("absent"))
+        export.refresh()
+    assert first and export.exported is before
+    export.refresh()
+    assert export.exported is not before

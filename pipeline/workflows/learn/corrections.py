@@ -47,9 +47,20 @@ class Corrections:
         keys = {row: self._keys(manifest, row, digests[row]) for row in manifest.corrections}
         manifest = self._relabelled(manifest, keys)
         rows = self._in_order(keys)
-        dropped = self._mistyped(manifest, rows) | self._overruled_by_menu(manifest, digests, keys)
-        rows = [row for row in rows if row not in dropped]
-        self.found = {key: self.found[key] for row in rows for key in keys[row].values()}
+        mistyped, overruled = self._mistyped(manifest, rows), self._overruled_by_menu(manifest, digests, keys)
+        rows = [
+            row for row in rows if row not in overruled and not mistyped.issuperset(manifest.shown(row) or [NO_DISH])
+        ]
+        held = {self.dishes.ids[label] for label in mistyped}
+        self.found = {
+            key: self.found[key] for row in rows for key in keys[row].values() if self.found[key].dish not in held
+        }
+        if manifest.portions and mistyped:  # A tray keeps its other counts.
+            portions = [[each for each in own if each.label not in mistyped] for own in manifest.portions]
+            labels = [
+                own[-1].label if label in mistyped and own else label for label, own in zip(manifest.labels, portions)
+            ]
+            manifest = replace(manifest, portions=portions, labels=labels)
         kept = manifest.keep([*(row for row in range(len(manifest)) if row not in keys), *rows])
         used = {label for row in range(len(kept)) for label in kept.shown(row)}
         return replace(kept, spellings={label: name for label, name in kept.spellings.items() if label in used})
@@ -110,8 +121,8 @@ class Corrections:
         self.left_out = len(keys) - len(rows)
         return sorted(rows, key=lambda row: max(place.get(key, len(place)) for key in keys[row].values()))
 
-    def _mistyped(self, manifest: Manifest, rows: Sequence[int]) -> set[int]:
-        """The rows of new dishes that rest on one correction, and are spelled nearly like another dish."""
+    def _mistyped(self, manifest: Manifest, rows: Sequence[int]) -> set[Label]:
+        """The new dishes that rest on one correction, and are spelled nearly like another dish."""
         counts, dishes = Counter(label for row in rows for label in manifest.shown(row)), self.dishes
         filed, mistyped = _filed(manifest), set()
         names = {dishes.ids[label]: manifest.spelling(label) for label in (*filed, *counts)} | dishes.names
@@ -121,7 +132,7 @@ class Corrections:
                 if like := next((name for name in others if nearly_alike(names[dish], name)), None):
                     self.held_back[names[dish]] = like
                     mistyped.add(label)
-        return {row for row in rows if mistyped.intersection(manifest.shown(row))}
+        return mistyped
 
     def _overruled_by_menu(self, manifest: Manifest, digests: list[str], keys: dict[int, dict[Label, str]]) -> set[int]:
         """Where a correction and a photo of the menu disagree, the later one counts. Returns the rows that lose.
