@@ -3,10 +3,11 @@
 import os
 import re
 import shutil
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 from pipeline import api
+from pipeline.serving.log import Entry
 from tests import tiny
 
 NASTY = "<img src=x onerror=alert(1)>$x$"
@@ -130,6 +131,7 @@ def test_trays_show_what_was_missed_and_invented_and_only_true_confusions(trays,
     assert rows == {(d["name"], *(str(d[key]) for key in ("portions", "missed", "invented"))) for d in found["dishes"]}
     (confusion,) = page.locator("#confusions h3").all_inner_texts()
     assert confusion.startswith("Fish & <Chips> was taken for 红烧肉 in 1 of")
+    assert page.locator("#confusions .box.missed").count() == 1 <= page.locator("#confusions .box.right").count()
     card = page.locator("#worst article", has_text="101.png")
     assert re.search("(?s)invented: 红烧肉.*missed: Fish", card.inner_text())
     for kind in ("missed", "invented"):
@@ -172,9 +174,12 @@ def test_a_model_folder_opens_on_the_verdict_of_its_history(models, cli, page):
     assert page.locator("#runs tbody th").all_inner_texts() == [f"rolled back {second}", f"live {first}"]
     assert all(today in row for row in page.locator("#runs tbody tr").all_inner_texts())
     assert [row.split() for row in page.locator("#days tbody tr").all_inner_texts()] == [
-        ["2026-03-02", "2", "100.0%", "50.0%"],
-        ["2026-03-01", "3", "33.3%", "33.3%"],
+        ["2026-03-02", "worst", "2", "2", "(100.0%)", "1", "(50.0%)"],
+        ["2026-03-01", "3", "1", "(33.3%)", "1", "(33.3%)"],
     ]
+    assert (
+        f"put the model {second} live. That model has since been rolled back." in page.locator("#verdict").inner_text()
+    )
     links = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
     assert links == page.locator("section").evaluate_all("all => all.map(each => each.id)") and "history" in links
     page.set_viewport_size({"width": 390, "height": 844})
@@ -193,3 +198,55 @@ def test_our_own_photos_that_were_turned_away_and_every_copy_of_a_photo_are_show
     group = page.locator("#duplicates article", has_text="15 photos").inner_text()
     assert all(f"copy-{number}.png" in group for number in range(14))
     assert all("best" in chart.inner_html() for chart in page.locator("#curves svg").all())
+
+
+def test_the_verdict_is_of_what_is_served_and_green_only_for_good_news(models, cli, page):
+    def learn(status=0):
+        cli(
+            "learn",
+            "photos",
+            "--out",
+            "model",
+            "--backbone",
+            models / "siglip",
+            "--set",
+            "best.quick=true",
+            status=status,
+        )
+        open_report(page, cli, "--model", "model")
+        return page.locator("#verdict").inner_text(), page.locator("#verdict.good").count()
+
+    tiny.save_menu(Path("photos"))
+    good = learn()
+    Path("photos/link").symlink_to("absent")
+    said, is_green = learn(status=1)
+    assert "stopped with an error" in said and (good[1], is_green) == (1, 0)
+    Path("photos/link").unlink()
+    assert learn() == good
+    cli("menu", "remove", "soup")
+    times = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day) for day in range(120))
+    entries = [Entry(event="answer", id=str(time), time=time, dishes=["soup"]).model_dump_json() for time in times]
+    for name, own in {"log.1": entries[:100], "log": entries[100:]}.items():
+        Path(name).write_text("\n".join(own))
+    open_report(page, cli, "--model", "model", "--log", "log", "--log", "log.1")
+    assert (
+        "1 change to the menu waits" in page.locator("#verdict").inner_text()
+        and "soup" in page.locator("#dishes").inner_text()
+    )
+    assert "its own 32 cross-validated photos" in page.locator("header").inner_text()
+    assert "14 of 120 days" in page.locator("#days").inner_text() and page.locator("#days svg").count() == 1
+
+
+def test_confusions_count_both_ways_and_runs_go_by_the_settings_that_differ(plain, cli, page, monkeypatch):
+    tiny.save_menu(Path("photos"), 14)
+    misfiled = [("soup", "Pho Bò")] * 2 + [("Pho Bò", "soup")] * 2 + [("红烧肉", "Fish & <Chips>")] * 3
+    for number, (dish, folder) in enumerate(misfiled):
+        shutil.move(f"photos/{dish}/{number}.png", f"photos/{folder}/misfiled {number}.png")
+    plain.precompute(dataset="photos")
+    for ridge in (1, 2):
+        plain.train("best", {"closed_form.text_ridge": ridge})
+    monkeypatch.setattr("pipeline.workflows.report.gallery.CONFUSIONS", 1)
+    open_report(page, cli)
+    (heading,) = page.locator("#confusions h3").all_inner_texts()
+    assert heading.count("in 2 of its 14") == 2 and "The first 1 of 2" in page.locator("#confusions").inner_text()
+    assert page.locator("#runs tbody th").all_inner_texts() == [f"best closed_form.text_ridge={n}.0" for n in (1, 2)]

@@ -132,28 +132,41 @@ class Gallery:
             ],
         }
 
-    def confusions(self) -> list[dict[str, Any]]:
-        """A dish that a photo shows, and the one that was answered in its place."""
-        places, photos = defaultdict(list), defaultdict(list)
+    def confusions(self) -> tuple[list[list[dict[str, Any]]], int]:
+        """The classes that are taken for each other most, each with one or both ways, and how many such there are."""
+        places = defaultdict[frozenset[int], dict[tuple[int, int], list[int]]](dict)
         for place in self.wrong:
             answered, shown = self.counts[place]
-            for pair in product(shown, answered) if self.trays is None else confused(self._lines(place)):
-                places[pair].append(place)
-        manifest = self.evaluator.manifest
-        for row in sorted(range(len(manifest)), key=lambda r: (len(manifest.shown(r)), manifest.splits[r] != "train")):
-            for label in manifest.shown(row):
-                photos[label].append(row)
+            for way in product(shown, answered) if self.trays is None else confused(self._lines(place)):
+                places[frozenset(way)].setdefault(way, []).append(place)
+        ranked = sorted(places.values(), key=lambda ways: -sum(map(len, ways.values())))[:CONFUSIONS]
         return [
-            {
-                "truth": self.items[truth].name,
-                "guess": self.items[guess].name,
-                "count": len(own),
-                "of": sum(truth in shown for _, shown in self.counts),
-                "photos": [self.picture(self.rows[place]) for place in own[:MISTAKEN]],
-                "examples": list(map(self.picture, photos[self.items[guess].label][:EXAMPLES])),
-            }
-            for (truth, guess), own in sorted(places.items(), key=lambda each: -len(each[1]))[:CONFUSIONS]
-        ]
+            [self._way(*way, ways[way]) for way in sorted(ways, key=lambda way: -len(ways[way]))] for ways in ranked
+        ], len(places)
+
+    def _way(self, truth: int, guess: int, places: list[int]) -> dict[str, Any]:
+        """On trays, each photo has a box round the portion that is meant."""
+        manifest, other = self.evaluator.manifest, self.items[guess].label
+        rows = (row for row in range(len(manifest)) if other in manifest.shown(row))
+        examples = sorted(rows, key=lambda row: (len(manifest.shown(row)), manifest.splits[row] != "train"))[:EXAMPLES]
+
+        def mistaken(place: int) -> list[tuple[str, Line]]:
+            lines = self._lines(place)
+            missed = (line for line in lines if (line.kind, line.dish) == ("missed", truth))
+            invented = [line for line in lines if line.kind == "invented"]
+            return [("", line) for line in missed if (truth, guess) in confused([line, *invented])]
+
+        def shown(row: int) -> list[tuple[str, Line]]:
+            return [("", Line("right", guess, None, box)) for label, box in manifest.portions_of(row) if label == other]
+
+        return {
+            "truth": self.items[truth].name,
+            "guess": self.items[guess].name,
+            "count": len(places),
+            "of": sum(truth in own for _, own in self.counts),
+            "photos": [(self.picture(self.rows[place]), mistaken(place)) for place in places[:MISTAKEN]],
+            "examples": [(self.picture(row), shown(row)) for row in examples],
+        }
 
     def review(self) -> dict[str, Any]:
         evaluator, model = self.evaluator, self.evaluator.model

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from itertools import cycle
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from markupsafe import Markup
 
 from pipeline.data.manifest import Manifest
 from pipeline.features.cache import Cache
+from pipeline.methods.registry import stage_name
 from pipeline.model.last import KEPT, live_run, others_of_stage
+from pipeline.model.menu import Menu
 from pipeline.model.run import Run
 from pipeline.scoring.metrics import FIGURES, main_figures
-from pipeline.serving.log import by_day
+from pipeline.serving.log import Day, by_day
 from pipeline.utils.checksums import with_digest_comment
-from pipeline.utils.errors import PipelineError
+from pipeline.utils.errors import PipelineError, some
 from pipeline.utils.files import write_bytes
 from pipeline.workflows.collection import restore_features
 from pipeline.workflows.evaluate import compare_on, in_words
@@ -32,7 +35,7 @@ from pipeline.workflows.report.verdict import verdict_of, when
 
 log = logging.getLogger(__name__)
 
-GRID_ATTRIBUTES, GRID_OBJECTS = 30, 72
+GRID_ATTRIBUTES, GRID_OBJECTS, DAYS_IN_A_TABLE = 30, 72, 14
 
 
 @dataclass
@@ -49,21 +52,24 @@ class Compared:
 
 
 def write_report(
-    runs: Sequence[Run], root: Path, out: Path, model: Path | None = None, log_file: Path | None = None
+    runs: Sequence[Run], root: Path, out: Path, model: Path | None = None, logs: Sequence[Path] = ()
 ) -> None:
     """Look closely at the last run, on photos that it was not trained on, and compare the others with it.
 
-    The runs of a `model` folder follow those given. `log_file` is the service's.
+    The runs of a `model` folder follow those given, each with the menu that it served. `logs` are the service's.
     """
-    verdict, days, roles = model and verdict_of(model), log_file and by_day(log_file), dict[Path, str]()
+    verdict, days, roles = model and verdict_of(model), by_day(*logs) if logs else None, dict[Path, str]()
+    served = dict[Path, list[str]]()
     if model:
         state = Nights(open_record(model)).state
-        if state.previous:
+        if state.previous and state.live and state.previous.run != state.live.run:
             roles[model / KEPT / state.previous.run] = "rolled back" if state.rolled_back else "before"
         roles[live_run(model)] = "live"
-    runs = list(_with_features([*runs, *map(Run.open, roles)], cache := Cache(root)))
+        served = {model / KEPT / each.run: each.changes for each in (state.previous, state.live) if each}
+    runs = list(_usable([*runs, *roles], cache := Cache(root)))
     with cache.reading():
-        focus = Evaluator(runs[-1], cache)
+        evaluators = [Evaluator(run, cache, menu=Menu(run, only=served.get(run.path))) for run in runs]
+        focus = evaluators[-1]
         manifest, split, ranks = focus.manifest, focus.fairest_split, focus.head.ranks_classes
         words, worlds = manifest.vocabulary, ["closed", "real"] if manifest.rows("real") and ranks else ["closed"]
         if not (found := focus.in_world(worlds[-1]).graded(split)):
@@ -73,7 +79,7 @@ def write_report(
         if not len(photos):
             raise PipelineError("No dish on the menu has a photo to be judged on, so there is nothing to report yet.")
         composed = ranks and not (words.is_plain or focus.cross_validated(split)) and words.seen != words.labels
-        rows, curves = _compare(runs, focus, worlds, composed, roles if verdict else {})
+        rows, curves = _compare(evaluators, worlds, composed, roles if verdict else {})
         details, gallery = graded.details([dish.name for dish in dishes]), Gallery(focus, photos, graded)
         hidden = {"attr", "obj"} | ({"top5"} if composed or len(dishes) <= 5 else set())
         keys = [key for key in main_figures(rows[-1].metrics["closed"], not composed) if key not in hidden]
@@ -85,6 +91,10 @@ def write_report(
             manifest=manifest,
             verdict=verdict,
             days=days,
+            worst_day=max(days or (), key=lambda day: (day.corrected_share, day.corrected), default=None),
+            day_chart=days and len(days) > DAYS_IN_A_TABLE and _day_chart(days),
+            listed_days=DAYS_IN_A_TABLE,
+            nouns=focus.nouns,
             when=when,
             trays=not ranks,
             title_of={key: figure.title for key, figure in FIGURES.items()},
@@ -116,30 +126,45 @@ def _written(run: Run) -> float:
     return run.dataset.main.header.written
 
 
-def _with_features(runs: Sequence[Run], cache: Cache) -> Iterator[Run]:
-    """An earlier model's photos may be gone. The report on the last one is then written without it."""
-    for run in runs:
+def _usable(runs: Sequence[Run | Path], cache: Cache) -> Iterator[Run]:
+    """An earlier model's photos, weights or code may be gone. The report on the last one is then written without it."""
+    for each in runs:
         try:
+            (run := each if isinstance(each, Run) else Run.open(each)).check_source()
             yield restore_features(run, cache, {})
         except PipelineError as error:
-            if run is runs[-1]:
+            if each is runs[-1]:
                 raise
             log.warning("An earlier model is left out. %s", error)
 
 
+def _label(run: Run, runs: Sequence[Run]) -> str:
+    """Its stage, and among runs of one stage, what sets it apart."""
+    stage = stage_name(run.about.stage)
+    alike = [other for other in runs if stage_name(other.about.stage) == stage]
+    settings = {other.about.id: dict(_flat(other.about.settings.model_dump(exclude={"compute"}))) for other in alike}
+    own = settings[run.about.id]
+    differing = {key for key in own if any(other.get(key, own[key]) != own[key] for other in settings.values())}
+    words = [some((f"{key}={own[key]}" for key in sorted(differing)), 3)] if differing else []
+    return " ".join([stage, *words, *([run.about.id[:6]] if list(settings.values()).count(own) > 1 else [])])
+
+
+def _flat(settings: Mapping[str, object], within: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in settings.items():
+        yield from _flat(value, f"{within}{key}.") if isinstance(value, dict) else [(within + key, value)]
+
+
 def _compare(
-    runs: Sequence[Run], focus: Evaluator, worlds: Sequence[str], composed: bool, roles: Mapping[Path, str]
+    evaluators: Sequence[Evaluator], worlds: Sequence[str], composed: bool, roles: Mapping[Path, str]
 ) -> tuple[list[Compared], dict[str, list[Line]]]:
     """Figures from different photos never stand side by side. Such a run is put to the same photos instead.
 
     That is left out for the runs that have `roles` in a model folder, since the verdict compares those.
     """
-    rows, curves, stages = [], defaultdict(list), Counter(run.about.stage for run in runs)
+    rows, curves, focus, runs = [], defaultdict(list), evaluators[-1], [each.run for each in evaluators]
     photos = _measured_on(focus)
-    for place, (run, colour) in enumerate(zip(runs, cycle(COLOURS)), 1):
-        label = run.about.stage + ("" if stages[run.about.stage] == 1 else f" {run.about.id[:6]}")
-        label = f"{roles[run.path]} {run.about.id[:6]}" if run.path in roles else label
-        evaluator = focus if run is focus.run else Evaluator(run, focus.cache)
+    for place, (evaluator, run, colour) in enumerate(zip(evaluators, runs, cycle(COLOURS)), 1):
+        label = f"{roles[run.path]} {run.about.id[:6]}" if run.path in roles else _label(run, runs)
         rows.append(row := Compared(label, run, when(_written(run)), colour, {}))
         alike = _measured_on(evaluator) == photos
         for world in worlds if alike else ():
@@ -172,6 +197,13 @@ def _charts(rows: Sequence[Compared], curves: Mapping[str, list[Line]], details:
         lines = [Line(row.label, [e["epoch"] for e in es], [e[key] for e in es], row.colour) for row, es in known if es]
         charts |= {title: chart(lines, "epoch", title)} if lines else {}
     return {title: Markup(svg) for title, svg in charts.items()}
+
+
+def _day_chart(days: Sequence[Day]) -> Markup:
+    dates = [date.fromisoformat(day.date) for day in days]
+    shares = {"unsure": [day.unsure_share for day in days], "corrected": [day.corrected_share for day in days]}
+    lines = [Line(label, dates, own, colour) for (label, own), colour in zip(shares.items(), COLOURS[1:])]
+    return Markup(chart(lines, "day", "answers (%)"))
 
 
 def _grid(manifest: Manifest, rows: np.ndarray, hits: np.ndarray) -> dict[str, object]:

@@ -3,9 +3,11 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import matplotlib
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -47,6 +49,8 @@ def chart(lines: Sequence[Line], x_label: str, y_label: str, log_x: bool = False
             axes.minorticks_off()
         elif all(isinstance(x, int) for line in lines for x in line.x):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        elif isinstance(lines[0].x[0], date):
+            axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
         if lines:
             axes.legend()
         figure.savefig(

@@ -9,10 +9,10 @@ from pipeline.workflows.learn.folder import open_record
 from pipeline.workflows.learn.state import Attempt, Nights, Served
 
 DONE = {
-    "replaced": "put a new model live",
-    "forced": "was forced to put a new model live",
-    "refused": "refused its new model, so the live one stayed",
-    "stopped": "stopped with an error, so the live model stayed",
+    "replaced": "put the model {} live",
+    "forced": "was forced to put the model {} live",
+    "refused": "refused its new model, {}",
+    "stopped": "stopped with an error",
 }
 
 
@@ -23,6 +23,9 @@ class Summary:
     last_learn: str
     reasons: list[str]
     """Of the last `learn`."""
+    waiting: int
+    """How many changes to the menu are not served yet."""
+    is_good: bool
     history: list[Attempt]
     """The latest first."""
 
@@ -34,13 +37,27 @@ def when(time: float | str) -> str:
 
 def verdict_of(folder: Path) -> Summary | None:
     """None for a folder of an earlier release, which keeps no history until `learn` has run again."""
-    nights = Nights(open_record(folder))
-    if not (live := nights.state.live):
+    nights = Nights(record := open_record(folder))
+    if not (live := (state := nights.state).live):
         return None
     history = nights.history[::-1]
     changes = [each for each in history if each.verdict in ("replaced", "forced", "rolled back")]
-    last = next((each for each in history if each.verdict in DONE), None)
-    return Summary(_live(live, changes), _comparison(changes), _last_learn(last), last.reasons if last else [], history)
+    # A refusal or an error says nothing once a later `learn` has ended well.
+    unsettled = history[: len(history) - state.attempts_settled]
+    last = next((each for each in history if each.verdict in DONE and (each in unsettled or each in changes)), None)
+    is_live = bool(last and last.run == live.identity and _rollbacks(changes) % 2 == 0)
+    waiting = sum(not (change.undone or key in live.changes) for key, change in record.changes.all().items())
+    is_worse = bool(last and last.interval and last.interval[1] < 0)
+    is_good = bool(last and last.verdict == "replaced" and is_live and not is_worse)
+    reasons = last.reasons if last and (is_live or last not in changes) else []
+    return Summary(
+        _live(live, changes), _comparison(changes), _last_learn(last, is_live), reasons, waiting, is_good, history
+    )
+
+
+def _rollbacks(changes: list[Attempt]) -> int:
+    """How many there have been since a model last went live."""
+    return next((place for place, each in enumerate(changes) if each.verdict != "rolled back"), len(changes))
 
 
 def _live(live: Served, changes: list[Attempt]) -> str:
@@ -51,8 +68,7 @@ def _live(live: Served, changes: list[Attempt]) -> str:
 
 def _comparison(changes: list[Attempt]) -> str:
     """A rollback makes the two models change places, and so turns the last comparison round."""
-    rollbacks = next((place for place, each in enumerate(changes) if each.verdict != "rolled back"), None)
-    if rollbacks is None:
+    if (rollbacks := _rollbacks(changes)) == len(changes):
         return "Nothing is known of how it compares with the model before."
     attempt, other = changes[rollbacks], "the one that was rolled back" if rollbacks % 2 else "the one before"
     if attempt.before is None or attempt.after is None or not attempt.interval:
@@ -67,13 +83,17 @@ def _comparison(changes: list[Attempt]) -> str:
 
 def _figures(attempt: Attempt, own: float, other: float) -> str:
     title = FIGURES[attempt.figure].title
-    return f"{title} {own:.1f}% against {other:.1f}% on {attempt.compared:,} photos, {own - other:+.1f} points"
+    photos = f"the {attempt.compared:,} photos that both were checked on"
+    return f"{title} {own:.1f}% against {other:.1f}% on {photos}, {own - other:+.1f} points"
 
 
-def _last_learn(attempt: Attempt | None) -> str:
+def _last_learn(attempt: Attempt | None, is_live: bool) -> str:
     if not attempt:
         return "No attempt to learn has been recorded yet."
-    said = f"The last attempt to learn something new, on {when(attempt.time)}, {DONE[attempt.verdict]}."
+    done = DONE[attempt.verdict].format(attempt.run[:6])
+    said = f"The last attempt to learn something new, on {when(attempt.time)}, {done}."
+    if attempt.verdict in ("replaced", "forced") and not is_live:
+        return f"{said} That model has since been rolled back."
     if attempt.verdict == "refused" and attempt.before is not None and attempt.after is not None:
         said += f" The refused one had {_figures(attempt, attempt.after, attempt.before)}."
     if attempt.new_dishes and attempt.verdict != "refused":
