@@ -39,8 +39,9 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     if not parts:
         return Measured(dishes=dishes, answers={}, not_ours={})
     rows, graded = np.concatenate([rows for rows, _ in parts]), type(parts[0][1]).join([each for _, each in parts])
-    rows, known = rows[graded.on_menu], graded[graded.on_menu]
     # A burst counts once, under its least digest.
+    places = list({run.dataset.bursts[rows[place]]: place for place in np.flatnonzero(graded.on_menu)}.values())
+    rows, known = rows[places], graded[np.array(places, int)]
     answers = {
         run.dataset.bursts[row]: (sorted(shown.elements()), sorted(answered.elements()), unfamiliar)
         for row, (answered, shown), unfamiliar in zip(rows, known.counts, known.turned_away.tolist())
