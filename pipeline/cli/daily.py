@@ -53,7 +53,7 @@ def learn(
         ),
         f"{FIGURES[result.figure].title.capitalize()} before: {before}. After: {after}.",
         *([common.metrics_text(result.bills), common.tray_dishes(result.bills)] if result.bills else []),
-        *([_all_unsure(result.trays_needed)] if result.trays_needed else []),
+        *([_all_unsure(*result.surest, result.trays_needed)] if result.trays_needed or result.surest[1] else []),
         f"{out} holds the new model." if result.replaced else f"{out} is as it was.",
     ]
     if as_json:  # The summary is for whoever reads the night's log.
@@ -64,11 +64,12 @@ def learn(
         raise click.ClickException(common.printable(result.refusal))
 
 
-def _all_unsure(needed: int) -> str:
-    return (
-        "Every tray is marked unsure, because too few are known to promise that the others would be right. "
-        f"It needs at least {needed} more labelled trays that show several portions."
-    )
+def _all_unsure(right: int, bills: int, needed: int) -> str:
+    said = "Every tray is marked unsure."
+    said += f" Of its {bills} surest held-out bills, {right} were right ({right / bills:.0%})." if bills else ""
+    if needed:
+        return f"{said} A promise needs at least {needed} more labelled trays that show several portions."
+    return f"{said} That is less than locate.promise. More trays help only if they make it bill better."
 
 
 @click.command()

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from pipeline.data.splitting import deal_folds
 from pipeline.scoring.bills import log_odds
@@ -18,6 +19,8 @@ T = TypeVar("T")
 BINS, ENOUGH_TRAYS, RIGHT_ENOUGH, LEAST_SLOPE = 15, 20, 0.97, 0.1
 RISK = 0.2
 """The chance that bills which are right too seldom pass for good enough, as in Clopper and Pearson's bound."""
+FIRST_SHARE = 0.2
+"""The share of the bills, surest first, on which a promise is first tested."""
 ALWAYS_UNSURE = 2.0
 """A threshold that no probability reaches."""
 LOWEST_CUT = 0.6
@@ -89,25 +92,42 @@ def logistic(cues: np.ndarray, right: np.ndarray, prior: Sequence[float]) -> np.
     return scipy.optimize.minimize(loss, np.array(prior, float), jac=True).x
 
 
+def surest(confidence: np.ndarray, promise: float) -> np.ndarray:
+    """[N] the bills that a promise is first tested on: `FIRST_SHARE` of them, or the fewest that could keep it."""
+    count = max(int(_bills_needed(0, promise)), int(FIRST_SHARE * len(confidence)))
+    return confidence >= np.sort(confidence)[-count:].min(initial=np.inf)
+
+
+def _bills_needed(wrong: ArrayLike, promise: float) -> np.ndarray:
+    """The fewest bills among which so many wrong ones still show that a `promise` holds."""
+    return np.ceil(scipy.special.bdtrin(wrong, RISK, 1 - promise))
+
+
 def calibrate_bills(products: np.ndarray, right: np.ndarray, promise: float) -> tuple[Calibration, int]:
     """Platt's scaling of held-out bills' uncalibrated confidence, and the lowest threshold that keeps a `promise`.
 
-    The bills above it must be right so often that a lower share than `promise` is unlikely to have given them. If no
-    threshold does that, all are unsure, and the number says how many more right bills it takes at least.
+    The bills above it must be right so often that a lower share than `promise` is unlikely to have given them. The
+    cuts are tested from the `surest` bills down, until one fails, so trying many of them does not raise the risk.
+    If the first fails, all are unsure, and the number says how many more right bills it takes at least.
     """
     odds = np.array([log_odds(each) for each in products])
     slope, intercept = logistic(np.c_[odds, np.ones_like(odds)], right, (1, 0))
     slope = max(slope, LEAST_SLOPE)
-    confidence = scipy.special.expit(slope * odds + intercept)
-    cuts = np.r_[np.unique(confidence), ALWAYS_UNSURE]
+    bias, temperature = float(intercept / slope), float(1 / slope)
+    confidence, first = scipy.special.expit(slope * odds + intercept), surest(odds, promise)
+    if (needed := int(_bills_needed((~right[first]).sum(), promise) - first.sum())) > 0:
+        return Calibration(bias, temperature, ALWAYS_UNSURE), needed
+    cuts = np.unique(confidence[confidence <= confidence[first].min()])[::-1]
     sure, wrong = (len(each) - np.searchsorted(np.sort(each), cuts) for each in (confidence, confidence[~right]))
-    lacking = np.ceil(scipy.special.bdtrin(wrong, RISK, 1 - promise)) - sure
-    threshold = ALWAYS_UNSURE
-    if len(passing := np.flatnonzero(lacking <= 0)):
-        # It lies between the last bill that passes and the next. If all pass, so does any that is as sure as promised.
-        last = passing[0]
-        threshold = max(LOWEST_CUT, cuts[last - 1 : last + 1].mean() if last else min(cuts[0] - 1e-6, promise))
-    return Calibration(float(intercept / slope), float(1 / slope), float(threshold)), max(0, int(lacking.min()))
+    failing = np.flatnonzero(sure < _bills_needed(wrong, promise))
+    # It lies between the last bill that passes and the next. If all pass, so does any that is as sure as promised.
+    threshold = cuts[max(0, failing[0] - 1) : failing[0] + 1].mean() if len(failing) else min(cuts[-1] - 1e-6, promise)
+    return Calibration(bias, temperature, max(LOWEST_CUT, float(threshold))), 0
+
+
+def more_bills_could_do(right: np.ndarray, promise: float) -> bool:
+    """False if the `surest` bills are so often wrong that a share of `promise` is unlikely to have given them."""
+    return bool(right.all() or scipy.special.bdtrc((~right).sum() - 1, len(right), 1 - promise) > RISK)
 
 
 def best_parting(confidence: np.ndarray, right: np.ndarray) -> float:

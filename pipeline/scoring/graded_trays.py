@@ -38,7 +38,10 @@ class GradedTrays(Graded):
         return super().right & (marked | ~self.strange)
 
     def metrics(self, labels: Sequence[Label] = ()) -> Metrics:
-        """In percent. Top-1 is how often the likeliest dish is on the tray, if any is."""
+        """In percent, but for the taps, each of which adds or removes one portion.
+
+        Top-1 is how often the likeliest dish is on the tray, if any is.
+        """
         lists, sure = [(set(answered), set(shown)) for answered, shown in self.counts], ~self.answers.unsure
         firsts = [first in shown for first, (_, shown) in zip(self.answers.choices[:, 0], lists) if shown]
         found = NO_METRICS | {
@@ -49,6 +52,9 @@ class GradedTrays(Graded):
             "f1": _f1(lists),
             "whole": percent(np.array([answered == shown for answered, shown in lists])),
         }
+        if counts := self.counts:
+            found["taps"] = float(np.mean([((given - true) + (true - given)).total() for given, true in counts]))
+            found["taps_to_type"] = float(np.mean([true.total() for _, true in counts]))
         boxed = self[np.array([all(each.box for each in own) for own in self.portions])]
         if any(boxed.portions):
             found["map50"] = map50([bill.portions for bill in boxed.answers.bills], boxed.portions)

@@ -66,3 +66,5 @@ class Learned:
     """For a new model of trays, what `evaluate(detailed=True)` gives on held-out trays."""
     trays_needed: int = 0
     """If too few trays are known for any to go without a cashier: how many more it takes at least."""
+    surest: tuple[int, int] = (0, 0)
+    """If none may go without a cashier: how many of the surest held-out bills were right, and of how many."""

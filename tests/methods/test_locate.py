@@ -15,6 +15,7 @@ from pipeline.encoders.backbones import find_backbone
 from pipeline.features.cache import Cache
 from pipeline.features.crops import CropEncoder
 from pipeline.features.source import ShardSource
+from pipeline.model.model import Model
 from pipeline.model.run import Run
 from pipeline.scoring.calibration import Calibration
 from pipeline.serving.corrections import CorrectionStore
@@ -236,6 +237,16 @@ def test_the_confidence_is_that_of_the_calibration_that_was_fitted(trays, monkey
     plain, moved = answer(Calibration(0, 1, 0.01), "plain"), answer(Calibration(-3, 4, 0.99), "moved")
     assert logit(moved.confidence) == pytest.approx((logit(plain.confidence) - 3) / 4, abs=1e-3)
     assert (plain.unsure, moved.unsure) == (False, True)
+
+
+@pytest.mark.parametrize(("right", "published"), [(19, True), (18, False)])
+def test_a_promise_that_the_held_out_trays_break_is_not_published(trays, monkeypatch, cli, right, published):
+    monkeypatch.setattr("pipeline.methods.locate.held_out.calibrate_bills", lambda *_: (Calibration(0, 1, 0.01), 0))
+    monkeypatch.setattr("pipeline.methods.locate.model.unattended", lambda _: np.arange(20) < right)
+    tiny.save_trays(Path("few"), 12)
+    said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config, "--set", "locate.finder=heaped")
+    assert (Model.load(Run.open("model")).calibration.threshold < 1) == published
+    assert ("were right (90%)" in said) != published and "at least" not in said
 
 
 def test_its_csv_loads_as_a_table_of_trays(trays, cli):

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
 from pipeline.scoring.bills import FoundPortion, make_bill
-from pipeline.scoring.calibration import ALWAYS_UNSURE, calibrate_bills, logistic
+from pipeline.scoring.calibration import ALWAYS_UNSURE, calibrate_bills, logistic, more_bills_could_do
 from pipeline.scoring.graded_trays import GradedTrays, Shown, map50
 from pipeline.scoring.prediction import Evidence, decide
 from pipeline.scoring.regions import bill_of_maps
@@ -89,6 +89,21 @@ def test_too_few_trays_promise_nothing_and_it_says_how_many_more_it_takes(wrong)
     assert calibrate_bills(np.zeros(0), np.zeros(0, bool), 0.95)[1] == 32
 
 
+@pytest.mark.parametrize("count", [100, 600])
+def test_bills_that_are_never_95_percent_right_are_promised_in_a_fifth_of_draws_at_most(count):
+    generator = np.random.default_rng(0)
+    draws = (
+        calibrate_bills(generator.uniform(0.7, 1, count), generator.random(count) < 0.94, 0.95) for _ in range(300)
+    )
+    assert np.mean([calibration.threshold < ALWAYS_UNSURE for calibration, _ in draws]) <= 0.2
+
+
+def test_more_trays_are_asked_for_only_while_the_promise_may_hold():
+    doubted = next(wrong for wrong in range(99) if stats.binom.sf(wrong - 1, 120, 0.05) <= 0.2)
+    found = [more_bills_could_do(np.arange(120) >= wrong, 0.95) for wrong in (0, doubted - 1, doubted)]
+    assert found == [True, True, False]
+
+
 def test_the_figures_match_independent_computations():
     generator = np.random.default_rng(0)
     answered = generator.integers(0, 3, (200, 3))
@@ -109,6 +124,8 @@ def test_the_figures_match_independent_computations():
         "whole": ((shown > 0) == (answered > 0)).all(1).mean(),
     }
     assert {key: graded.metrics()[key] / 100 for key in expected} == pytest.approx(expected)
+    taps = [graded.metrics()[key] for key in ("taps", "taps_to_type")]
+    assert taps == pytest.approx([abs(answered - shown).sum(1).mean(), shown.sum(1).mean()])
     for dish, found in enumerate(graded.details("abc")["dishes"]):
         common = np.minimum(shown, answered)[:, dish].sum()
         assert (found["missed"], found["invented"]) == (shown[:, dish].sum() - common, answered[:, dish].sum() - common)

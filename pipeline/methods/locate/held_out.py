@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Portion
@@ -14,8 +16,8 @@ from pipeline.data.splitting import deal_folds, units
 from pipeline.methods.base import Examples
 from pipeline.methods.locate.apart import covering
 from pipeline.methods.locate.finder import MOST_PORTIONS, Candidates, Finder, HeldTrays, Known, Odds
-from pipeline.scoring.bills import Bill, make_bill
-from pipeline.scoring.calibration import Calibration, calibrate_bills
+from pipeline.scoring.bills import log_odds, make_bill
+from pipeline.scoring.calibration import Calibration, calibrate_bills, more_bills_could_do, surest
 
 COMBINATIONS_A_FOLD = 4
 
@@ -72,28 +74,51 @@ class HeldOutBills:
     right: float
     """The share of the telling trays whose bills are right."""
     needed: int
-    """How many more such trays it takes at least, before any can go without a cashier."""
+    """How many more such trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
+    surest: np.ndarray
+    """Whether each of the surest bills is right."""
+
+
+class Tried(NamedTuple):
+    """The bills of the telling trays. A burst counts once."""
+
+    confidence: np.ndarray
+    """Before calibration."""
+    right: np.ndarray
+    stopped: np.ndarray
+    """Whether it has unknown food, and so goes to a cashier at any confidence."""
 
 
 def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> HeldOutBills:
-    held = HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)])
-    odds, bills, right = finder.fit_odds(held), list[Bill](), []
-    first_frames = torch.tensor(
-        [first for fold in folds for first in fold.photos.first_frames.tolist()], dtype=torch.bool
-    )
-    if (counted := held.telling & first_frames).any():
-        candidates = Candidates(*(each[counted] for each in held.candidates))
-        bills = list(
-            map(make_bill, *(each.numpy() for each in likeliest(finder.portions(candidates, odds), candidates.boxes)))
-        )
-        truth = (Counter(dict(enumerate(counts))) for counts in held.counts[counted].tolist())
-        right = [bill.counts == counts for bill, counts in zip(bills, truth)]
-    confidence, stopped = (
-        np.array([bill.confidence for bill in bills]),
-        np.array([bool(b.unknown) for b in bills], bool),
-    )
-    calibration, needed = calibrate_bills(confidence[~stopped], np.array(right, bool)[~stopped], promise)
-    return HeldOutBills(odds, calibration, float(np.mean(right)) if right else 0.0, needed)
+    odds = finder.fit_odds(HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)]))
+    bills = tried(finder, folds, odds)
+    confidence, right = bills.confidence[~bills.stopped], bills.right[~bills.stopped]
+    (calibration, needed), first = calibrate_bills(confidence, right, promise), right[surest(confidence, promise)]
+    share = float(bills.right.mean()) if len(bills.right) else 0.0
+    return HeldOutBills(odds, calibration, share, needed if more_bills_could_do(first, promise) else 0, first)
+
+
+def tried(finder: Finder, folds: Sequence[Fold], odds: Odds) -> Tried:
+    confidence, right, stopped = [], [], []
+    for fold in folds:
+        if (counted := fold.held.telling & torch.as_tensor(fold.photos.first_frames)).any():
+            candidates = Candidates(*(each[counted] for each in fold.held.candidates))
+            portions, boxes = likeliest(finder.portions(candidates, odds), candidates.boxes)
+            for bill, counts in zip(
+                map(make_bill, portions.numpy(), boxes.numpy()), fold.held.counts[counted].tolist()
+            ):
+                confidence.append(bill.confidence)
+                right.append(bill.counts == Counter(dict(enumerate(counts))))
+                stopped.append(bool(bill.unknown))
+    return Tried(np.array(confidence), np.array(right, bool), np.array(stopped, bool))
+
+
+def unattended(fold: Fold) -> np.ndarray:
+    """Whether each bill is right that a fold's own odds and calibration would let go without a cashier."""
+    bills, calibration = tried(fold.finder, [fold], fold.finder.kept_odds), fold.calibration
+    odds = np.array([log_odds(each) for each in bills.confidence])
+    sure = expit((odds + calibration.bias) / calibration.temperature) >= calibration.threshold
+    return bills.right[sure & ~bills.stopped]
 
 
 def _no_trays(finder: Finder) -> HeldTrays:

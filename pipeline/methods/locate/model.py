@@ -1,6 +1,7 @@
 """`locate` fits two finders, and keeps the one that gets more held-out bills right."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -15,10 +16,10 @@ from pipeline.methods.locate.apart import LIKELY_FULL, Apart
 from pipeline.methods.locate.apart_training import ApartTraining
 from pipeline.methods.locate.finder import CorrectedTrays, Finder, Known
 from pipeline.methods.locate.heaped import Heaped
-from pipeline.methods.locate.held_out import Fold, calibrated, divisions
+from pipeline.methods.locate.held_out import Fold, calibrated, divisions, unattended
 from pipeline.methods.locate.patch_dishes import NEVER
 from pipeline.methods.settings import LocateSettings
-from pipeline.scoring.calibration import Calibration
+from pipeline.scoring.calibration import ALWAYS_UNSURE, Calibration
 from pipeline.utils.errors import PipelineError
 
 MOST_DISHES = 2000
@@ -74,15 +75,15 @@ class Locate(Method[Tensor, Tensor]):
                 chosen["apart"] = 100 * other.right
                 if other.right >= to_beat:
                     self.stand_apart.fill_(True)
-                    best, held, self.folds = other, folds, folds[: len(divided)]
+                    held, self.folds = folds, folds[: len(divided)]
                     placed = known
         if not self.stand_apart:
             self.apart = Apart(self.context)
-        self._calibrate(held)
+        chosen |= self._calibrate(held)
         self.corrected.fit(photos, placed, self.context.vocabulary.seen, self.finder.frame)
         self.to(self.context.hardware.device)
         kind = "stand apart, and are named from their crops" if self.stand_apart else "are heaped, and go by patches"
-        return Fit(chosen=chosen | {"trays_needed": best.needed}, notes=[f"The portions {kind}"])
+        return Fit(chosen=chosen, notes=[f"The portions {kind}"])
 
     def _fit_apart(
         self,
@@ -106,7 +107,8 @@ class Locate(Method[Tensor, Tensor]):
             fold.known = [known[row] for row in asked]
         return known, folds
 
-    def _calibrate(self, held: Sequence[Fold]) -> None:
+    def _calibrate(self, held: Sequence[Fold]) -> dict[str, float]:
+        """Returns what a user should know if no tray may go without a cashier."""
         finder, promise = self.finder, self.settings.promise
         whole = calibrated(finder, held, promise)
         finder.keep_odds(whole.odds)
@@ -115,6 +117,16 @@ class Locate(Method[Tensor, Tensor]):
             others = calibrated(finder, [other for other in held if other is not fold], promise)
             fold.finder.keep_odds(others.odds)
             fold.calibration = others.calibration
+        needed, surest = whole.needed, whole.surest
+        if self.calibration.threshold < ALWAYS_UNSURE:
+            # The folds' thresholds were chosen on other trays, so this is how the promise would fare in use.
+            surest = np.concatenate([np.zeros(0, bool), *map(unattended, self.folds)])
+            if not len(surest) or surest.mean() >= promise:
+                return {"trays_needed": 0}
+        self.calibration = replace(self.calibration, threshold=ALWAYS_UNSURE)
+        for fold in self.folds:
+            fold.calibration = replace(fold.calibration, threshold=ALWAYS_UNSURE)
+        return {"trays_needed": needed, "surest_bills": len(surest), "surest_right": int(surest.sum())}
 
     def encode_labels(self, labels: Sequence[Label]) -> Tensor:
         return self.context.seen_rows(labels)

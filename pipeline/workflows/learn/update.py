@@ -83,7 +83,9 @@ class Update:
         )
         result = Learned(str(run.path), done.encoded, False, verdict.before, verdict.after)
         result = replace(result, new_dishes=new_dishes, held_back=self.corrections.held_back, figure=attempt.figure)
-        result = replace(result, bills=measured.bills, trays_needed=int(run.about.chosen.get("trays_needed", 0)))
+        counts = {key: int(run.about.chosen.get(key, 0)) for key in ("trays_needed", "surest_bills", "surest_right")}
+        result = replace(result, bills=measured.bills, trays_needed=counts["trays_needed"])
+        result = replace(result, surest=(counts["surest_right"], counts["surest_bills"]))
         if attempt.verdict == "refused":
             self.folder.save(self.folder.state, attempt)
             advice = f"{self.folder.out} keeps its model. If all is as it should be, --force replaces it."
