@@ -58,13 +58,18 @@ def predict(photos: tuple[str, ...], top: int, as_csv: bool, as_json: bool, **gi
     maps = {"masks": given["masks"], "depth_maps": given["depth_maps"]}
     predictions = recognizer.stream(pictures, top=top, transductive=given["transductive"], only=only, **maps)
     header, any_read = (*CSV_HEADER, *TRAY_COLUMNS) if recognizer.locates else CSV_HEADER, False
+    # Excel needs a byte-order mark to read UTF-8. Where all is ASCII, other programs are spared it.
+    mark = (
+        "" if all(str(text).isascii() for text in (*pictures, *(dish.name for dish in recognizer.menu))) else "\ufeff"
+    )
     for place, prediction in enumerate(predictions):
         any_read |= not prediction.error
         if as_json:
             click.echo(("[" if place == 0 else ", ") + json.dumps(prediction.as_json()), nl=False)
         elif as_csv:
             rows = [header, *_cells(prediction)] if place == 0 else _cells(prediction)
-            click.echo(common.printable(sheet.as_csv(rows)), nl=False)
+            text = common.printable(sheet.as_csv(rows))
+            click.echo(mark + text if place == 0 else text, nl=False)
         else:
             click.echo(common.printable(_lines(prediction)))
     if as_json:
@@ -196,6 +201,8 @@ def rename(old: str, new: str, **given: Any) -> None:
 @common.run_options
 @click.option("--dataset", help="Search this cached dataset with the frozen backbone, and no run.")
 @click.option("--top", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--split", type=click.Choice(["train", "val", "test", "real"]), help="Search only this split.")
+@click.option("--out", type=common.NEW_FILE, callback=common.png_file, help="Draw the photos into this PNG file.")
 @common.settings_options
 @common.cache_option
 @common.json_option
@@ -206,6 +213,8 @@ def search(
     model: Path | None,
     runs: Path,
     top: int,
+    split: str | None,
+    out: Path | None,
     cache: Path,
     as_json: bool,
     **flags: Any,
@@ -219,10 +228,15 @@ def search(
     settings = common.gather(**flags)
     from pipeline.model.last import last_runs
     from pipeline.model.run import Run
-    from pipeline.workflows.search import search
+    from pipeline.workflows.preview import MOST_PHOTOS
+    from pipeline.workflows.search import draw, search
 
+    if out and top > MOST_PHOTOS:
+        raise click.UsageError(f"--out draws at most {MOST_PHOTOS} photos. Lower --top.")
     use_run = stage or run or model or (not flags["dataset"] and last_runs(runs))
     opened = Run.open(common.find_run(stage, run, runs, model)) if use_run else None
-    matches = search(text, cache, opened, settings, top)
+    matches = search(text, cache, opened, settings, top, split)
+    if out:
+        draw(matches, out)
     rows = [(f"{match.score:.3f}", match.image, f"{match.attribute} {match.object}".strip()) for match in matches]
     common.emit([asdict(match) for match in matches], as_json, common.columns([("score", "photo", "labelled"), *rows]))

@@ -4,7 +4,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from pipeline.data.metadata import in_srgb, transform_of, without_metadata
 from pipeline.utils.errors import PipelineError, first_line
+from pipeline.utils.files import LFS_POINTER
 
 MAX_PIXELS = 80_000_000
 """Of what is decoded. A large JPEG is decoded at a half, a quarter or an eighth of its size."""
@@ -45,9 +46,11 @@ class TooLarge(Unreadable):
     """It is past a limit of bytes or pixels."""
 
 
-def walk(folder: Path | str) -> Iterator[tuple[str, list[str], list[str]]]:
+def walk(
+    folder: Path | str, onerror: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
     """`os.walk` through links, in sorted order, without litter and without going round in circles."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=onerror, followlinks=True):
         here = Path(parent).resolve()
         folders[:] = sorted(
             name
@@ -58,9 +61,21 @@ def walk(folder: Path | str) -> Iterator[tuple[str, list[str], list[str]]]:
 
 
 def list_images(folder: Path | str, suffixes: set[str] = SUFFIXES) -> list[str]:
-    """The photos at any depth under a folder, sorted."""
-    paths = (os.path.join(parent, name) for parent, _, files in walk(folder) for name in files)
-    return sorted(path for path in paths if os.path.splitext(path)[1].lower() in suffixes)
+    """The photos at any depth under a folder, sorted. It stops at a folder that it cannot look into."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise PipelineError(f"The folder {error.filename} cannot be read: {error.strerror}.") from error
+
+    found = []
+    for path in (os.path.join(parent, name) for parent, _, files in walk(folder, refuse) for name in files):
+        if (suffix := os.path.splitext(path)[1].lower()) in suffixes:
+            found.append(path)
+        elif suffix not in SUFFIXES and os.path.islink(path) and not os.path.exists(path):
+            raise PipelineError(
+                f"{path} is a link to {os.readlink(path)}, which is not there. Mount that, or delete the link."
+            )
+    return sorted(found)
 
 
 def read_file(path: str) -> bytes:
@@ -94,6 +109,8 @@ def peek(content: bytes, most_pixels: int = MAX_PIXELS, most_memory: int = MAX_M
     """Read an image's header only. Its format is taken from its bytes, not its name."""
     if not content:
         raise Unreadable("empty file")
+    if content.startswith(LFS_POINTER):
+        raise Unreadable("a Git LFS pointer: run `git lfs pull`")
     if len(content) > MAX_BYTES:
         raise TooLarge(f"larger than the limit of {MAX_BYTES // 2**20} MB")
     with _decoding():

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import product
@@ -102,6 +103,14 @@ def as_spelt(text: str) -> str:
     """A name as it is shown: as the user wrote it, less invisible characters and stray spaces."""
     text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\ufeff]", "", text)
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def misread_utf_8(text: str) -> str | None:
+    """What was meant, if a text is UTF-8 that some program took for Windows' Western encoding, as "CrÃ¨me" is."""
+    with suppress(UnicodeError):
+        if not text.isascii():
+            return b"".join(each.encode("latin-1" if each < "\u0100" else "cp1252") for each in text).decode()
+    return None
 
 
 def tidy(word: str) -> str:

@@ -1,4 +1,4 @@
-"""A photo's metadata. It is kept apart from the pixels, so that it cannot spoil them. Its profile gives their colours."""
+"""A photo's metadata. It is kept apart from the pixels, which it must not spoil. Its profile gives their colours."""
 
 import io
 import re

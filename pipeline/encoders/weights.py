@@ -1,6 +1,7 @@
 """Find pretrained weights, on disk or on the hub, and identify them by content."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,9 +17,12 @@ from pipeline.encoders.description import Weights
 from pipeline.encoders.download import download
 from pipeline.utils.digests import digest_file, digest_value
 from pipeline.utils.errors import PipelineError, first_line, some
+from pipeline.utils.files import LFS_POINTER
 
 DESCRIBING = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.model")
 
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+"""What `DistributedDataParallel` and `torch.compile` put into the names of a checkpoint."""
 STORAGES = {
     "HalfStorage": torch.float16,
     "BFloat16Storage": torch.bfloat16,
@@ -36,6 +40,10 @@ def tensor_files(folder: Path) -> list[Path]:
 def weights_at(name: str, path: Path) -> Weights:
     described = [file for pattern in DESCRIBING for file in sorted(path.glob(pattern))]
     files = described + tensor_files(path) if path.is_dir() else [path]
+    if pointers := [
+        str(file) for file in files if file.stat().st_size < 1000 and file.read_bytes().startswith(LFS_POINTER)
+    ]:
+        raise PipelineError(f"{pointers[0]} is a Git LFS pointer: run `git lfs pull`.")
     digests = [_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     return Weights(name, str(path.absolute()), digest_value(digests))
 
@@ -77,7 +85,7 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
             state: Any = load_file(file)
         else:
             state = read_torchscript(file) if is_torchscript(file) else torch.load(file, "cpu", weights_only=True)
-        tensors |= {key.removeprefix("module."): tensor for key, tensor in state.get("state_dict", state).items()}
+        tensors |= {WRAPPERS.sub("", key): tensor for key, tensor in state.get("state_dict", state).items()}
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 

@@ -1,6 +1,7 @@
 """Run tasks on dask: in this process, in worker processes of our own, or on the user's cluster."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -62,6 +63,12 @@ def _local_cluster(compute: Compute) -> Any:
         place = {"protocol": "inproc"}
         workers = [{"cls": Worker, "options": options | place}]
     else:
+        try:
+            multiprocessing.get_context("spawn").Lock()
+        except OSError as error:
+            raise PipelineError(
+                f"Worker processes need a writable /dev/shm ({error.strerror}). Leave out --workers, or mount one."
+            ) from error
         place = {"protocol": "tcp", "host": "127.0.0.1"}
         environments = worker_environments(compute.workers or len(gpus), gpus)
         workers = [

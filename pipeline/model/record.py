@@ -4,6 +4,7 @@ A model folder has one. So has a dataset whose runs from `train` were given a me
 """
 
 import sqlite3
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
@@ -14,7 +15,7 @@ import xxhash
 from pydantic import BaseModel, TypeAdapter
 
 from pipeline.data.manifest import Label
-from pipeline.utils.errors import Damaged, PipelineError, Unwritable
+from pipeline.utils.errors import Damaged, PipelineError, ReadOnly, Unwritable
 from pipeline.utils.files import locked, write_bytes
 
 T = TypeVar("T")
@@ -166,6 +167,11 @@ class Record:
             if self._memory and not self.path.exists():
                 write_bytes(self.path, self._memory.serialize())
             self._memory = None
+            if self.path.exists() and not self.path.stat().st_mode & stat.S_IWUSR:
+                if not (self.path.is_symlink() or self.path.stat().st_nlink > 1):
+                    raise ReadOnly(f"{self.path} is read-only, so nothing changed. Make it writable, or use a copy.")
+                write_bytes(self.path, self.path.read_bytes())  # It is a link into a store, such as DVC's cache.
+                self.path.chmod(self.path.stat().st_mode | stat.S_IWUSR)
             with self.connection() as self._open:
                 try:
                     self._open.execute("PRAGMA secure_delete = on")

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,17 @@ def has_right_digest(content: bytes, mark: bytes = MARK) -> bool:
 
 
 def with_digest_comment(kind: str, markup: bytes) -> bytes:
-    """For HTML, SVG and Markdown."""
-    return markup + f"\n<!-- pipeline {kind} {hashlib.sha256(markup).hexdigest()[:32]} -->\n".encode()
+    """For HTML, SVG and Markdown. In LaTeX, `markup` ends in a percent sign, and the comment stays on that line."""
+    return (
+        markup
+        + (b"" if markup.endswith(b"%") else b"\n")
+        + f"<!-- pipeline {kind} {hashlib.sha256(markup).hexdigest()[:32]} -->\n".encode()
+    )
+
+
+def archive_mark(archive: zipfile.ZipFile) -> bytes:
+    """For a zip file's comment."""
+    return with_digest(str([(each.filename, each.CRC) for each in archive.infolist()]).encode())[-DIGEST_BYTES:]
 
 
 def has_seal(content: bytes) -> bool:
@@ -73,15 +83,18 @@ def has_right_seal(kind: str, content: bytes) -> bool:
 
 
 def is_ours(path: Path, kind: str) -> bool:
-    if not (path.is_file() and path.stat().st_size <= LARGEST):
+    if kind == "scores" and path.is_file() and zipfile.is_zipfile(path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return archive.comment == archive_mark(archive)
+    if kind == "scores" or not (path.is_file() and path.stat().st_size <= LARGEST):
         return False
     if kind == "picture":
         return has_right_digest(path.read_bytes())
     if has_seal(content := path.read_bytes()):
         return has_right_seal(kind, content)
-    markup, comment, _ = content.rpartition(b"\n<!-- pipeline ")
-    if comment:
-        return content == with_digest_comment(kind, markup)
+    markup, comment, _ = content.rpartition(b"<!-- pipeline ")
+    if comment and markup.endswith((b"\n", b"%")):
+        return content == with_digest_comment(kind, markup.removesuffix(b"\n"))
     with suppress(ValueError, AttributeError, RecursionError, KeyError):
         saved = json.loads(content)
         if not _has_our_keys(kind, saved):

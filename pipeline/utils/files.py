@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,6 +21,8 @@ from pipeline.utils.errors import PipelineError, ReadOnly, Unwritable
 log = logging.getLogger(__name__)
 
 UNFINISHED = ".pipeline-*.tmp"
+LFS_POINTER = b"version https://git-lfs"
+"""How a file begins that git has not fetched."""
 
 
 @contextmanager
@@ -66,19 +69,28 @@ def write_files(contents: Mapping[Path, bytes], stale: Iterable[Path] = ()) -> N
 
     A link is followed, and a file keeps its permissions. The `stale` ones are deleted before the first is renamed.
     """
-    contents = {Path(os.path.realpath(path)): content for path, content in contents.items()}
+    contents = {_place_of(path): content for path, content in contents.items()}
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(draft(path.parent)) for path in contents}
         for path, file in drafts.items():
             with suppress(OSError):
-                shutil.copymode(path, file.name)
+                if not path.is_symlink():
+                    shutil.copymode(path, file.name)
             file.write(contents[path])
             file.flush()
             os.fsync(file.fileno())
         for path in stale:
-            path.resolve().unlink(missing_ok=True)
+            _place_of(path).unlink(missing_ok=True)
         for path, file in drafts.items():
             os.replace(file.name, path)
+
+
+def _place_of(path: Path) -> Path:
+    """Where a link leads. If that file is read-only, as those in DVC's cache are, it is the link itself."""
+    with suppress(FileNotFoundError):
+        if path.is_symlink() and not path.stat().st_mode & stat.S_IWUSR:
+            return Path(os.path.realpath(path.parent), path.name)
+    return Path(os.path.realpath(path))
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -102,7 +114,9 @@ def read_json(path: Path) -> Any:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        if (text := path.read_text(encoding="utf-8-sig")).startswith(LFS_POINTER.decode()):
+            raise PipelineError(f"{path} is a Git LFS pointer: run `git lfs pull`.")
+        return text
     except UnicodeDecodeError as error:
         raise PipelineError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it with the UTF-8 encoding; "
@@ -134,7 +148,10 @@ def locked(path: Path, shared: bool = False) -> Iterator[None]:
             stack.callback(os.close, file := os.open(path, os.O_RDONLY))
         else:
             with writing_to(path.parent):
-                file = stack.enter_context(path.open("rb" if shared else "ab")).fileno()
+                is_read_only = shared or (
+                    path.exists() and not os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+                )
+                file = stack.enter_context(path.open("rb" if is_read_only else "ab")).fileno()
         if not try_lock(file, shared):
             log.info("Waiting for another command that is using %s", path.parent)
             fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)

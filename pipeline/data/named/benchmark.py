@@ -26,7 +26,8 @@ def read(config: Config, root: Path, cache: Path) -> Manifest:
 def read_pairs(path: Path) -> list[Label]:
     pairs = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if len(words := line.split()) not in (0, 2):
+        # VAW-CZSL joins the two with a plus, since its words have spaces.
+        if len(words := line.strip().split("+") if line.count("+") == 1 else line.split()) not in (0, 2):
             raise PipelineError(f"{path} line {number} should be 'attribute object', not {line[:80]!r}.")
         if words:
             pairs.append(Label(*words))

@@ -22,6 +22,8 @@ CORNERS = {
     "bottom": ("ymax", "y max", "y2", "bottom", "ybr", "bbox height"),
 }
 TABLE = {"image": IMAGE, "label": (*CLASS, "label name"), **CORNERS}
+NO_AREA = ("point", "points", "line", "linestrip", "polyline", "skeleton")
+LABELME_RESERVED = ("__ignore__", "_background_")
 SIZES = {"width": ("image width", "width"), "height": ("image height", "height")}
 
 
@@ -53,6 +55,8 @@ class Drawn(NamedTuple):
     group: str = ""
     upright: bool = False
     """Whether the tool is known to show photos upright, whatever size it writes."""
+    crowd: bool = False
+    """Whether one mark stands for many portions, so that the photo's counts are not known."""
 
 
 def numbers(texts: Sequence[Any]) -> list[float]:
@@ -119,10 +123,12 @@ def _coco(path: Path, saved: Any) -> Iterator[Drawn]:
         elif (mark := _named(mark.place, names[category], mark.box)).fault:
             mark = mark._replace(fault=f"is of the category {category}, which has no name")
         marks[image].append(mark)
+    crowds = {str(each["image_id"]) for each in annotations if each.get("iscrowd") in (1, "1")}
     upright = "label studio" in str(saved.get("info")).lower() or path.name == "result.json"
     for each in saved["images"] if any(each.get("bbox") or each.get("segmentation") for each in annotations) else ():
         size, own = _size(each.get("width"), each.get("height")), marks[str(each["id"])]
-        yield Drawn("COCO", path, str(each["file_name"]), size, own, split=split_in(path.stem), upright=upright)
+        drawn = Drawn("COCO", path, str(each["file_name"]), size, own, split=split_in(path.stem), upright=upright)
+        yield drawn._replace(crowd=str(each["id"]) in crowds)
 
 
 def _coco_box(annotation: Any) -> Sequence[float]:
@@ -150,43 +156,52 @@ def _cvat(path: Path, tree: Any) -> Iterator[Drawn]:
     def box(shape: Any) -> Sequence[float]:
         if shape.tag == "polygon":
             return around(numbers(shape.get("points", "").replace(";", ",").split(",")))
-        if shape.tag == "ellipse":
-            x, y, across, down = numbers(list(map(shape.get, ("cx", "cy", "rx", "ry"))))
-            return x - across, y - down, x + across, y + down
         if shape.tag == "mask":
             left, top, width, height = numbers(list(map(shape.get, ("left", "top", "width", "height"))))
             return left, top, left + width, top + height
-        return _rotated(
-            numbers(list(map(shape.get, ("xtl", "ytl", "xbr", "ybr")))), *numbers([shape.get("rotation", 0)])
-        )
+        (degrees,) = numbers([shape.get("rotation", 0)])
+        cosine, sine = (abs(function(math.radians(degrees))) for function in (math.cos, math.sin))
+        if shape.tag == "ellipse":
+            x, y, a, b = numbers(list(map(shape.get, ("cx", "cy", "rx", "ry"))))
+            across, down = math.hypot(a * cosine, b * sine), math.hypot(a * sine, b * cosine)
+        else:
+            left, top, right, bottom = numbers(list(map(shape.get, ("xtl", "ytl", "xbr", "ybr"))))
+            x, y, a, b = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
+            across, down = a * cosine + b * sine, a * sine + b * cosine
+        return x - across, y - down, x + across, y + down
 
     for image in tree.findall("image"):
-        shapes = [each for each in image if each.get("label") is not None]
-        shapes = [each for each in shapes if each.tag != "tag"] or shapes
-        marks = [_named(f"line {e.sourceline}", e.get("label"), None if e.tag == "tag" else box(e)) for e in shapes]
+        shapes = [each for each in image if each.get("label") is not None and each.tag not in NO_AREA]
+        parts = [
+            (_named(f"line {e.sourceline}", e.get("label"), box(e)), e.get("group_id", "").lstrip("0") or None)
+            for e in shapes
+            if e.tag != "tag"
+        ]
+        marks = _joined(parts) or [_named(f"line {each.sourceline}", each.get("label"), None) for each in shapes]
         size, split = _size(image.get("width"), image.get("height")), split_named(image.get("subset", "")) or ""
         yield Drawn("CVAT", path, image.get("name", ""), size, marks, split=split, upright=True)
 
 
-def _rotated(box: Sequence[float], degrees: float) -> Sequence[float]:
-    left, top, right, bottom = box
-    cosine, sine = (abs(function(math.radians(degrees))) for function in (math.cos, math.sin))
-    x, y, width, height = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
-    across, down = (width * cosine + height * sine) / 2, (width * sine + height * cosine) / 2
-    return x - across, y - down, x + across, y + down
+def _joined(parts: Sequence[tuple[Mark, object]]) -> list[Mark]:
+    """From shapes and their groups. Those with one label and one group are the parts of one portion."""
+    whole: dict[object, Mark] = {}
+    for number, (mark, group) in enumerate(parts):
+        if first := whole.get(key := number if group is None else (mark.dish, group)):
+            mark = first._replace(box=around([*(first.box or ()), *(mark.box or ())]))
+        whole[key] = mark
+    return list(whole.values())
 
 
 def _labelme(path: Path, saved: Any) -> Drawn:
-    """Outlines with one label and one group are the parts of one portion."""
-    parts: dict[object, tuple[int, Any, list[float]]] = {}
+    parts = []
     for number, shape in enumerate(saved["shapes"], 1):
         points = numbers([value for point in shape["points"] for value in point])
         if shape.get("shape_type") == "circle":
             (x, y), radius = points[:2], math.dist(points[:2], points[2:])
             points = [x - radius, y - radius, x + radius, y + radius]
-        key = number if shape.get("group_id") is None else (shape.get("label"), shape["group_id"])
-        parts.setdefault(key, (number, shape.get("label"), []))[2].extend(points)
-    marks = [_named(f"shape {number}", label, around(points)) for number, label, points in parts.values()]
+        if shape.get("shape_type") not in NO_AREA and shape.get("label") not in LABELME_RESERVED:
+            parts.append((_named(f"shape {number}", shape.get("label"), around(points)), shape.get("group_id")))
+    marks = _joined(parts)
     size = _size(saved.get("imageWidth"), saved.get("imageHeight"))
     return Drawn("LabelMe", path, str(saved["imagePath"] or ""), size, marks, own_file=True, upright=True)
 

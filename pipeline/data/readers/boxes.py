@@ -45,7 +45,9 @@ def read_boxes(root: Path, images: Sequence[str], files: Sequence[Path], data: D
         stated = (splits.splits.get(image), *(drawn.split for drawn, _ in own))
         by_folder = (photos.split_of(folder) for folder in (Path(image).parent, own[0][0].file.parent))
         split = next(filter(None, (*stated, *by_folder)), "")
-        if not splits.leaves_out(image):
+        if any(drawn.crowd for drawn, _ in own):
+            listing.note("crowd", f"{image} has one box round a crowd, so its counts are not known. It is left out.")
+        elif not splits.leaves_out(image):
             listing.rows += [row._replace(split=split) for row in _agreed(image, own, listing)]
     if left_out := list(filter(splits.leaves_out, readings)):
         listing.note(

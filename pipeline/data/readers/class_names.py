@@ -73,7 +73,9 @@ def is_number(label: str) -> bool:
 
 
 def plain_number(label: str) -> str:
-    """One form for 7, 007 and a spreadsheet's 7.0."""
+    """One form for 7, 007, a spreadsheet's 7.0 and numpy's 7.0e+00."""
+    if re.fullmatch(r"\d\.\d+[eE]\+?\d\d?", label) and float(label).is_integer():
+        return str(int(float(label)))
     return match[1] if (match := re.fullmatch(r"0*(\d+)(\.0+)?", label)) else label
 
 

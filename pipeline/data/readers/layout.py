@@ -32,6 +32,11 @@ BATCH = re.compile(
     re.IGNORECASE,
 )
 """A folder that says when photos came, not what they show."""
+SYNC_COPY = re.compile(
+    r"[(\[].*(conflict|conflit|conflicto|conflitto|konflikt|冲突|競合).*[)\]]|[._-](sync-)?conflict[-_]\d",
+    re.IGNORECASE,
+)
+SHARD, SIDECARS = re.compile(r"(shard|train|data|part)?[\W_]*\d+", re.IGNORECASE), (".txt", ".json", ".cls")
 CAUSES = 5
 Levels = tuple[str, ...]
 
@@ -47,7 +52,7 @@ def read_layout(path: Path, data: Data) -> tuple[Listing, list[Path]]:
         raise BadRows(sorted(listing.problems, key=lambda problem: problem.note))
     if not listing.rows:
         unread = f" These files are in none of those forms: {some(files)}." if files else ""
-        unread += "".join(f"\n{cause}" for cause in islice(_causes(files), CAUSES))
+        unread += "".join(f"\n{cause}" for cause in islice(_causes(files, data), CAUSES))
         raise PipelineError(
             f"{path} holds no photo in folders named <dish>/ or <attribute>/<object>/, such as paella/1.jpg, no label "
             f"table with a header, and no boxes in YOLO, COCO, Pascal VOC, CVAT or LabelMe form.{unread}"
@@ -58,11 +63,11 @@ def read_layout(path: Path, data: Data) -> tuple[Listing, list[Path]]:
     return listing, [file for file in files if not is_about_the_export(file)]
 
 
-def _causes(files: Sequence[Path]) -> Iterator[str]:
+def _causes(files: Sequence[Path], data: Data) -> Iterator[str]:
     """Why each table is no label table."""
     for table in (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".jsonl")):
         try:
-            read_tables({table: ""}, None)
+            read_tables({table: ""}, None, data.columns)
         except PipelineError as error:
             yield first_line(error)
 
@@ -78,8 +83,13 @@ def _read_file(path: Path, data: Data) -> tuple[Listing, list[str]]:
         for folder in [root] if root else [path.parent, path.parent.parent / "images"]:
             if (images := list_images(folder)) and (listing := read_boxes(folder, images, [path], data)):
                 return listing, images
+        named = [os.path.abspath(path.parent / drawn.photo) for drawn in read_drawn(path)]
+        if images := sorted(filter(os.path.isfile, named)):
+            return read_boxes(
+                Path(os.path.commonpath(list(map(os.path.dirname, images)))), images, [path], data
+            ) or Listing(""), images
         raise PipelineError(f"No photo of {path} is under {root or path.parent}. Name their folder with --root.")
-    listing = read_tables({path: ""}, root)
+    listing = read_tables({path: ""}, root, data.columns)
     folders = sorted(filter(os.path.isdir, {os.path.dirname(row.image) for row in listing.rows}))
     beside = (each for folder in folders for each in sorted(Path(folder).iterdir()))
     return listing, [str(each) for each in beside if each.suffix.lower() in SUFFIXES and each.name[0] != "."]
@@ -94,30 +104,31 @@ def _read_folder(root: Path, images: list[str], files: list[Path], data: Data) -
         path: _split_of(path, root) for path in files if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".json")
     }
     base = Path(data.root) if data.root else None
-    usual = [path for path in tables if path.stem.lower() in ("metadata", "_classes") and is_label_table(path)]
+    columns = data.columns
+    usual = [path for path in tables if path.stem.lower() in ("metadata", "_classes") and is_label_table(path, columns)]
     if usual := [path for path in usual if path.parent == root][:1] or usual:
-        return read_tables({path: tables[path] for path in usual}, base)
+        return read_tables({path: tables[path] for path in usual}, base, columns)
     by_split = [path for path in tables if split_named(path.stem) and path.suffix.lower() != ".json"]
-    if any(map(is_label_table, by_split)):
-        return read_tables({path: tables[path] for path in by_split}, base)
-    if not (others := list(filter(_readable_labels, tables))):
-        return read_folders(root, images, "auto") if images else Listing("")
-    return _table_or_folders(root, images, {path: tables[path] for path in others}, base)
+    if any(is_label_table(path, columns) for path in by_split):
+        return read_tables({path: tables[path] for path in by_split}, base, columns)
+    if not (others := {path: split for path, split in tables.items() if _readable_labels(path, data)}):
+        return read_folders(root, images, "auto") if images and not columns else Listing("")
+    listing = read_tables(others, base, columns)
+    return listing if columns and len(others) == 1 else _table_or_folders(root, images, list(others), listing)
 
 
 def _split_of(table: Path, root: Path) -> str:
     return next(filter(None, map(split_named, reversed(table.relative_to(root).with_suffix("").parts))), "")
 
 
-def _readable_labels(table: Path) -> bool:
+def _readable_labels(table: Path, data: Data) -> bool:
     with suppress(PipelineError):  # It may be any file of the user's. It is listed as not used.
-        return is_label_table(table)
+        return is_label_table(table, data.columns)
     return False
 
 
-def _table_or_folders(root: Path, images: Sequence[str], tables: dict[Path, str], base: Path | None) -> Listing:
+def _table_or_folders(root: Path, images: Sequence[str], tables: Sequence[Path], listing: Listing) -> Listing:
     """Tables of any other name give the labels, unless the folders say the same. If the two half agree, it stops."""
-    listing = read_tables(tables, base)
     names = {image: set(map(spelling_key, Path(image).relative_to(root).parts[:-1])) for image in images}
     agreeing = [
         bool(names[row.image] & set(map(spelling_key, row.written))) for row in listing.rows if row.image in names
@@ -153,6 +164,8 @@ def read_folders(root: Path, images: Sequence[str], layout: str) -> Listing:
             listing.rows.append(Row(image, ("", "", own[0]), split))
         else:
             listing.rows.append(Row(image, (own[0], own[1], ""), split))
+    if layout == "auto":
+        _refuse_doubtful(root, listing.rows)
     kinds = dict.fromkeys("<attribute>/<object>/" if row.written[0] else "<dish>/" for row in listing.rows)
     listing.layout = f"folders named {' and '.join(kinds)}"
     listing.layout += ", with a folder for each split" if any(split for split, _ in splits.values()) else ""
@@ -161,6 +174,31 @@ def read_folders(root: Path, images: Sequence[str], layout: str) -> Listing:
         message = f"{len(left_out)} photos are in no folder of a dish or a split, so are left out: {some(left_out)}."
         listing.problems.append(Problem("unlabelled", message))
     return listing
+
+
+def _refuse_doubtful(root: Path, rows: Sequence[Row]) -> None:
+    """Where the folders can be read in two ways, name both."""
+    written, way_out = {row.written for row in rows}, "If the folders are the dishes, --set data.layout=dishes."
+    if copies := sorted({name for each in written for name in each if SYNC_COPY.search(name)}):
+        raise PipelineError(
+            f"{some(map(repr, copies))} in {root} may be a dish, or a copy that a sync program made. "
+            f"Move its photos to their own folder. {way_out}"
+        )
+    plain, composed = {name for *_, name in written if name}, {each[:2] for each in written if each[0]}
+    objects = Counter(object_ for _, object_ in composed)
+    if odd := sorted(
+        f"{a}/{o}" for a, o in composed if (a in plain and objects[o] == 1) or not re.search(r"[^\W\d_]", o)
+    ):
+        raise PipelineError(
+            f"The folders {some(odd)} in {root} may be an attribute and its object, or a dish with subfolders. "
+            "Say which with --set data.layout=compositions or data.layout=dishes."
+        )
+    described = (any(os.path.isfile(os.path.splitext(row.image)[0] + end) for end in SIDECARS) for row in rows)
+    if plain and all(SHARD.fullmatch(name) for name in plain) and 2 * sum(described) > len(rows):
+        raise PipelineError(
+            f"The labels of {root} seem to be in the files beside its photos, and {some(sorted(plain), 3)} to be "
+            f"shards. Give --dataset a label table. {way_out}"
+        )
 
 
 def _splits(paths: set[Levels]) -> dict[Levels, tuple[str, Levels]]:

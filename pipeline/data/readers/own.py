@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline.config import Data
 from pipeline.data.corrections import holds_stored_photos, is_services, read_corrections
 from pipeline.data.images import list_images
-from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, spelling_key
+from pipeline.data.manifest import MAX_LABEL, BadRows, Draw, Manifest, Problem, misread_utf_8, spelling_key
 from pipeline.data.readers.class_names import find_class_names, is_number, read_class_names, read_compositions
 from pipeline.data.readers.labels import NOTHING, Listing, Row, labelled
 from pipeline.data.readers.layout import LABEL_FILES, read_layout
@@ -22,6 +22,7 @@ NO_LABEL = {"unlabeled", "unlabelled", "no label"}
 NO_TEST_LABEL = {"unknown", "?", "-1", "-", "none", "null", "nan", "n/a", "test", "all"}
 """What stands in for a label, if only test photos have it."""
 NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar)$", re.IGNORECASE)
 SEVERAL_FROM = 0.1
 """If this share of a table's photos have rows of different dishes, they are trays. Fewer are taken for mistakes."""
 
@@ -89,6 +90,8 @@ def _read(path: Path, data: Data, alone: bool) -> Listing:
     """Unless it is read `alone`, `data.classes` may be meant for the other folders."""
     if not (path.is_dir() or path.is_file()):
         raise PipelineError(f"The dataset {path} is not a file or a folder.")
+    if path.is_file() and ARCHIVE.search(path.name):
+        raise PipelineError(f"{path} is an archive. Unpack it, and name the folder.")
     if _is_services(path):
         _check_names(listing := read_corrections(path))
         return listing
@@ -166,6 +169,10 @@ def _check_names(listing: Listing) -> None:
     for written in {row.written for row in listing.rows}:
         if max(map(len, written)) > MAX_LABEL:
             faults[written] = f"has a label of over {MAX_LABEL} characters."
+        elif meant := misread_utf_8(" ".join(filter(None, written))):
+            faults[written] = (
+                f"has a label that seems to be {meant!r}, read in the wrong encoding. Open and save it as UTF-8."
+            )
         elif NOT_UTF_8.search("".join(written)):
             faults[written] = f"is in a folder whose name is not UTF-8. {advice}"
     for row in listing.rows:

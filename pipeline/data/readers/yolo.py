@@ -13,7 +13,7 @@ from pipeline.data.readers.class_names import FILE_NAME, plain_number, read_clas
 from pipeline.data.readers.labels import Listing
 from pipeline.utils.errors import PipelineError, some
 
-LINE = re.compile(r"\d+([.,]0*)?([\s,;]+[-+.\deE]+){4,}[\s,;]*")
+LINE = re.compile(r"\d+([.,]0*|\.\d+[eE]\+?\d+)?([\s,;]+[-+.\deE]+){4,}[\s,;]*")
 LARGEST = 5_000_000
 """A longer text holds something else than one photo's boxes."""
 
