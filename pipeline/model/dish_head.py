@@ -97,7 +97,7 @@ class DishHead(Head):
     @cached_property
     def _corrected(self) -> "CorrectedPhotos | None":
         wanted = {*self._labels, NO_DISH}
-        photos = [photo for photo in self.corrections.values() if photo.label in wanted]
+        photos = {digest: photo for digest, photo in self.corrections.items() if photo.label in wanted}
         return CorrectedPhotos(self.model, self._labels, photos, self._prototypes[1]) if photos else None
 
     def _method_logs(self, features: Features, scores: Tensor | None) -> Tensor:
@@ -109,7 +109,9 @@ class DishHead(Head):
         return ((scores + self._bias) / self.model.calibration.temperature).log_softmax(1)
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
+    def __call__(
+        self, features: Features, scores: Tensor | None = None, digests: Sequence[str] = ()
+    ) -> Evidence[Tensor]:
         model, (trained, current) = self.model, self._prototypes
         assert model.calibrated.menu
         evidence, temperature = model.evidence(features), model.calibrated.menu.temperature
@@ -120,7 +122,7 @@ class DishHead(Head):
             logits = now / temperature - baseline
         logs, familiarity = logits.log_softmax(1), now.amax(1)
         if self._corrected:
-            logs, familiarity = self._corrected(features, logs, familiarity)
+            logs, familiarity = self._corrected(features, logs, familiarity, digests)
         shares = model.context.config.menu
         off_menu = familiarity < model.familiarity_of(shares.keep)
         if not shares.sure:
@@ -128,16 +130,24 @@ class DishHead(Head):
         return Evidence(logs, off_menu, off_menu | (familiarity < model.familiarity_of(shares.sure)))
 
     def stream(
-        self, source: FeatureSource, transductive: bool = False, scores: np.ndarray | None = None, copies: bool = True
+        self,
+        source: FeatureSource,
+        transductive: bool = False,
+        scores: np.ndarray | None = None,
+        digests: Sequence[str] = (),
     ) -> Iterator[Evidence[np.ndarray]]:
-        """Photos that are to inform one another come as one batch. Looking for `copies` opens each photo."""
+        """Photos that are to inform one another come as one batch.
+
+        It opens each photo to look for copies of corrected ones, unless it is given their `scores` or their `digests`.
+        """
         model, end, batches = self.model, 0, []
         all_scored = scores is not None and scores.shape[1] == len(self._scored)
         for features in source.stream(model.pooled if all_scored else model.reads):
             start, end = end, end + len(features[model.pooled[0]])
-            if copies and self.corrections:
+            if self.corrections and scores is None and not digests:
                 features |= self.canvas(source, start, end)
-            batch = as_arrays(self(features, None if scores is None else model.context.numbers(scores[start:end])))
+            given = None if scores is None else model.context.numbers(scores[start:end])
+            batch = as_arrays(self(features, given, digests[start:end]))
             if transductive:
                 check_size(end, len(self.items))
                 batches.append((batch.logs, batch.off_menu, batch.unfamiliar, model.whiten(features).cpu().numpy()))
@@ -166,11 +176,12 @@ class DishHead(Head):
         scores: np.ndarray | None = None,
     ) -> GradedDishes:
         """Held-out photos come with their `scores`. None of them is a copy of a correction, which shares its fold."""
-        place, end, parts, images = self.places(known), 0, [], photos.source.dataset.manifest.images
-        copies = scores is None and all(os.path.isfile(images[row]) for row in photos.source.rows)
+        place, end, parts, dataset, rows = self.places(known), 0, [], photos.source.dataset, photos.source.rows
+        are_away = scores is None and not all(os.path.isfile(dataset.manifest.images[row]) for row in rows)
+        digests = [dataset.digests[row] for row in rows] if are_away else []
         truth = np.array([place.get(label, -1) for label in photos.labels])
         seen = np.array([bool(item.trained) for item in self.items])
-        for evidence in self.stream(photos.source, transductive, scores, copies):
+        for evidence in self.stream(photos.source, transductive, scores, digests):
             start, end = end, end + len(evidence.logs)
             parts.append(GradedDishes(self.answers(evidence), TopCandidates.of(evidence.logs, truth[start:end], seen)))
         return GradedDishes.join(parts)
@@ -240,9 +251,12 @@ class DishHead(Head):
 class CorrectedPhotos:
     """A copy of a corrected photo gets the user's answer. Photos that are not ours also make their like unfamiliar."""
 
-    def __init__(self, model: Model, labels: Sequence[Label], photos: Sequence[CorrectedPhoto], dishes: Tensor) -> None:
+    def __init__(
+        self, model: Model, labels: Sequence[Label], by_digest: Mapping[str, CorrectedPhoto], dishes: Tensor
+    ) -> None:
         """Each photo is of one of `labels`, or of no dish. `dishes` are the prototypes of those labels."""
         numbers, place = model.context.numbers, {label: column for column, label in enumerate(labels)}
+        photos, self._rows = list(by_digest.values()), {digest: row for row, digest in enumerate(by_digest)}
         self._prototypes = prototypes = model.prototypes[0]
         vectors = numbers(np.stack([unpack(photo.vector) for photo in photos]))
         self._photos = prototypes.whiten(model.by_backbone(vectors)[prototypes.spec])
@@ -256,7 +270,9 @@ class CorrectedPhotos:
         self._columns = numbers(np.arange(len(labels)))
         self._any_strangers = any(photo.label == NO_DISH for photo in photos)
 
-    def __call__(self, features: Features, logs: Tensor, familiarity: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, features: Features, logs: Tensor, familiarity: Tensor, digests: Sequence[str]
+    ) -> tuple[Tensor, Tensor]:
         """Log-probabilities [B, dishes] and familiarity [B] anew."""
         prototypes, constants = self._prototypes, self._prototypes.constants
         whitened = prototypes.whiten(features[prototypes.spec])
@@ -270,6 +286,9 @@ class CorrectedPhotos:
         if len(self._pictured) and CANVAS in features:
             nearest, is_copy = find_copies(features[CANVAS], self._thumbnails)
             logs, familiarity = self._overruled(logs, familiarity, self._pictured[nearest], is_copy)
+        if digests:
+            rows = self._answers.new_tensor([self._rows.get(digest, -1) for digest in digests])
+            logs, familiarity = self._overruled(logs, familiarity, rows, rows >= 0)
         return logs, familiarity
 
     def _overruled(self, logs: Tensor, familiarity: Tensor, nearest: Tensor, is_copy: Tensor) -> tuple[Tensor, Tensor]:
