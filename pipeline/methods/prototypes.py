@@ -23,7 +23,7 @@ MOST_NOISE = 4.0
 
 @dataclass(frozen=True)
 class Constants:
-    """`benchmarks/menu.py --tune` and `daily.py --tune` chose these, on photos that are never test questions."""
+    """`benchmarks/menu.py --tune` tries these on photos that are never test questions."""
 
     text_photos: float = 4.0
     """How many photos the mean predicted from a fully trusted text is worth."""

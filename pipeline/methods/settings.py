@@ -12,7 +12,7 @@ from pipeline.utils.process import in_project
 File = Annotated[str, AfterValidator(lambda path: os.path.abspath(in_project(path)))]
 
 Template = Annotated[str, Field(pattern=r"\{\}", max_length=1000)]
-Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility"]
+Name = Literal["means", "neighbours", "text", "hubs", "words", "prior", "plausibility", "adapters"]
 
 TOWER_STEPS, TOWER_VALIDATIONS, TOWER_LR = 400, 20, 1e-2
 
@@ -126,6 +126,7 @@ class BestSettings(Section):
     templates: list[Template] = Field([], max_length=100)
     object_templates: list[Template] = Field([], max_length=100)
     object_weight: Weight = 0.3
+    adapter_weight: Weight = 1.0
 
 
 class LocateSettings(Section):

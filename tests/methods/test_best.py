@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from pipeline.api import Recognizer
+from pipeline.api import Recognizer, export
 from pipeline.data.manifest import Label
 from pipeline.methods.best.ingredients import (
+    Adapters,
     ClassTexts,
     Hubs,
     Neighbours,
@@ -57,6 +58,35 @@ def test_neighbours_are_the_nearest_photos_under_the_shared_covariance(drawn):
     nearest, expected = np.array([(questions @ photos[truth == c].T).max(1) for c in means]).T, np.zeros((6, 5))
     expected[:, [0, 1, 3]] = nearest - nearest.mean(1, keepdims=True)
     np.testing.assert_allclose(scores(Neighbours), expected, atol=1e-5)
+
+
+def test_adapters_start_from_the_texts_and_learn_the_photos(drawn, monkeypatch):
+    scores, vectors, truth, asked, texts = drawn
+    monkeypatch.setattr(Adapters, "RATE", 0.0)
+    untrained = 15 * asked @ (texts + texts[[0, 0, 1, 1, 2]] + texts[[0, 1, 0, 1, 0]]).T
+    np.testing.assert_allclose(scores(Adapters), untrained, atol=1e-4)
+
+    monkeypatch.setattr(Adapters, "RATE", 0.01)
+    monkeypatch.setattr(Adapters, "BATCH", 4)
+    means = unit(np.array([vectors[truth == c].mean(0) for c in (0, 1)]))
+    words, misleading = torch.tensor([[0, 0], [1, 1]]), torch.tensor(means[::-1].copy()).float()
+    seen, rows = ClassTexts(*[misleading] * 4, words, torch.arange(2)), truth < 2
+    (fitted := Adapters()).fit(
+        TrainingPhotos(torch.tensor(vectors[rows]).float(), torch.tensor(truth[rows]), seen, Ridges())
+    )
+    found = fitted.encode_images(torch.tensor(means).float()) @ fitted.encode_labels(seen).T
+    assert found.argmax(1).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_adapters_join_with_enough_photos_and_survive_saving_and_export(project, monkeypatch, spare):
+    monkeypatch.setattr("pipeline.methods.best.blend.LEAST_ADAPTED", 32 + spare)
+    monkeypatch.setattr(Adapters, "BATCH", 8)
+    run = project.train("best", {"views": ["original"], "best.adapter_weight": 0.7}, runs=Path("runs"))
+    method = Model.load(Run.open(run)).method
+    assert [each.ingredient for each in method.components].count("adapters") == 1 - spare
+    assert (method.weights[:, -1].tolist() == pytest.approx([0.7, 0.7])) == (not spare)
+    assert export(run, "out", int8=True, cache=project.cache).shift < 1
 
 
 def test_a_hub_is_measured_on_the_photos_of_other_classes(drawn):

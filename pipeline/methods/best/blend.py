@@ -27,6 +27,8 @@ PLAIN = "a photo of {}"
 
 MOST_SCORES = 2_000_000
 """Photos × classes in one round. Beyond it, the round takes a sample of its photos."""
+LEAST_ADAPTED = 5000
+"""The adapters need one epoch to be some tens of steps."""
 LARGEST_WORLD = 256
 """An open world up to this size supplies wrong answers to every round, so that the blend suits it too."""
 
@@ -79,7 +81,7 @@ def with_rivals(labels: list[Label]) -> list[Label]:
 
 
 class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
-    version = 4
+    version = 5
     sections = (BestSettings, Ridges)
     compares_backbones = True
 
@@ -112,7 +114,7 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
             kind = INGREDIENTS[name]
             if (kind.needs_text and not context.backbone.has_text) or (context.place and not kind.reads_photo):
                 continue
-            if quick and name in ("neighbours", "words"):
+            if quick and name in ("neighbours", "words", "adapters"):
                 continue
             views = context.config.views if name == "means" and not quick else ["original"]
             yield from (Component(name, context.spec(view=view)) for view in views)
@@ -150,6 +152,8 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
         labels = with_rivals(data.labels) if compositional else data.labels
         # Only rounds that hold pairs which do not exist can say what plausibility adds.
         tried = [each for each in self.components if each.ingredient != "plausibility" or labels != data.labels]
+        adapters = [each for each in tried if each.ingredient == "adapters"]
+        tried = [each for each in tried if each not in adapters]
         truth, column = data.train.truth(words.seen), numbers(data.train.truth(labels))
         hold_out = IngredientFolds(
             tried, self.ridges, vectors, self.classes(words.seen), self.classes(labels), numbers(truth), column
@@ -170,8 +174,15 @@ class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
 
         owners = [(component, score) for component, each in whole.items() for score in each.scores]
         weights, kept = self._choose([each.sample() for each in rounds], whole)
-        used = [index for index, (component, _) in enumerate(owners) if component in kept]
-        self._use({component: whole[component] for component in whole if component in kept}, weights[:, used])
+        shares = dict(zip(whole, weights.split([len(each.scores) for each in whole.values()], dim=1)))
+        adapters = [each for each in adapters if each.spec in {other.spec for other in kept}]
+        if adapters and compositional and len(truth) >= LEAST_ADAPTED and self.settings.adapter_weight:
+            whole |= replace(hold_out, components=adapters).fit(slice(None))
+            shares |= dict.fromkeys(adapters, weights.new_full((2, 1), self.settings.adapter_weight / len(adapters)))
+            kept += adapters
+            notes.append(f"It adds the adapters' scores, with a weight of {self.settings.adapter_weight:g}")
+        kept = [each for each in self.components if each in kept]
+        self._use({each: whole[each] for each in kept}, torch.cat([shares[each] for each in kept], dim=1))
         if views := sorted({spec.view for spec in self.reads} - {"original"}):
             notes.append(
                 f"It kept the {' and '.join(views)} view, so this run cannot be exported. "

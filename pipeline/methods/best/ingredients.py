@@ -1,6 +1,7 @@
 """The light models that `best` blends. Each is fitted in about a second, and gives some scores for each class."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -25,7 +26,7 @@ class ClassTexts:
     texts: Tensor
     """[P, D]"""
     towards_objects: Tensor
-    """[P, D] the same texts, towards_objects towards their objects', which say most about how a class looks."""
+    """[P, D] the same texts, moved towards their objects', which say most about how a class looks."""
     attributes: Tensor
     """[A, D] the texts of the words."""
     objects: Tensor
@@ -224,6 +225,65 @@ class Words(Ingredient):
         return self._moved(classes) - self.centre
 
 
+class Adapters(Ingredient):
+    """Three residual layers adapt a photo's vector to the texts of pairs, of attributes and of objects.
+
+    Each word moves its texts by a learned offset. It helps most with products that training never saw. Held-out
+    photos often show one that it did, and would weigh it too low, so its weight is a setting.
+    """
+
+    scores, needs_text = ("adapted photo",), True
+    WIDTH, RATE, SCALE, BATCH = 384, 3e-4, 30.0, 128
+
+    def fit(self, photos: TrainingPhotos) -> None:
+        """One epoch of cross-entropy on all three. Validation falls after it."""
+        vectors, seen, generator = photos.vectors, photos.seen, torch.Generator().manual_seed(0)
+        width = vectors.shape[1]
+        self.keep(centre=vectors.mean(0), spread=vectors.std(0).mean().clamp(min=1e-6))
+        learned = {
+            "up": torch.randn(3, width, self.WIDTH, generator=generator).to(vectors.device) / width**0.5,
+            "down": vectors.new_zeros(3, self.WIDTH, width),
+            "attributes": torch.zeros_like(seen.attributes),
+            "objects": torch.zeros_like(seen.objects),
+        }
+        self.keep(**{name: each.requires_grad_() for name, each in learned.items()})
+        truths = [own.unique(return_inverse=True) for own in (photos.truth, *seen.words[photos.truth].T)]
+
+        def gradients() -> Sequence[Tensor]:
+            rows = torch.randint(len(vectors), (self.BATCH,), generator=generator)
+            losses = [
+                F.cross_entropy(self.SCALE * adapted @ texts[pictured].T, truth[rows])
+                for adapted, texts, (pictured, truth) in zip(self._adapted(vectors[rows]), self._texts(seen), truths)
+            ]
+            return torch.autograd.grad(torch.stack(losses).sum(), list(learned.values()))
+
+        descend_in_memory(list(learned.values()), gradients, len(vectors) // self.BATCH, self.RATE)
+        self.keep(**{name: each.detach() for name, each in learned.items()})
+
+    def _adapted(self, vectors: Tensor) -> list[Tensor]:
+        standard = (vectors - self.centre) / self.spread
+        changes = (F.gelu(standard @ up) @ down for up, down in zip(self.up, self.down))
+        return [F.normalize(vectors + self.spread * change, dim=-1) for change in changes]
+
+    def _texts(self, classes: ClassTexts) -> list[Tensor]:
+        """Of the pairs, the attributes and the objects."""
+        attributes, objects = (
+            lookup(offsets, torch.arange(len(texts), device=texts.device))
+            for offsets, texts in ((self.attributes, classes.attributes), (self.objects, classes.objects))
+        )
+        pairs = classes.texts + attributes[classes.words[:, 0]] + objects[classes.words[:, 1]]
+        return [
+            F.normalize(each, dim=-1) for each in (pairs, classes.attributes + attributes, classes.objects + objects)
+        ]
+
+    def encode_images(self, vectors: Tensor) -> Tensor:
+        return self.SCALE / 2 * torch.cat(self._adapted(vectors), dim=1)
+
+    def encode_labels(self, classes: ClassTexts) -> Tensor:
+        pairs, attributes, objects = self._texts(classes)
+        return torch.cat([pairs, attributes[classes.words[:, 0]], objects[classes.words[:, 1]]], dim=1)
+
+
 class Prior(Ingredient):
     """The log of a seen class's photo count, less its average.
 
@@ -263,4 +323,5 @@ INGREDIENTS: dict[str, type[Ingredient]] = {
     "words": Words,
     "prior": Prior,
     "plausibility": Plausibility,
+    "adapters": Adapters,
 }
