@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test test-oldest gpu test-pretend-gpu lint install benchmarks released share
+.PHONY: run test test-oldest gpu test-pretend-gpu lint install released share
 
 # DVC refuses a dvc.lock that git ignores. So between runs, one that is not committed is kept in results/.
 run: install
@@ -52,9 +52,6 @@ lint: install
 # After a change to pipeline/methods/ that is to be released. Until then, its runs count as those of edited code.
 released: install
 	python -c 'from pipeline.methods.registry import *; write_json(RELEASED, file_digests())'
-
-benchmarks: install
-	benchmarks/all.sh
 
 install: $(VENV)/installed
 

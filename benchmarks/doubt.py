@@ -15,7 +15,6 @@ from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.prediction import Answers
 
 COLUMNS = "ours off the menu, ours doubted, strangers doubted, strangers off the menu, our sure answers that are right"
 TRIED = [{"menu.keep": keep, "menu.sure": sure} for keep, sure in product((0.98, 0.99), (0.85, 0.9, 0.95))]
@@ -24,9 +23,7 @@ TRIED = [{"menu.keep": keep, "menu.sure": sure} for keep, sure in product((0.98,
 def shares(photos: Photos, run: Run, settings: dict, ours: np.ndarray, strangers: np.ndarray) -> list[float]:
     """The `COLUMNS`, in percent."""
     head = make_head(Model.load(run, settings, keep_texts=True), Menu(run))
-    own, other = (
-        Answers.join([head.answers(batch) for batch in head.stream(photos.source(rows))]) for rows in (ours, strangers)
-    )
+    own, other = photos.answers(head, ours), photos.answers(head, strangers)
     doubted, names = own.off_menu | own.unsure, np.array([item.name for item in head.items])
     right = names[own.choices[:, 0]] == [photos.manifest.spelling(photos.manifest.labels[row]) for row in ours]
     flags = own.off_menu, doubted, other.off_menu | other.unsure, other.off_menu, right[~doubted]
@@ -46,10 +43,7 @@ def main() -> None:
                 figures[f"{count} photos a dish {settings or ''}"].append(
                     shares(photos, run, settings, ours, strangers)
                 )
-    result = {
-        name: f"{np.mean(values, 0).round(1)}, from {np.min(values, 0).round()} to {np.max(values, 0).round()}"
-        for name, values in figures.items()
-    }
+    result = {name: np.mean(values, 0).round(1).tolist() for name, values in figures.items()}
     support.show({"columns": COLUMNS} | result, options.json)
 
 

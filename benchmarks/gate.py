@@ -21,7 +21,6 @@ from pipeline.model.heads import make_head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.prediction import Answers
 from pipeline.serving.corrections import CorrectionStore
 
 DAYS, PHOTOS_A_DAY, WRONG_TAPS, TRAYS, TRAYS_A_DAY, BAD_NIGHTS = 15, 12, 8, 60, 3, 30
@@ -51,7 +50,8 @@ class Canteen:
 
     def learn(self, model: str = "model") -> api.Learned:
         sources = [self.folder / "photos.csv", self.folder / "corrections"]
-        return api.learn(sources, self.folder / model, cache=self.photos.cache.root, runs=self.folder / "runs")
+        stores = {"cache": self.photos.cache.root, "runs": self.folder / "runs"}
+        return api.learn(sources, self.folder / model, backbone=self.photos.config.backbone, **stores)
 
     def trial(self, corrections: dict[int, list[str]]) -> api.Learned:
         """Learn from some corrections in a copy of the model folder, and take them back."""
@@ -65,7 +65,7 @@ class Canteen:
     def answers(self, run: Path | str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each photo is named right, and whether it is doubted."""
         head = make_head(Model.load(opened := Run.open(run)), Menu(opened))
-        found = Answers.join([head.answers(batch) for batch in head.stream(self.photos.source(rows))])
+        found = self.photos.answers(head, rows)
         right = [[head.items[dish].name] == self.dishes(row) for dish, row in zip(found.choices[:, 0], rows)]
         return np.array(right), found.unsure | found.off_menu
 

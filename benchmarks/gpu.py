@@ -32,7 +32,7 @@ def main() -> None:
             result |= {f"precompute, {job}: {name}": value for name, value in figures.items()}
     with support.scratch() as folder:
         counts = [options.training, max(32, options.training // 10)]
-        support.random_cache(folder / "cache", "food", counts, settings["backbone"])
+        support.random_cache(folder / "cache", counts, settings["backbone"])
         figures = whole.train(options.stages, folder / "cache", NO_EARLY_STOP, folder / "runs")
         result |= {"train: photos": options.training} | {f"train, {name}": value for name, value in figures.items()}
     support.show(result, options.json)

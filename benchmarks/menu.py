@@ -23,12 +23,14 @@ from pipeline.features.cache import Cache
 from pipeline.features.catalog import find_dataset
 from pipeline.features.source import FeatureSpec, ShardSource
 from pipeline.methods.prototypes import Constants
+from pipeline.model.head import Head
 from pipeline.model.heads import make_head
 from pipeline.model.item import pack
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.record import Example
 from pipeline.model.run import Run
+from pipeline.scoring.prediction import Answers
 from pipeline.utils.hardware import Hardware
 
 OLD, NEW, KNOWN, LEAST_QUESTIONS = 24, 8, 20, 5
@@ -47,6 +49,9 @@ class Photos:
 
     def source(self, rows: np.ndarray) -> ShardSource:
         return ShardSource(self.cache, self.dataset, rows, Hardware.find())
+
+    def answers(self, head: Head, rows: np.ndarray) -> Answers:
+        return Answers.join([head.answers(batch) for batch in head.stream(self.source(rows))])
 
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         return self.source(rows).read(FeatureSpec(0)).cpu().numpy()
@@ -78,8 +83,9 @@ def measure(photos: Photos, run: Run, model: Model, draw: tuple, count: int, ask
         """Top-1 and the share called off the menu."""
         head = make_head(model, menu)
         rows, truth = zip(*((row, dish) for dish in dishes for row in photos.rows[dish][part]))
-        logs, off_menu = map(np.concatenate, zip(*(batch[:2] for batch in head.stream(photos.source(rows)))))
-        return 100 * np.mean(np.array([item.name for item in menu])[logs.argmax(1)] == truth), 100 * off_menu.mean()
+        found = photos.answers(head, rows)
+        names = np.array([item.name for item in menu])[found.choices[:, 0]]
+        return 100 * np.mean(names == truth), 100 * found.off_menu.mean()
 
     result["top-1"], away = answers(Menu(run), old)
     result["on-menu photos kept"], result["others turned away"] = 100 - away, answers(Menu(run), others, strangers)[1]
@@ -114,9 +120,7 @@ def menu_parser(description: str) -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    parser = menu_parser(__doc__)
-    parser.add_argument("--strangers", metavar="DATASET", help="also ask about 1,000 photos of this cached dataset")
-    options, figures = parser.parse_args(), defaultdict(list)
+    options, figures = menu_parser(__doc__).parse_args(), defaultdict(list)
     photos = Photos(options.cache, read_settings(assignments=options.set))
     count, asked = (14, slice(14, KNOWN)) if options.tune else (KNOWN, slice(KNOWN, None))
     with support.scratch() as folder:
@@ -134,13 +138,6 @@ def main() -> None:
                 continue
             found = measure(photos, run, model, draw, count, asked, slice(-5, None))
             found["logistic regression's top-1"] = logistic_regression(photos, draw[0])
-            if options.strangers:
-                other = Photos(options.cache, {"dataset": options.strangers, "backbone": photos.config.backbone})
-                rows = np.random.default_rng(0).permutation(len(other.manifest))[:1000]
-                batches = make_head(model, Menu(run)).stream(other.source(rows))
-                found[f"{options.strangers} turned away"] = (
-                    100 * np.concatenate([batch.off_menu for batch in batches]).mean()
-                )
             for name, value in found.items():
                 figures[name].append(value)
     support.show({name: np.mean(values, 0).round(1).tolist() for name, values in figures.items()}, options.json)

@@ -25,8 +25,8 @@ sys.path.insert(0, str(ROOT))
 os.environ.setdefault("TQDM_DISABLE", "1")  # tqdm reads it when it is imported.
 
 MODELS = Path(tempfile.gettempdir()) / f"pipeline-benchmark-models-{os.getuid()}"
-SIZES = {"food": (16, 118, 54), "mit-states": (115, 245, 1262), "cgqa": (413, 674, 5592)}
-"""Attributes, objects and training pairs."""
+SIZE = (16, 118, 54)
+"""The attributes, objects and training pairs of a random cache, as in CZSFood-164."""
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -69,20 +69,18 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def command(
-    *arguments: object, status: int = 0, python: Sequence[object] = ("-m", "pipeline"), source: Path = ROOT
-) -> tuple[float, float]:
-    """Seconds and peak resident gigabytes of a `pipeline` command, as the checkout `source` has it."""
+def command(*arguments: object, python: Sequence[object] = ("-m", "pipeline")) -> tuple[float, float]:
+    """Seconds and peak resident gigabytes of a `pipeline` command."""
     import psutil
 
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as output:
         line = [sys.executable, *map(str, python), *map(str, arguments)]
-        process = psutil.Popen(line, stdout=output, stderr=output, cwd=source)
+        process = psutil.Popen(line, stdout=output, stderr=output, cwd=ROOT)
         while process.poll() is None:
             peak = max(peak, memory(process.pid, "VmHWM"))
             time.sleep(0.02)
-        if process.returncode != status:
+        if process.returncode:
             output.seek(0)
             raise RuntimeError(f"{line} ended with status {process.returncode}:\n{output.read()[-3000:]}")
     return time.perf_counter() - started, peak / 1e9
@@ -114,17 +112,10 @@ def _save_model(name: str, path: Path) -> None:
     from tests import tiny
 
     torch.manual_seed(0)
-    if name in ("clip-l14", "clip-shallow"):
+    if name == "clip-l14":
         import open_clip
 
-        config = open_clip.get_model_config("ViT-L-14-quickgelu")
-        if name == "clip-shallow":
-            config["text_cfg"]["layers"] = 1
-        tiny.save_clip(path, config)
-    elif name == "clip-tiny":
-        tiny.save_clip(path)
-    elif name == "siglip-b16":
-        tiny.save_siglip(path, text={}, vision={})
+        tiny.save_clip(path, open_clip.get_model_config("ViT-L-14-quickgelu"))
     elif name == "dinov2-s14":
         from transformers import Dinov2Config, Dinov2Model
 
@@ -164,7 +155,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (512, 384)) -> Path
     return folder / "labels.csv"
 
 
-def random_cache(root: Path, size: str, counts: Sequence[int], clip: str, grid: int | None = None) -> None:
+def random_cache(root: Path, counts: Sequence[int], clip: str) -> None:
     """A cache of three views of `clip`, with `counts` train, val and test photos, and words of one or two tokens."""
     from open_clip.tokenizer import SimpleTokenizer
 
@@ -176,7 +167,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], clip: str, grid: 
     from pipeline.features.dataset import CachedFeatures, Header
     from pipeline.features.shard import write_shard
 
-    generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZES[size]
+    generator, (attribute_count, object_count, seen_count) = np.random.default_rng(0), SIZE
     tokens = [t[:-4] for t in SimpleTokenizer().encoder if t.endswith("</w>") and t[:-4].isalpha() and t.isascii()]
     words = [word if i % 5 else f"{word} {tokens[9000 + i]}" for i, word in enumerate(tokens[2000:3100])]
     attributes, objects = words[:attribute_count], words[attribute_count : attribute_count + object_count]
@@ -195,9 +186,7 @@ def random_cache(root: Path, size: str, counts: Sequence[int], clip: str, grid: 
 
     cache, shelves = Cache(root), {f"tokens-{view}": f"tokens-{view}-random" for view in VIEWS}
     backbone = find_backbone(clip)
-    rows = generator.standard_normal((256, 1 + (grid or backbone.grid) ** 2, backbone.width), np.float32).astype(
-        np.float16
-    )
+    rows = generator.standard_normal((256, 1 + backbone.grid**2, backbone.width), np.float32).astype(np.float16)
 
     def write(shelf: str, start: int) -> None:
         part = keys[start : start + len(rows)]

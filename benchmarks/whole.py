@@ -65,7 +65,7 @@ def train(stages: list[str], cache: Path, settings: list[str], runs: Path) -> di
 
 def train_on_all_tokens(settings: list[str], folder: Path) -> dict[str, object]:
     """Random tokens of three views, for as many photos as recipes90. They validate at chance, so patience is off."""
-    support.random_cache(folder / "cache", "food", [916, 544], support.model("clip-l14"))
+    support.random_cache(folder / "cache", [916, 544], support.model("clip-l14"))
     settings = ["prompts.patience=null", "fusion.patience=null", "debias.patience=null", *settings]
     return train(["fusion", "debias"], folder / "cache", settings, folder / "runs")
 
