@@ -55,7 +55,9 @@ class Format1Head(DishHead):
         return True
 
     @torch.no_grad()
-    def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
+    def __call__(
+        self, features: Features, scores: Tensor | None = None, digests: Sequence[str] = ()
+    ) -> Evidence[Tensor]:
         """A dish's example photos move its log-odds, by the photo's likeness to them."""
         model, logs = self.model, self._method_logs(features, scores)
         vectors, weights, moved = model.whiten(features), model.calibrated.examples[model.names], logs

@@ -79,14 +79,15 @@ def test_adapters_start_from_the_texts_and_learn_the_photos(drawn, monkeypatch):
 
 
 @pytest.mark.parametrize("spare", [0, 1])
-def test_adapters_join_with_enough_photos_and_survive_saving_and_export(project, monkeypatch, spare):
+def test_adapters_join_with_enough_photos_and_survive_saving_and_export(plain, monkeypatch, spare):
     monkeypatch.setattr("pipeline.methods.best.blend.LEAST_ADAPTED", 32 + spare)
     monkeypatch.setattr(Adapters, "BATCH", 8)
-    run = project.train("best", {"views": ["original"], "best.adapter_weight": 0.7}, runs=Path("runs"))
+    plain.precompute({"precision": "float32"})
+    run = plain.train("best", {"best.adapter_weight": 0.7})
     method = Model.load(Run.open(run)).method
     assert [each.ingredient for each in method.components].count("adapters") == 1 - spare
     assert (method.weights[:, -1].tolist() == pytest.approx([0.7, 0.7])) == (not spare)
-    assert export(run, "out", int8=True, cache=project.cache).shift < 1
+    assert export(run, "out", cache=plain.cache).shift < 0.1
 
 
 def test_a_hub_is_measured_on_the_photos_of_other_classes(drawn):
