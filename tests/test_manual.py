@@ -1,6 +1,8 @@
 """The manual against the code."""
 
 import re
+import shutil
+from pathlib import Path
 
 import click
 import pytest
@@ -64,7 +66,7 @@ def test_the_reference_has_every_setting_with_its_default():
     for section, *values in rows:
         for key, value in zip(keys, values, strict=True):
             documented[f"{section}.{key}".replace("`", "")] = None if value == "null" else float(value)
-    assert in_words == {"masks.foreground", "masks.background", "best.ingredients"}
+    assert in_words == {"best.ingredients"}
     assert documented == {key: value for key, value in defaults.items() if key not in in_words}
 
 
@@ -85,4 +87,20 @@ def test_the_modules_that_the_architecture_names_exist():
     missing = [
         path for path in paths if not any((root / path).exists() for root in (REPOSITORY / "pipeline", REPOSITORY))
     ]
-    assert missing == ["pipeline/methods/linear.py"], "Only the worked example's module is for the reader to write."
+    assert paths and not missing
+
+
+def test_the_page_on_ones_own_method_works_word_for_word(fresh, cli, models):
+    """Only the backbone is a small one."""
+    shutil.copytree(REPOSITORY / "examples", "examples")
+    scope = {}
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (REPOSITORY / "docs/your-method.md").read_text(), re.DOTALL):
+        if kind == "yaml":
+            Path("tables.yaml").write_text(block)
+        elif kind == "python":
+            exec(block, scope)
+        for line in block.splitlines() if kind == "sh" else ():
+            program, *words = line.replace("siglip-b16", str(models / "siglip")).split()
+            {"pipeline": cli, "cp": shutil.copy}[program](*words)
+    assert re.search(r"^ours & .*\d\.\d", Path("results/paper/main.tex").read_text(), re.MULTILINE)
+    assert len(scope["tokens"]) == len(scope["pair"]) == 32

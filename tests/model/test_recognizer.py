@@ -167,9 +167,8 @@ def test_the_examples_in_the_docs_run(fresh, monkeypatch):
     scope, examples = {}, re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/reference.md").read_text(), re.DOTALL)
     for example in examples:
         exec(example, scope)
-    assert len(examples) == 4
+    assert len(examples) == 2
     assert ("braised", "tofu") in Recognizer.load(scope["run"]).pairs
-    assert scope["metrics"]["auc"] == 100
 
 
 def test_bytes_and_files_predict_and_embed_as_paths_do(project, run):
