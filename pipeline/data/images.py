@@ -4,6 +4,7 @@ import io
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -130,10 +131,18 @@ def peek(content: bytes, most_pixels: int = MAX_PIXELS, most_memory: int = MAX_M
         return picture
 
 
+_READING_HEADER = threading.Lock()
+
+
 def _open(content: bytes) -> Image.Image:
-    """`Image.open` would refuse a JPEG by its full size, and knows HEIC only if a plugin changes the whole process."""
+    """Pillow would refuse a JPEG by its full size, and knows HEIC only if a plugin changes the whole process."""
     if content.startswith(b"\xff\xd8"):
-        return JpegImageFile(io.BytesIO(content))
+        with _READING_HEADER:  # `peek` has limits of its own, for the size at which it is decoded.
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            try:
+                return JpegImageFile(io.BytesIO(content))
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
     if content[4:8] == b"ftyp" and b"avi" not in content[8:32]:
         from pillow_heif import HeifImageFile
 

@@ -10,7 +10,7 @@ from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_o
 from pipeline.utils.checksums import check_overwrite, is_cut_short, refuse_to_replace, with_checksum
 from pipeline.utils.digests import digest_value
 from pipeline.utils.errors import PipelineError
-from pipeline.utils.files import locked, write_files
+from pipeline.utils.files import UNFINISHED, locked, write_files
 
 
 def check_graph_overwrite(path: Path) -> None:
@@ -51,4 +51,6 @@ def publish(out: Path, graph: bytes, description: Description) -> None:
     """The graph holds its own description. The copy beside it goes first, so it is never another graph's."""
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
+        for left in out.glob(UNFINISHED):
+            left.unlink()
         write_files({out / GRAPH: graph, out / DESCRIPTION: description_bytes(description)}, stale=[out / DESCRIPTION])

@@ -135,7 +135,7 @@ def test_a_read_only_run_answers_and_says_why_it_cannot_be_changed(canteen, monk
     recognizer, open_ = api.Recognizer.load(shutil.copytree(canteen.train("best"), "run")), Path.open
     monkeypatch.setattr(Path, "open", refuse)
     recognizer.remove("soup")
-    with pytest.raises(api.PipelineError, match="Cannot write to run"):
+    with pytest.raises(api.PipelineError, match=r"Cannot write to \S*run \(Permission denied"):
         recognizer.save()
     assert len(recognizer.predict(canteen.folder / "photos/soup/0.png")[0].top) == 3
 

@@ -51,7 +51,7 @@ def test_a_run_from_before_that_still_gets_its_squares(models, processor):
     run = api.train("fusion", settings=square)
     (expected,) = api.Recognizer.load(run).predict("photos/soup/0.png")
     stored = gzip.decompress((path := run / "dataset.json.gz").read_bytes())
-    earlier = stored.replace(b', "aspect": "square"', b"").replace(b'"format_version": 4', b'"format_version": 3')
+    earlier = stored.replace(b', "aspect": "square"', b"").replace(b'"format_version": 5', b'"format_version": 3')
     path.write_bytes(gzip.compress(earlier))
     assert b"aspect" not in earlier and api.Recognizer.load(run).predict("photos/soup/0.png") == [expected]
     assert api.precompute("photos", settings=settings(models)).computed["depth"] == 12

@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from pipeline.methods.locate.corrected import SIDE, CorrectedTrays
 from scipy import ndimage
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
 
+from pipeline.data.sameness import SIDE
 from pipeline.features.cache import Cache
 from pipeline.features.crops import cut, rounded
 from pipeline.methods.locate.apart import unknown_from
 from pipeline.methods.locate.apart_training import repeated
-from pipeline.methods.locate.finder import EMPTY, FOOD, Emptiness
+from pipeline.methods.locate.finder import EMPTY, FOOD, CorrectedTrays, Emptiness
 from pipeline.methods.locate.held_out import deal_trays, divided
 from pipeline.methods.locate.looks import heaviest_regions
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
@@ -91,12 +91,12 @@ def test_a_crop_is_what_pillow_cuts(sides):
     np.testing.assert_allclose(cut(torch.tensor(pixels)[None], box, 32)[0].int(), np.asarray(expected), atol=1)
 
 
-@pytest.mark.parametrize(("change", "is_copy"), [(6, True), (7, False)])
-def test_a_copy_of_a_corrected_tray_may_differ_by_six_levels_in_any_one_place(change, is_copy):
+@pytest.mark.parametrize(("change", "is_copy"), [(10, True), (11, False)])
+def test_a_copy_of_a_corrected_tray_may_differ_by_six_levels_of_brightness_in_any_one_place(change, is_copy):
     corrected, pixels = CorrectedTrays(), torch.full((1, SIDE, SIDE, 3), 100, dtype=torch.uint8)
     thumbnails = torch.cat([pixels // 2, pixels]).flatten(1)
     corrected.keep(thumbnails=thumbnails, dishes=torch.tensor([[0, 0], [1, -1]]), boxes=torch.ones(2, 2, 4))
-    pixels[0, 5, 5, 1] += change
+    pixels[0, 5, 5, 1] += change  # Green is 59% of the brightness.
     portions, _ = corrected(pixels, torch.zeros(1, 2, 4), torch.zeros(1, 2, 4), torch.tensor([0, 2]))
     assert portions[0].tolist() == [[0, 0, is_copy, 0], [0, 0, 0, 0]]
 

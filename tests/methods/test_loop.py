@@ -169,4 +169,5 @@ def test_debias_learns_from_the_fusions_output_what_it_learns_through_the_fusion
     torch.testing.assert_close(
         apart.debias.attention.out.weight, through.debias.attention.out.weight, atol=5e-4, rtol=0
     )
-    assert sum(fused) == 1 + passes * len(data.train.source)  # One photo tells how large the output is.
+    assert sorted(fused)[:2] == [1, 3], "One photo tells how large the output is, and three check the scores' shape."
+    assert sum(fused) == 4 + passes * len(data.train.source)

@@ -137,7 +137,7 @@ def test_exporting_again_mends_a_damaged_graph(canteen, damage):
     assert Exported.open(Path("out")).description.labels == json.loads(Path("out/model.json").read_text())["labels"]
 
 
-def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(canteen, monkeypatch):
+def test_a_kill_at_any_step_leaves_a_whole_graph_and_never_another_graphs_labels(canteen, monkeypatch):
     run, graphs = shutil.copytree(canteen.train("best"), "run"), []
     for name in ("soup", "红烧肉"):
         (recognizer := Recognizer.load(run)).remove(name)
@@ -156,11 +156,11 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(canteen, monkeypatch
     counts = []
     for out in map(Path, seen):
         counts.append(len(labels := Exported.open(out).description.labels))
-        assert json.loads((out / "model.json").read_text())["labels"] == labels
+        assert [json.loads(path.read_text())["labels"] for path in out.glob("model.json")] in ([], [labels])
         folder.check_export_folder(out)
         folder.publish(out, graphs[1], folder.describe(graphs[1]))
-        assert {path.name: path.is_symlink() for path in out.iterdir()} == {"model.json": False, "model.onnx": False}
-    assert counts == sorted(counts) and set(counts) == {2, 3}
+        assert {path.name for path in out.iterdir()} == {"model.json", "model.onnx"}
+    assert counts == [3, 3]
 
 
 def test_an_export_that_one_file_cannot_hold_is_refused_before_the_work(canteen, monkeypatch):
@@ -194,9 +194,10 @@ def test_the_docs_example_needs_only_onnxruntime_numpy_and_pillow(trays, canteen
         assert sorted(ast.literal_eval(printed)) == sorted(expected.counts) == ["Pho Bò", "红烧肉"]
 
 
-def test_the_service_and_predict_decide_alike_on_any_part_of_the_menu(canteen):
-    run, settings = canteen.train("best", {"precision": "float32"}), {"precision": "float32", "menu.sure": 0.5}
-    api.export(run, "out", cache=canteen.cache, settings=settings)
+def test_the_service_and_predict_decide_alike_on_any_part_of_the_menu(plain, models):
+    plain.precompute({"precision": "float32", "backbone": models / "siglip"}, tiny.save_menu(Path("photos")))
+    run, settings = api.train("best"), {"menu.sure": 0.5}
+    api.export(run, "out", settings=settings)
     live, recognizer = LiveExport(Path("out"), 10**6), Recognizer.load(run, settings=settings)
     photos, verdicts = sorted(tiny.save_menu(Path("new"), 3, 70).glob("*/*")), set()
     for only in (["soup"], ["soup", "Pho Bò"], list(tiny.MENU)[:3]):

@@ -152,9 +152,9 @@ def test_a_correction_that_is_merely_missing_is_a_loss(learn):
 def test_an_old_dish_under_a_new_name_is_refused_until_it_is_meant(learn, cli):
     learn()
     for seed in range(50, 56):
-        tiny.draw(Path(f"photos/soup (Conflict)/{seed}.png"), *SOUP, seed)
-    assert "'soup (Conflict)' seems to be 'soup'" in learn(status=1, as_json=False)
-    cli("menu", "add", "soup (Conflict)")
+        tiny.draw(Path(f"photos/soupe du jour/{seed}.png"), *SOUP, seed)
+    assert "'soupe du jour' seems to be 'soup'" in learn(status=1, as_json=False)
+    cli("menu", "add", "soupe du jour")
     learn("--force")
     assert "seems to be" not in str(read_history("model")[-1].reasons)
 
