@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import onnx
-
 from pipeline.serving.exported import DESCRIPTION, GRAPH, KEY, Description, is_our_graph, read_graph
 from pipeline.utils.checksums import check_overwrite, is_cut_short, refuse_to_replace, with_checksum
 from pipeline.utils.digests import digest_value
@@ -26,6 +24,8 @@ def check_export_folder(out: Path) -> None:
 
 
 def describe(graph: bytes) -> Description:
+    import onnx  # It takes half of a night on which nothing has changed.
+
     return Description.parse(
         next(each.value for each in onnx.load_from_string(graph).metadata_props if each.key == KEY)
     )

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pipeline.data.manifest import Portion
@@ -73,7 +73,9 @@ class ApartTraining:
                 continue
             logs = heaped.among_listed(patches[row : row + 1].float(), labels)[0, :, :-1].log_softmax(-1).cpu().numpy()
             inside = np.stack([covered(box, heaped.grid).ravel() for box in boxes[: len(labels)]])
-            _, dishes = linear_sum_assignment(inside @ logs / inside.sum(1, keepdims=True), maximize=True)
+            _, dishes = scipy.optimize.linear_sum_assignment(
+                inside @ logs / inside.sum(1, keepdims=True), maximize=True
+            )
             known[row] = [Portion(labels[dish], tuple(box)) for dish, box in zip(dishes, boxes)]
         return known
 

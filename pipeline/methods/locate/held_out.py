@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Portion
@@ -117,7 +117,7 @@ def unattended(fold: Fold) -> np.ndarray:
     """Whether each bill is right that a fold's own odds and calibration would let go without a cashier."""
     bills, calibration = tried(fold.finder, [fold], fold.finder.kept_odds), fold.calibration
     odds = np.array([log_odds(each) for each in bills.confidence])
-    sure = expit((odds + calibration.bias) / calibration.temperature) >= calibration.threshold
+    sure = scipy.special.expit((odds + calibration.bias) / calibration.temperature) >= calibration.threshold
     return bills.right[sure & ~bills.stopped]
 
 
