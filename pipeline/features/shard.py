@@ -157,12 +157,6 @@ class Rows:
             _read_row(row, path, offset, expected)
         return out
 
-    def read_one(self, name: str, index: int) -> np.ndarray:
-        column = self.columns[name]
-        row = np.empty(column.shape, column.dtype)
-        _read_row(row, self.paths[index], column.offsets.item(index), column.checksums.item(index))
-        return row
-
     def read_all(self) -> dict[str, np.ndarray]:
         return {name: self.read(name) for name in self.columns}
 

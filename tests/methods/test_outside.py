@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, default_collate
 
 from pipeline import api
 from pipeline.methods import loop, registry
@@ -137,6 +138,10 @@ def test_the_cache_is_a_torch_dataset(plain, dtype):
     expected = api.Recognizer.load(plain.train("closed-form", {"tokens.dtype": dtype})).embed(found.images)
     for pooled in (batch["pooled"], found.pooled, batch["tokens"][:, 0]):
         np.testing.assert_allclose(pooled, expected, atol=0.03)
+    one_by_one = default_collate([found[index] for index in range(len(found))])
+    (own,) = DataLoader(found, 99, collate_fn=lambda items: [item["pair"] for item in items])
+    torch.testing.assert_close(one_by_one, batch)
+    assert own == batch["pair"].tolist()
     for shard in plain.cache.glob("shards/*/*.h5"):
         shard.write_bytes(bytes(shard.stat().st_size))
     with pytest.raises(api.PipelineError, match="is damaged"):
