@@ -115,7 +115,8 @@ def tried(finder: Finder, folds: Sequence[Fold], odds: Odds) -> Tried:
 
 def unattended(fold: Fold) -> np.ndarray:
     """Whether each bill is right that a fold's own odds and calibration would let go without a cashier."""
-    bills, calibration = tried(fold.finder, [fold], fold.finder.kept_odds), fold.calibration
+    kept, calibration = Odds(*(each.cpu() for each in fold.finder.kept_odds)), fold.calibration
+    bills = tried(fold.finder, [fold], kept)
     odds = np.array([log_odds(each) for each in bills.confidence])
     sure = scipy.special.expit((odds + calibration.bias) / calibration.temperature) >= calibration.threshold
     return bills.right[sure & ~bills.stopped]
