@@ -154,21 +154,17 @@ class Rows:
             out = np.empty((len(self), *column.shape), column.dtype)
         flat = out.reshape(len(self), int(np.prod(column.shape)))
         for row, path, offset, expected in zip(flat, self.paths, column.offsets.tolist(), column.checksums.tolist()):
-            _read_row(row, path, offset, expected)
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+            except FileNotFoundError as error:
+                raise PipelineError(f"The shard {path} is missing. {REPAIR}") from error
+            try:
+                size = os.preadv(descriptor, [row.data], offset)
+            finally:
+                os.close(descriptor)
+            if size != row.nbytes or checksum(row) != expected:
+                raise PipelineError(f"The shard {path} is damaged. {REPAIR}")
         return out
 
     def read_all(self) -> dict[str, np.ndarray]:
         return {name: self.read(name) for name in self.columns}
-
-
-def _read_row(row: np.ndarray, path: str, offset: int, expected: int) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError as error:
-        raise PipelineError(f"The shard {path} is missing. {REPAIR}") from error
-    try:
-        size = os.preadv(descriptor, [row.data], offset)
-    finally:
-        os.close(descriptor)
-    if size != row.nbytes or checksum(row) != expected:
-        raise PipelineError(f"The shard {path} is damaged. {REPAIR}")
