@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from pipeline.data.splitting import deal_folds, units
 from pipeline.methods.base import Examples
 from pipeline.methods.locate.apart import covering
 from pipeline.methods.locate.finder import MOST_PORTIONS, Candidates, Finder, HeldTrays, Known, Odds
-from pipeline.scoring.bills import log_odds, make_bill
+from pipeline.scoring.bills import make_bill
 from pipeline.scoring.calibration import Calibration, calibrate_bills, more_bills_could_do, surest
 
 COMBINATIONS_A_FOLD = 4
@@ -83,7 +82,6 @@ class Tried(NamedTuple):
     """The bills of the telling trays. A burst counts once."""
 
     confidence: np.ndarray
-    """Before calibration."""
     right: np.ndarray
     stopped: np.ndarray
     """Whether it has unknown food, and so goes to a cashier at any confidence."""
@@ -98,15 +96,15 @@ def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> HeldOut
     return HeldOutBills(odds, calibration, share, needed if more_bills_could_do(first, promise) else 0, first)
 
 
-def tried(finder: Finder, folds: Sequence[Fold], odds: Odds) -> Tried:
+def tried(finder: Finder, folds: Sequence[Fold], odds: Odds, scaling: tuple[float, float] = (0, 1)) -> Tried:
+    """`scaling` is the bias and the temperature that calibrate the confidence."""
     confidence, right, stopped = [], [], []
     for fold in folds:
         if (counted := fold.held.telling & torch.as_tensor(fold.photos.first_frames)).any():
             candidates = Candidates(*(each[counted] for each in fold.held.candidates))
             portions, boxes = likeliest(finder.portions(candidates, odds), candidates.boxes)
-            for bill, counts in zip(
-                map(make_bill, portions.numpy(), boxes.numpy()), fold.held.counts[counted].tolist()
-            ):
+            bills = (make_bill(*each, *scaling) for each in zip(portions.numpy(), boxes.numpy()))
+            for bill, counts in zip(bills, fold.held.counts[counted].tolist()):
                 confidence.append(bill.confidence)
                 right.append(bill.counts == Counter(dict(enumerate(counts))))
                 stopped.append(bool(bill.unknown))
@@ -116,10 +114,8 @@ def tried(finder: Finder, folds: Sequence[Fold], odds: Odds) -> Tried:
 def unattended(fold: Fold) -> np.ndarray:
     """Whether each bill is right that a fold's own odds and calibration would let go without a cashier."""
     kept, calibration = Odds(*(each.cpu() for each in fold.finder.kept_odds)), fold.calibration
-    bills = tried(fold.finder, [fold], kept)
-    odds = np.array([log_odds(each) for each in bills.confidence])
-    sure = scipy.special.expit((odds + calibration.bias) / calibration.temperature) >= calibration.threshold
-    return bills.right[sure & ~bills.stopped]
+    bills = tried(fold.finder, [fold], kept, (calibration.bias, calibration.temperature))
+    return bills.right[(bills.confidence >= calibration.threshold) & ~bills.stopped]
 
 
 def _no_trays(finder: Finder) -> HeldTrays:
