@@ -144,12 +144,11 @@ def canteen(tmp_path_factory, models):
 
 @pytest.fixture(scope="session")
 def trays(tmp_path_factory, models):
-    """As `canteen`, for trays with boxes. `run` is its run of `locate`, and `heaped` one with the other finder."""
+    """As `canteen`, for trays with boxes. `run` is its run of `locate`."""
     tiny.save_trays(folder := tmp_path_factory.mktemp("trays"))
     quick = {"backbone": str(models / "vit"), "views": ["original"], "locate": tiny.LOCATE}
     trays = Project(folder, quick | {"dataset": str(folder / "yolo")})
     trays.precompute(dataset=folder / "yolo")
-    trays.heaped = trays.train("locate", {"locate.finder": "heaped"})
     trays.run = trays.train("locate")
     return trays
 

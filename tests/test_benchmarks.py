@@ -86,7 +86,7 @@ def test_each_script_gives_its_figure(line, run, project, food, models):
 
 def test_bowls_are_composed_and_billed(run, food, models):
     run("bowls.py", food / "food.csv", "bowls")
-    quick = [f"locate.{key}={value}" for key, value in (tiny.LOCATE | {"finder": "heaped"}).items()]
+    quick = [f"locate.{key}={value}" for key, value in tiny.LOCATE.items()]
     said = run("trays.py", "bowls", "--seeds", 1, "--backbone", models / "vit", "--json", "--set", *quick)
     assert 0 <= json.loads(said)["bill"][0] <= 100
 

@@ -176,7 +176,7 @@ def settings(models):
 
 
 PORTIONS = {"Pho Bò": (220, 40, 40), "红烧肉": (40, 190, 60), "Fish & <Chips>": (40, 60, 220), "corn": (240, 230, 30)}
-LOCATE = {"steps": 40, "box_steps": 80, "vote_steps": 150}
+LOCATE = {"steps": 40, "vote_steps": 150}
 QUARTERS = ((0, 0, 32, 24), (32, 0, 64, 24), (0, 24, 32, 48), (32, 24, 64, 48))
 
 

@@ -37,6 +37,7 @@ class Constants:
 class Prototypes(ClassMeans):
     """A class's score is the cosine to its mean in the whitened space, plus a weight times the cosine to its text."""
 
+    ridges = Ridges()
     counts: Tensor
     trust: Tensor
     """From 0 to 1: how well the training classes' texts pick out their own photos. Some names say little of a look."""
@@ -55,7 +56,7 @@ class Prototypes(ClassMeans):
 
     def learn(self, pooled: Tensor, truth: np.ndarray) -> Self:
         texts, places = self.describe(self.context.vocabulary.seen), self.context.numbers(truth)
-        self.fit(F.normalize(pooled, dim=-1), places, texts, Ridges())
+        self.fit(F.normalize(pooled, dim=-1), places, texts, self.ridges)
         counts = places.bincount(minlength=len(texts)).float()
         means, texts = (self.sums / counts[:, None])[counts > 0], texts[counts > 0]
         matches = means @ texts.T

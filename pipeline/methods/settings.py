@@ -143,7 +143,5 @@ class LocateSettings(Section):
     agreement: Weight = 0.5
     shrink: Weight = 3.0
     folds: int = Field(3, ge=2, le=20)
-    box_steps: int = Field(400, ge=0, le=10**6)
-    vote_steps: int = Field(400, ge=1, le=10**6)
-    finder: Literal["auto", "heaped", "apart"] = "auto"
+    vote_steps: int = Field(800, ge=1, le=10**6)
     promise: float = Field(0.95, ge=0.5, le=0.999)

@@ -10,7 +10,7 @@ from pipeline.config import Config
 from pipeline.data.manifest import Label, Vocabulary
 from pipeline.encoders.description import Backbone
 from pipeline.methods.registry import OUTSIDE, STAGES
-from pipeline.model.upgrade import upgraded_record
+from pipeline.model.upgrade import upgraded_record, without_retired_settings
 from pipeline.scoring.calibration import Calibration
 from pipeline.scoring.metrics import Metrics
 from pipeline.utils.checksums import has_right_checksum, has_seal, with_checksum
@@ -90,7 +90,7 @@ class RunDescription(Strict):
                     "Upgrade pipeline."
                 )
             fields = {key: value for key, value in saved.items() if key != "checksum"}
-            about = cls.model_validate(fields if whole else upgraded_record(saved, content))
+            about = cls.model_validate(without_retired_settings(fields if whole else upgraded_record(saved, content)))
             words = about.vocabulary
             if (about.stage in STAGES or OUTSIDE.fullmatch(about.stage)) and words == Vocabulary.of(
                 words.seen, words.labels

@@ -7,7 +7,7 @@ itself, so a caller need not ask which it has. `heads.py` chooses between them.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -17,16 +17,13 @@ from pipeline.data.manifest import Label, Manifest
 from pipeline.encoders.description import Frame
 from pipeline.features.crops import canvases
 from pipeline.features.source import CANVAS, Features, FeatureSource, FeatureSpec
-from pipeline.methods.base import Examples, Method
+from pipeline.methods.base import Context, Examples, Method
 from pipeline.methods.scorer import finite
 from pipeline.model.item import CorrectedPhoto, MenuItem
 from pipeline.model.model import Model
 from pipeline.scoring.graded import Graded
 from pipeline.scoring.metrics import Metrics
 from pipeline.scoring.prediction import Answers, Dish, Evidence, decide, made_unsure
-
-if TYPE_CHECKING:
-    from pipeline.methods.locate.apart import Apart
 
 Refit = Callable[[Examples], Method]
 """Fits a run's stage anew on other photos, for cross-validation."""
@@ -38,6 +35,13 @@ class Finished(NamedTuple):
     model: Model
     metrics: Metrics
     tensors: dict[str, Tensor]
+
+
+class Cropper(NamedTuple):
+    wanted: Callable[[Features], tuple[Tensor, Tensor]]
+    """The photo [N] of each crop to encode, and its box [N, 4]."""
+    spec: FeatureSpec
+    reader: Context
 
 
 class Head(ABC):
@@ -119,7 +123,7 @@ class Head(ABC):
         return self.model.frame
 
     @property
-    def cropper(self) -> "Apart | None":
+    def cropper(self) -> Cropper | None:
         """What chooses the crops that it needs encoded, if it needs any."""
         return None
 

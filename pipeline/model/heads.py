@@ -13,7 +13,6 @@ from torch import Tensor
 from pipeline.data.manifest import Label
 from pipeline.features.source import Features
 from pipeline.methods.base import Examples
-from pipeline.methods.locate.heaped import Heaped
 from pipeline.methods.locate.held_out import Fold
 from pipeline.methods.registry import method_class
 from pipeline.model.dish_head import DishHead
@@ -21,6 +20,7 @@ from pipeline.model.head import Head
 from pipeline.model.menu import Menu
 from pipeline.model.model import Model
 from pipeline.model.tray_head import TrayHead, by_fold
+from pipeline.model.upgrade_trays import Heaped
 from pipeline.scoring.calibration import ENOUGH_TRAYS, Calibration, best_parting
 from pipeline.scoring.graded_trays import GradedTrays
 from pipeline.scoring.prediction import Evidence
@@ -79,12 +79,12 @@ class FirstTrayHead(TrayHead):
     finder: Heaped
 
     @cached_property
-    def _weights(self) -> Tensor:
+    def _menu(self) -> Tensor:
         return self.finder.menu_weights(self._labels, self._added, self._strangers)
 
     @torch.no_grad()
     def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
-        every, calibration = self.finder.logs(features, self._weights), self.model.calibration
+        every, calibration = self.finder.logs(features, self._menu), self.model.calibration
         own, background = every[..., : len(self.items)], every[..., -1:]
         logs = -F.softplus(-(self.finder.presence(own) + calibration.bias) / calibration.temperature)
         evidence = (own.exp() * F.softplus(own - background)).transpose(1, 2)
@@ -112,7 +112,7 @@ def _scored(fold: Fold) -> tuple[np.ndarray, np.ndarray]:
     """Each trained dish's score [N, S], and whether it is shown."""
     finder = fold.finder
     assert isinstance(finder, Heaped)
-    batches = (finder.logs(features, finder.weights()) for features in finder.stream(fold.photos.source))
+    batches = (finder.logs(features, finder.weights()) for features in fold.photos.source.stream(finder.reads))
     lists = ({each.label for each in own} for own in fold.photos.portions)
     shown = np.array([[label in own for label in finder.context.vocabulary.seen] for own in lists])
     return torch.cat([finder.presence(logs[..., :-1]) for logs in batches]).cpu().numpy(), shown

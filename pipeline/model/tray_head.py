@@ -1,9 +1,9 @@
 """The head that bills a tray."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,14 +12,12 @@ from torch import Tensor
 from pipeline.data.manifest import NO_DISH, OFF_MENU, Label, Manifest
 from pipeline.encoders.description import Frame
 from pipeline.features.source import CANVAS, Features, FeatureSource, FeatureSpec
-from pipeline.methods.base import Examples
-from pipeline.methods.locate.apart import Apart
-from pipeline.methods.locate.finder import Finder, Known
-from pipeline.methods.locate.heaped import Heaped
-from pipeline.methods.locate.held_out import Fold, likeliest
+from pipeline.methods.base import Context, Examples
+from pipeline.methods.locate.finder import Finding, Known
+from pipeline.methods.locate.held_out import Fold
 from pipeline.methods.locate.model import Locate
 from pipeline.model.description import Calibrated
-from pipeline.model.head import Finished, Head, Refit, as_arrays
+from pipeline.model.head import Cropper, Finished, Head, Refit, as_arrays
 from pipeline.model.item import CorrectedPhoto, MenuItem, trained_items, unpack, without
 from pipeline.model.model import Model
 from pipeline.scoring.bills import is_food, reweighed, todays_weights
@@ -44,7 +42,7 @@ class TrayHead(Head):
         model: Model,
         items: Sequence[MenuItem],
         corrections: Mapping[str, CorrectedPhoto] | None = None,
-        finder: Finder | None = None,
+        finder: Finding | None = None,
     ) -> None:
         """`finder` is a fold's, in place of the model's own."""
         super().__init__(model, items, corrections)
@@ -72,8 +70,9 @@ class TrayHead(Head):
         return self.finder.frame
 
     @property
-    def cropper(self) -> Apart | None:
-        return self.finder if isinstance(self.finder, Apart) else None
+    def cropper(self) -> Cropper | None:
+        finder = self.finder
+        return Cropper(partial(finder.wanted, menu=self._menu), finder.crops, finder.reader) if finder.crops else None
 
     @cached_property
     def _menu(self) -> object:
@@ -81,9 +80,7 @@ class TrayHead(Head):
 
     @torch.no_grad()
     def __call__(self, features: Features, scores: Tensor | None = None) -> Evidence[Tensor]:
-        finder, numbers = self.finder, self.model.context.numbers
-        candidates = finder.candidates(features, self._menu)
-        portions, boxes = likeliest(finder.portions(candidates, finder.kept_odds), candidates.boxes)
+        (portions, boxes), numbers = self.finder.find(features, self._menu), self.model.context.numbers
         if self.method.corrected and CANVAS in features:
             place = {label: column for column, label in enumerate(self._labels)}
             columns = numbers([place[label] for label in self.model.vocabulary.seen])
@@ -97,7 +94,7 @@ class TrayHead(Head):
         if transductive:
             raise PipelineError("Trays are answered one by one. Leave out --transductive.")
         end = 0
-        for features in self.finder.stream(source):
+        for features in self.finder.stream(source, self._menu):
             start, end = end, end + len(features[self.reads[0]])
             if self.method.corrected:
                 features |= self.canvas(source, start, end)
@@ -115,7 +112,7 @@ class TrayHead(Head):
         boxes: Known = (),
     ) -> GradedTrays:
         """A corrected tray is graded on what the model sees in it, not on the bill that it was given."""
-        place, batches = self.places(known), self.finder.stream(photos.source, boxes)
+        place, batches = self.places(known), self.finder.stream(photos.source, self._menu, boxes)
         truth = ([Shown(place[label], box) for label, box in own if label in place] for own in photos.portions)
         strange = np.array([any(each.label not in place for each in own) for own in photos.portions])
         answers = Answers.join([self.answers(as_arrays(self(features))) for features in batches])
@@ -124,7 +121,8 @@ class TrayHead(Head):
     def cross_validated(
         self, training: Examples, saved: Mapping[str, Tensor], transductive: bool = False
     ) -> tuple[np.ndarray, GradedTrays] | None:
-        context, kind = self.model.context, Apart if self.cropper else Heaped
+        context = self.model.context
+        kind: Callable[[Context], Finding] = type(self.finder)
         states = by_fold(saved, self.model)
         if not (folds := [Fold.of(state, training, kind(context).to(context.hardware.device)) for state in states]):
             return None
@@ -140,7 +138,7 @@ class TrayHead(Head):
 
     @classmethod
     def finish(cls, model: Model, training: Examples, val: Examples | None, refit: Refit) -> Finished:
-        """`Locate` holds trays out by itself, since they also choose its finder."""
+        """`Locate` holds trays out by itself, since they also weigh its evidence."""
         words, method = model.vocabulary, locate_of(model)
         if unseen := sorted(map(str, set(words.labels) - set(words.seen))):
             log.warning("No training photo shows these dishes, so they are seldom or never found: %s", some(unseen))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from torch import Tensor
 from pipeline.data.manifest import Label
 from pipeline.methods.base import Method
 from pipeline.methods.closed_form import ClosedForm
-from pipeline.methods.locate.model import Locate
 from pipeline.methods.prototypes import Prototypes
 from pipeline.methods.registry import method_class
 from pipeline.methods.settings import BestSettings
+from pipeline.model.upgrade_trays import Locate1, Locate2
 from pipeline.utils.checksums import has_right_seal, has_seal
 from pipeline.utils.digests import digest_bytes
 from pipeline.utils.errors import Damaged
@@ -44,6 +44,12 @@ def upgraded_record(saved: Any, content: bytes) -> Any:
     # These runs make no photo unsure for its look, and go on answering as they did.
     saved["settings"]["menu"] = {"keep": 0.9, "sure": None} | saved["settings"].get("menu", {})
     return saved
+
+
+def without_retired_settings(fields: Any) -> Any:
+    for name in ("finder", "box_steps"):
+        fields["settings"].get("locate", {}).pop(name, None)
+    return fields
 
 
 def _from_format_1(saved: Any) -> Any:
@@ -149,15 +155,6 @@ class Best1(ClosedForm):
         return F.normalize(ensemble(settings.templates, labels) + settings.object_weight * by_object, dim=-1)
 
 
-class Locate1(Locate):
-    """`locate` as it was: the patch scores of the finder for heaped food, and nothing else."""
-
-    version = 1
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        return self.heaped.load_state_dict(state_dict, strict, assign)
-
-
 def stored_method(stage: str, version: int) -> type[Method]:
-    earlier: dict[tuple[str, int], type[Method]] = {("best", 1): Best1, ("locate", 1): Locate1}
+    earlier: dict[tuple[str, int], type[Method]] = {("best", 1): Best1, ("locate", 1): Locate1, ("locate", 2): Locate2}
     return earlier.get((stage, version)) or method_class(stage)

@@ -64,7 +64,7 @@ def prepare(
             f"Train one that does not, and export that: pipeline train --stage {run.about.stage} --views original"
         )
     head = make_head(model, Editor(run, model, menu).menu)
-    places = [*{spec.backbone for spec in head.reads}, *([head.cropper.crops.backbone] if head.cropper else [])]
+    places = [*{spec.backbone for spec in head.reads}, *([head.cropper.spec.backbone] if head.cropper else [])]
     weights = sum(model.context.each[place].backbone.block_weights for place in places)
     if (size := weights * (1 if int8 else 4)) > LARGEST_GRAPH:
         raise PipelineError(

@@ -52,7 +52,7 @@ def build_graph(head: Head, int8: bool) -> onnx.ModelProto:
         parts.append(_traced(crops, examples, ["crops/pixels"], "cut/"))
         add_encoder(backbone := cropper.reader.text.backbone, [], "crops/")
         count = len(crops(*examples.values()))
-        names[cropper.crops], examples["crops/output0"] = "crops/output0", _example(backbone, count=count)
+        names[cropper.spec], examples["crops/output0"] = "crops/output0", _example(backbone, count=count)
 
     def answer(*arrays: Tensor) -> dict[str, Tensor]:
         return head.graph_outputs(head(features_of(arrays)))

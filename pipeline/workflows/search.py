@@ -35,7 +35,7 @@ def search(
     with cache.reading():
         if run:
             dataset, model = run.dataset, Model.load(run, settings, keep_texts=True)
-            context, label = model.context, _as_pair(text, run.about.vocabulary)
+            context, label = model.context, None if model.method.locates else _as_pair(text, run.about.vocabulary)
         else:
             dataset, config = find_dataset(cache, settings)
             context, label = Context.of(config, dataset), None

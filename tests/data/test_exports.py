@@ -98,7 +98,7 @@ def test_the_other_ordinary_inputs(shared, cli, models):
     assert "with a bar" in cli("check", "--dataset", folder / "joined-labels", status=1)
     assert "label.txt" in said(folder / "list-without-header")
     assert list(read(folder / "numbered-dishes").photos_by_name().values()) == [2, 2, 2]
-    days, quick = [folder / "second-folder" / day for day in ("monday", "tuesday")], ["--set", "locate.box_steps=5"]
+    days = [folder / "second-folder" / day for day in ("monday", "tuesday")]
     flags = [
         "--classes",
         folder / "second-folder/names.txt",
@@ -107,7 +107,7 @@ def test_the_other_ordinary_inputs(shared, cli, models):
         "--set",
         "locate.vote_steps=5",
     ]
-    assert re.search(r"(?s)5 photos of 3 classes.* 10 boxes", cli("learn", *days, "--out", "model", *flags, *quick))
+    assert re.search(r"(?s)5 photos of 3 classes.* 10 boxes", cli("learn", *days, "--out", "model", *flags))
 
 
 SPLIT = {

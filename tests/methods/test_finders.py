@@ -1,4 +1,4 @@
-"""The parts of the two finders, each against an independent computation."""
+"""The parts of the finder, each against an independent computation."""
 
 from itertools import combinations
 from types import SimpleNamespace
@@ -17,14 +17,13 @@ from sklearn.metrics import log_loss
 from pipeline.data.sameness import SIDE
 from pipeline.features.cache import Cache
 from pipeline.features.crops import cut, rounded
-from pipeline.methods.locate.apart import unknown_from
-from pipeline.methods.locate.apart_training import repeated
-from pipeline.methods.locate.finder import EMPTY, FOOD, CorrectedTrays, Emptiness
 from pipeline.methods.locate.held_out import deal_trays, divided
-from pipeline.methods.locate.looks import heaviest_regions
+from pipeline.methods.locate.listed import CorrectedTrays
+from pipeline.methods.locate.looks import EMPTY, FOOD, Emptiness, heaviest_regions
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
+from pipeline.methods.locate.odds import unknown_from
+from pipeline.methods.locate.training import repeated
 from pipeline.methods.locate.votes import Votes
-from pipeline.methods.scorer import Scorer
 from pipeline.model.run import Run
 from pipeline.workflows.evaluator import Evaluator
 
@@ -64,23 +63,35 @@ def test_regions_are_the_heaviest_connected_components(seed):
 @given(st.floats(0.15, 0.4), st.floats(0, 0.5))
 def test_true_votes_are_gathered_into_their_boxes_though_these_touch(width, top):
     boxes, votes = [(0.1, top, 0.1 + width, top + 0.4), (0.1 + width, top, 0.1 + 2 * width, top + 0.4)], Votes(1, 24)
-    targets = votes.targets(boxes)
-    (found,), (fill,) = votes.gather(torch.cat([targets[:, :1].logit(1e-6), targets[:, 1:]], dim=1)[None])
-    np.testing.assert_allclose(sorted(found[:2].tolist()), boxes, atol=1e-3)
-    assert fill[:3].tolist() == pytest.approx([1, 1, 0], abs=0.08)
+    targets = votes.targets(torch.tensor(boxes), torch.zeros(576, 2))
+    given = torch.cat([targets[:, :1].logit(1e-6), targets[:, 1:]], dim=1)[None]
+    found = votes.gather(given, torch.ones(1, 576, 1), (targets[None, :, 0] > 0).float())
+    np.testing.assert_allclose(sorted(found.boxes[0, :2].tolist()), boxes, atol=1e-3)
+    assert found.fill[0, :3].tolist() == pytest.approx([1, 1, 0], abs=0.08)
 
 
-def test_a_mirrored_target_is_the_target_of_the_mirrored_box():
+def test_patches_that_vote_for_one_box_are_two_portions_if_they_show_two_dishes():
+    votes = Votes(1, 24)
+    targets, right = votes.targets(torch.tensor([[0.2, 0.2, 0.8, 0.8]]), torch.zeros(576, 1)), votes.centres[:, 0] > 0.5
+    given, food = torch.cat([targets[:, :1].logit(1e-6), targets[:, 1:]], dim=1)[None], targets[None, :, 0] > 0
+    for second, sides in ((0.96, [1, 1]), (0.94, [2, 0])):  # Those are alike by 0.083 and by 0.127.
+        dishes = torch.where(right[:, None], torch.tensor([1 - second, second]), torch.tensor([second, 1 - second]))
+        taken = votes.gather(given, dishes[None], food.float()).weights[0, :2] > 1e-3
+        assert [len(right[each].unique()) for each in taken] == sides
+
+
+def test_a_turned_target_is_the_target_of_the_turned_box():
     votes, seen = Votes(1, 8), set()
     mirrored = [(left, top, left + 0.4, top + 0.5) for left in (0.1, 0.5) for top in (0.2, 0.3)]
-    expected = [votes.targets([box]) for box in mirrored]
+    turned = [*mirrored, *((top, left, bottom, right) for left, top, right, bottom in mirrored)]
+    expected = [votes.targets(torch.tensor([box]), torch.zeros(64, 1)) for box in turned]
     torch.manual_seed(0)
-    for _ in range(30):
-        patches, targets = votes._mirrored(expected[0][None, :, :1], expected[0][None].clone())
+    for _ in range(80):
+        patches, targets = votes._turned(expected[0][None, :, :1], expected[0][None].clone())
         (which,) = (number for number, each in enumerate(expected) if torch.allclose(each, targets[0], atol=1e-5))
         assert torch.equal(patches, targets[..., :1])
         seen.add(which)
-    assert len(seen) == 4
+    assert len(seen) == 8
 
 
 @given(st.lists(st.floats(-0.2, 1.2), min_size=4, max_size=4))
@@ -149,11 +160,14 @@ def test_a_held_out_tray_is_asked_about_unless_it_has_a_dish_that_the_others_lac
 
 def test_the_lists_correct_what_the_mixture_gets_wrong(trays):
     def loss(steps):
-        settings = {"steps": steps, "folds": 2, "lr": 0.1, "agreement": 0, "finder": "heaped"}
+        settings = {"steps": steps, "folds": 2, "lr": 0.1, "agreement": 0}
         run = Run.open(trays.train("locate", {"dataset": trays.folder / "lists.csv", "locate": settings}))
         evaluator, seen = Evaluator(run, Cache(trays.cache)), run.about.vocabulary.seen
-        scores = Scorer(evaluator.model.method, seen).matrix(evaluator.source(np.arange(60)))
+        finder = evaluator.model.method.finder
+        (features,) = evaluator.source(np.arange(60)).stream(finder.reads)
+        logs = affine(finder.patches.of(features), finder.weights()).log_softmax(-1)
+        scores = finder.presence(logs[..., :-1])
         shown = [label in evaluator.manifest.shown(row) for row in range(60) for label in seen]
-        return log_loss(shown, torch.tensor(scores).double().sigmoid().ravel())
+        return log_loss(shown, scores.double().sigmoid().ravel())
 
     assert loss(40) < loss(0) / 2

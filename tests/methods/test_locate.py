@@ -25,7 +25,6 @@ from pipeline.workflows.evaluator import Evaluator
 from tests import tiny
 
 PHO, PORK, FISH, CORN = tiny.PORTIONS
-both_finders = pytest.mark.parametrize("finder", ["run", "heaped"])
 
 
 def quarter(box):
@@ -46,43 +45,32 @@ def items(recognizer, dishes, **options):
     return sorted(((name, quarter(box)) for name, box in named), key=str)
 
 
-@both_finders
-def test_it_finds_each_portion_and_none_on_an_empty_tray(trays, finder):
-    recognizer = api.Recognizer.load(getattr(trays, finder))
+def test_it_finds_each_portion_and_none_on_an_empty_tray(trays):
+    recognizer = api.Recognizer.load(trays.run)
     assert items(recognizer, [PHO, None, FISH, PORK]) == [(FISH, 2), (PHO, 0), (PORK, 3)]
     assert items(recognizer, []) == []
     assert not predict(recognizer, [PHO, None, FISH, PORK]).unsure
 
 
 @pytest.mark.parametrize("dataset", ["yolo", "lists.csv"])
-def test_it_chooses_the_finder_that_counts_equal_neighbours(trays, dataset):
+def test_it_counts_equal_neighbours(trays, dataset):
     run = trays.train("locate", {"dataset": trays.folder / dataset})
     recognizer = api.Recognizer.load(run)
     assert items(recognizer, [None, PHO, PHO, None]) == [(PHO, 1), (PHO, 2)]
     assert predict(recognizer, [PHO, PHO, None, FISH]).counts == {PHO: 2, FISH: 1}
-    assert Run.open(run).about.chosen["apart"] >= Run.open(run).about.chosen["heaped"]
 
 
-def test_votes_that_miscount_lose_before_any_crop_is_encoded(trays, monkeypatch):
-    monkeypatch.setattr(CropEncoder, "__call__", None)
-    run = trays.train("locate", {"locate.vote_steps": 1})
-    assert "apart" not in Run.open(run).about.chosen
-    assert predict(api.Recognizer.load(run), [PHO, None, FISH]).counts == {FISH: 1, PHO: 1}
-
-
-@both_finders
-def test_food_that_is_not_on_the_menu_is_unknown_and_stops_the_tray(trays, finder):
-    recognizer = api.Recognizer.load(getattr(trays, finder))
+def test_food_that_is_not_on_the_menu_is_unknown_and_stops_the_tray(trays):
+    recognizer = api.Recognizer.load(trays.run)
     assert items(recognizer, [PHO, None, None, CORN]) == [("?", 3), (PHO, 0)]
     assert items(recognizer, [PHO, None, FISH, None], only=[FISH.upper()]) == [("?", 0), (FISH, 2)]
 
 
-@both_finders
-def test_our_own_food_is_seldom_unknown(trays, finder):
+def test_our_own_food_is_seldom_unknown(trays):
     for seed in range(100):
         dishes = np.random.default_rng(seed).permutation([PHO, FISH, PORK, None, None])[:4].tolist()
         tiny.draw_tray(Path(f"new/{seed}.png"), dishes, 1000 + seed)
-    assert sum(bool(each.unknown) for each in api.Recognizer.load(getattr(trays, finder)).predict("new")) < 20
+    assert sum(bool(each.unknown) for each in api.Recognizer.load(trays.run).predict("new")) < 20
 
 
 def test_folders_of_single_dishes_are_enough_and_no_edge_is_cropped(plain, models):
@@ -103,10 +91,8 @@ def test_boxes_are_in_the_upright_photos_pixels(trays):
         assert [item.box for item in found.items] == [pytest.approx([320, 0, 640, 240], abs=50)]
 
 
-@both_finders
-def test_the_menu_works_on_trays_and_outlives_the_run(trays, finder, cli):
-    """The later run has the other finder for `heaped`, so the menu's photos must be encoded again."""
-    run = shutil.copytree(getattr(trays, finder), "run")
+def test_the_menu_works_on_trays_and_outlives_the_run(trays, cli):
+    run = shutil.copytree(trays.run, "run")
     with pytest.raises(api.PipelineError, match="needs an example photo"):
         api.Recognizer.load(run).add(CORN)
     photos = [tiny.draw_tray(Path(f"corn{number}.png"), [CORN] * 4, number) for number in range(3)]
@@ -114,17 +100,14 @@ def test_the_menu_works_on_trays_and_outlives_the_run(trays, finder, cli):
     cli("menu", "remove", PORK, "--run", run)
     cli("menu", "rename", PHO, "Soup", "--run", run)
     expected = [("?", 2), ("Soup", 0), (CORN, 1)]
-    found = items(api.Recognizer.load(run), [PHO, CORN, PORK, None])
-    # Among heaps, the edge of a dish that training never showed may look strange too.
-    assert [each for each in found if each[0] != "?" or each[1] == 2] == expected
+    assert items(api.Recognizer.load(run), [PHO, CORN, PORK, None]) == expected
     runs = shutil.copytree(trays.runs, "runs")
     cli("train", "--stage", "locate", "--config", trays.config, "--cache", trays.cache, "--runs", runs, "--out", run)
     assert items(api.Recognizer.load(run), [PHO, CORN, PORK, None]) == expected
     assert {dish["name"] for dish in trays.evaluate(run, detailed=True)["dishes"] if dish["photos"]} == {"Soup", FISH}
 
 
-@pytest.mark.parametrize("finder", ["apart", "heaped"])
-def test_the_figures_come_from_fits_that_never_saw_the_photo_and_wrong_bills_stop_every_tray(trays, finder):
+def test_the_figures_come_from_fits_that_never_saw_the_photo_and_wrong_bills_stop_every_tray(trays):
     rows, generator = (trays.folder / "lists.csv").read_text().splitlines()[1:], np.random.default_rng(0)
     lines = [
         f"{trays.folder / image},{'|'.join(generator.choice(list('abcdef'), dishes.count('|') + 1, False))}"
@@ -132,21 +115,20 @@ def test_the_figures_come_from_fits_that_never_saw_the_photo_and_wrong_bills_sto
         if dishes
     ]
     Path("random.csv").write_text("\n".join(["image,labels", *lines]))
-    eager = {"steps": 300, "lr": 0.3, "dropout": 0, "finder": finder}
+    eager = {"steps": 300, "lr": 0.3, "dropout": 0}
     found = trays.evaluate(run := trays.train("locate", {"dataset": "random.csv", "locate": eager}))
     assert found["f1"] < 50 and found["bill"] < 20 and (found["unattended"], found["unattended_right"]) == (0, None)
     assert all(each.unsure for each in api.Recognizer.load(run).predict(trays.folder / "yolo/images"))
 
 
-@both_finders
-def test_evaluate_gives_the_figures_that_training_gave(trays, finder):
-    found = trays.evaluate(run := getattr(trays, finder))
+def test_evaluate_gives_the_figures_that_training_gave(trays):
+    found = trays.evaluate(run := trays.run)
     assert found.pop("cross_validated") and found == pytest.approx(Run.open(run).about.val)
     assert min(found["bill"], found["f1"], found["whole"], found["map50"]) > 85
 
 
 def test_a_training_photo_that_is_added_to_the_menu_does_not_answer_for_itself(trays):
-    run, row = shutil.copytree(trays.heaped, "run"), 1
+    run, row = shutil.copytree(trays.run, "run"), 1
     photo, recognizer = Run.open(run).dataset.manifest.images[row], api.Recognizer.load(run)
     recognizer.add("rival", [photo])
     recognizer.save()
@@ -164,9 +146,8 @@ def assert_same_bill(found, expected):
     assert len(ours) == len(theirs) and all(abs(theirs - box).max(1).min() <= 2 for box in ours)
 
 
-@both_finders
-def test_an_export_answers_as_the_run_does(trays, finder):
-    api.export(run := getattr(trays, finder), "out", cache=trays.cache)
+def test_an_export_answers_as_the_run_does(trays):
+    api.export(run := trays.run, "out", cache=trays.cache)
     live, recognizer = LiveExport(Path("out"), 10**6), api.Recognizer.load(run)
     for dishes, only in (([PHO, FISH, None, PORK], ()), ([], ()), ([PHO, None, None, CORN], ()), ([PHO, FISH], [FISH])):
         expected = predict(recognizer, dishes, only=only or None)
@@ -186,8 +167,7 @@ def test_a_crop_is_encoded_once_and_outlives_a_prune(trays, cli, monkeypatch):
     assert api.evaluate(api.train("locate", cache=cache, settings=trays.settings))["bill"] > 85
 
 
-@pytest.mark.parametrize("finder", ["apart", "heaped"])
-def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays, finder, cli):
+def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays, cli):
     line = ["learn", trays.folder / "yolo", "fixed", "--out", "model", "--config", trays.config, "--json"]
     store, wrong = CorrectionStore(Path("fixed"), 10**9), [PORK, PORK, FISH]
     Image.open(tiny.draw_tray(Path("a.png"), [PHO, FISH], 500)).resize((640, 480)).save("corrected.png")
@@ -196,7 +176,7 @@ def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays
         store.store(
             tiny.draw_tray(Path("b.png"), [None] * number + [PHO, CORN], number).read_bytes(), "PNG", [PHO, CORN]
         )
-    learned = cli(*line, "--set", f"locate.finder={finder}")
+    learned = cli(*line)
     dishes = {dish["name"]: dish for dish in learned["bills"]["dishes"]}
     assert dishes[PORK]["missed"] >= 2 and learned["after"] == pytest.approx(learned["bills"]["bill"])
     assert json.loads(Path("model/history.jsonl").read_text())["figure"] == "bill"
@@ -220,7 +200,7 @@ def test_learn_says_how_many_more_trays_it_needs(trays, cli):
 def test_learn_chooses_the_backbones_for_trays_unless_one_is_named(trays, models, monkeypatch):
     monkeypatch.setattr("pipeline.workflows.learn.command.TRAY_BACKBONES", f"{models / 'vit'}+{models / 'siglip'}")
     tiny.save_trays(Path("few"), 20)
-    settings = {"locate": tiny.LOCATE | {"finder": "apart"}}
+    settings = {"locate": tiny.LOCATE}
     both = api.learn("few/yolo", "both", settings=settings)
     one = api.learn("few/yolo", "one", backbone=models / "vit", settings=settings)
     assert [len(Run.open(each.run).about.backbones) for each in (both, one)] == [2, 1]
@@ -231,7 +211,7 @@ def test_learn_chooses_the_backbones_for_trays_unless_one_is_named(trays, models
 def test_the_confidence_is_that_of_the_calibration_that_was_fitted(trays, monkeypatch):
     def answer(calibration, runs):
         monkeypatch.setattr("pipeline.methods.locate.held_out.calibrate_bills", lambda *_: (calibration, 0))
-        run = trays.train("locate", {"locate": {"finder": "heaped", "steps": 0, "folds": 2}}, runs=Path(runs))
+        run = trays.train("locate", {"locate": {"steps": 0, "folds": 2}}, runs=Path(runs))
         return predict(api.Recognizer.load(run), [PHO, FISH])
 
     plain, moved = answer(Calibration(0, 1, 0.01), "plain"), answer(Calibration(-3, 4, 0.99), "moved")
@@ -242,9 +222,9 @@ def test_the_confidence_is_that_of_the_calibration_that_was_fitted(trays, monkey
 @pytest.mark.parametrize(("right", "published"), [(19, True), (18, False)])
 def test_a_promise_that_the_held_out_trays_break_is_not_published(trays, monkeypatch, cli, right, published):
     monkeypatch.setattr("pipeline.methods.locate.held_out.calibrate_bills", lambda *_: (Calibration(0, 1, 0.01), 0))
-    monkeypatch.setattr("pipeline.methods.locate.model.unattended", lambda _: np.arange(20) < right)
+    monkeypatch.setattr("pipeline.methods.locate.model.unattended", lambda *_: np.arange(20) < right)
     tiny.save_trays(Path("few"), 12)
-    said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config, "--set", "locate.finder=heaped")
+    said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config)
     assert (Model.load(Run.open("model")).calibration.threshold < 1) == published
     assert ("were right (90%)" in said) != published and "at least" not in said
 

@@ -1,4 +1,4 @@
-"""Trays that a finder has not seen. They choose between the finders, and say how far a bill can be trusted."""
+"""Trays that a finder has not seen. They weigh its evidence, and say how far a bill can be trusted."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from torch import Tensor
 from pipeline.data.manifest import NO_DISH, Portion
 from pipeline.data.splitting import deal_folds, units
 from pipeline.methods.base import Examples
-from pipeline.methods.locate.apart import covering
-from pipeline.methods.locate.finder import MOST_PORTIONS, Candidates, Finder, HeldTrays, Known, Odds
+from pipeline.methods.locate.finder import Finder, Finding, Known, likeliest
+from pipeline.methods.locate.odds import Candidates, HeldTrays, Odds, fit_odds
 from pipeline.scoring.bills import make_bill
 from pipeline.scoring.calibration import Calibration, calibrate_bills, more_bills_could_do, surest
 
@@ -26,7 +26,7 @@ class Fold:
     """Some photos, and a finder that has not seen them."""
 
     photos: Examples
-    finder: Finder
+    finder: Finding
     known: Known = ()
     calibration: Calibration = field(default_factory=Calibration)
 
@@ -34,17 +34,18 @@ class Fold:
     @torch.no_grad()
     def held(self) -> HeldTrays:
         finder, seen = self.finder, self.finder.context.vocabulary.seen
+        assert isinstance(finder, Finder)
         menu, place = finder.encode_menu(seen, {}, []), {label: column for column, label in enumerate(seen)}
-        batches = (finder.candidates(features, menu) for features in finder.stream(self.photos.source, self.known))
-        candidates = Candidates(*(each.cpu() for each in Candidates.join(list(batches))))
-        counts, dishes = torch.zeros(len(candidates.boxes), len(seen)), torch.full(candidates.food.shape, -1)
-        for row, own in enumerate(self.photos.portions):
-            for label in (each.label for each in own if each.label in place):
-                counts[row, place[label]] += 1
-        for row, known in enumerate(self.known):
-            places = torch.tensor([*(place.get(each.label, -1) for each in known), -1])
-            dishes[row] = places[covering(candidates.boxes[row], known)]
-        return HeldTrays(candidates, counts, dishes)
+        batches = (
+            finder.candidates(features, menu) for features in finder.stream(self.photos.source, menu, self.known)
+        )
+        candidates, known = (
+            Candidates(*(each.cpu() for each in Candidates.join(list(batches)))),
+            self.known or self.photos.portions,
+        )
+        dishes = [torch.tensor([place.get(each.label, -1) for each in own]).long() for own in known]
+        boxes = [torch.tensor([each.box or (0.0,) * 4 for each in own]).view(-1, 4) for own in known]
+        return HeldTrays(candidates, dishes, boxes)
 
     def as_tensors(self) -> dict[str, Tensor]:
         boxes = [[row, *each.box] for row, own in enumerate(self.known) for each in own if each.box]
@@ -55,7 +56,7 @@ class Fold:
         }
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor], training: Examples, finder: Finder) -> "Fold":
+    def of(cls, tensors: Mapping[str, Tensor], training: Examples, finder: Finding) -> "Fold":
         """From `as_tensors`, into a new `finder`. Of the known portions, only the boxes are kept."""
         state = dict(tensors)
         photos, calibration = training.at(state.pop("rows").tolist()), Calibration(*state.pop("calibration").tolist())
@@ -87,51 +88,32 @@ class Tried(NamedTuple):
     """Whether it has unknown food, and so goes to a cashier at any confidence."""
 
 
-def calibrated(finder: Finder, folds: Sequence[Fold], promise: float) -> HeldOutBills:
-    odds = finder.fit_odds(HeldTrays.join([fold.held for fold in folds] or [_no_trays(finder)]))
-    bills = tried(finder, folds, odds)
+def calibrated(folds: Sequence[Fold], promise: float) -> HeldOutBills:
+    odds = fit_odds(HeldTrays.join([fold.held for fold in folds])) if folds else Odds()
+    bills = tried(folds, odds)
     confidence, right = bills.confidence[~bills.stopped], bills.right[~bills.stopped]
     (calibration, needed), first = calibrate_bills(confidence, right, promise), right[surest(confidence, promise)]
     share = float(bills.right.mean()) if len(bills.right) else 0.0
     return HeldOutBills(odds, calibration, share, needed if more_bills_could_do(first, promise) else 0, first)
 
 
-def tried(finder: Finder, folds: Sequence[Fold], odds: Odds, scaling: tuple[float, float] = (0, 1)) -> Tried:
+def tried(folds: Sequence[Fold], odds: Odds, scaling: tuple[float, float] = (0, 1)) -> Tried:
     """`scaling` is the bias and the temperature that calibrate the confidence."""
     confidence, right, stopped = [], [], []
     for fold in folds:
-        if (counted := fold.held.telling & torch.as_tensor(fold.photos.first_frames)).any():
-            candidates = Candidates(*(each[counted] for each in fold.held.candidates))
-            portions, boxes = likeliest(finder.portions(candidates, odds), candidates.boxes)
-            bills = (make_bill(*each, *scaling) for each in zip(portions.numpy(), boxes.numpy()))
-            for bill, counts in zip(bills, fold.held.counts[counted].tolist()):
-                confidence.append(bill.confidence)
-                right.append(bill.counts == Counter(dict(enumerate(counts))))
-                stopped.append(bool(bill.unknown))
+        portions, boxes = (each.numpy() for each in likeliest(*odds.portions(fold.held.candidates)))
+        for row in np.flatnonzero(fold.held.telling.numpy() & fold.photos.first_frames):
+            bill = make_bill(portions[row], boxes[row], *scaling)
+            confidence.append(bill.confidence)
+            right.append(bill.counts == Counter(fold.held.dishes[row].tolist()))
+            stopped.append(bool(bill.unknown))
     return Tried(np.array(confidence), np.array(right, bool), np.array(stopped, bool))
 
 
-def unattended(fold: Fold) -> np.ndarray:
-    """Whether each bill is right that a fold's own odds and calibration would let go without a cashier."""
-    kept, calibration = Odds(*(each.cpu() for each in fold.finder.kept_odds)), fold.calibration
-    bills = tried(fold.finder, [fold], kept, (calibration.bias, calibration.temperature))
-    return bills.right[(bills.confidence >= calibration.threshold) & ~bills.stopped]
-
-
-def _no_trays(finder: Finder) -> HeldTrays:
-    nothing = torch.zeros(0, 1)
-    candidates = Candidates(
-        nothing[..., None], torch.zeros(0, 1, len(finder.prior)), nothing[..., None], nothing, nothing
-    )
-    return HeldTrays(candidates, nothing, nothing.long())
-
-
-def likeliest(portions: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """The `MOST_PORTIONS` candidates that are most likely food, with empty ones added if there are fewer."""
-    lacking = max(0, MOST_PORTIONS - int(portions.shape[1]))
-    portions, boxes = (torch.nn.functional.pad(each, (0, 0, 0, lacking)) for each in (portions, boxes))
-    order = portions.sum(-1).topk(MOST_PORTIONS).indices[..., None]
-    return portions.gather(1, order.expand(-1, -1, int(portions.shape[2]))), boxes.gather(1, order.expand(-1, -1, 4))
+def unattended(fold: Fold, odds: Odds) -> np.ndarray:
+    """Whether each bill is right that some odds and a fold's own calibration would let go without a cashier."""
+    bills = tried([fold], odds, (fold.calibration.bias, fold.calibration.temperature))
+    return bills.right[(bills.confidence >= fold.calibration.threshold) & ~bills.stopped]
 
 
 def divisions(training: Examples, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -1,48 +1,73 @@
-"""How unlike all the training patches a patch is. That gives away food which no training photo showed."""
+"""What no training photo showed: an empty dish, and food whose patches are unlike all the training patches."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.methods.locate.patch_dishes import LEAST_AREA
+from pipeline.methods.base import Context
+from pipeline.methods.locate.mixture import LEAST_AREA
+from pipeline.methods.parts import Estimated
 
-LOOKS, SAMPLE, ROUNDS = 512, 20_000, 4
+EMPTY = (*(f"a photo of an empty {thing}" for thing in ("tray", "plate", "bowl", "table")), "a blank image")
+FOOD = ("a photo of food", "a photo of a meal on a tray")
+LEAST_EMPTINESS, EMPTINESS_SLOPE = 0.03, 200.0
+LOOKS, ROUNDS = 512, 4
 NEARNESS, LEAST_FOOD = 10.0, 0.4
 FINE_GRID = 8
 """On a finer grid than this, one odd patch is noise, and is blended with its neighbours."""
 
 
-def drawn(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The photos and places of a sample of patches, drawn by their weights [N, T]."""
-    ends = weights.flatten().double().cumsum(0)
-    chosen = torch.searchsorted(ends, ends[-1] * torch.rand(SAMPLE, dtype=ends.dtype, device=ends.device))
-    return chosen // weights.shape[1], chosen % weights.shape[1]
+class Emptiness(Estimated):
+    """Training may hold no empty tray, so the backbone's text tower is asked what one looks like."""
+
+    texts: Tensor
+    cut: Tensor
+
+    def fit(self, context: Context, pooled: Tensor) -> None:
+        """The cut lies well above what the `pooled` vectors [N, D] of the training food reach."""
+        if context.backbone.has_text and len(pooled):
+            self.keep(texts=context.text.embed([*EMPTY, *FOOD]))
+            usual, high = self._emptiness(pooled).quantile(context.numbers([0.5, 0.99]))
+            self.keep(cut=(2 * high - usual).clamp(min=LEAST_EMPTINESS))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        """[N] the probability that there is food."""
+        if not hasattr(self, "cut"):
+            return torch.ones_like(pooled[:, 0])
+        return (EMPTINESS_SLOPE * (self.cut - self._emptiness(pooled))).sigmoid()
+
+    def _emptiness(self, pooled: Tensor) -> Tensor:
+        cosines = F.normalize(pooled, dim=-1) @ self.texts.T
+        return cosines[:, : len(EMPTY)].amax(1) - cosines[:, len(EMPTY) :].amax(1)
 
 
-def fit_looks(sample: Tensor) -> Tensor:
-    """Unit cluster centres [L, D] of some patches [N, D]."""
-    sample = F.normalize(sample.float(), dim=-1)
-    looks = sample[:LOOKS]
-    for _ in range(ROUNDS):
-        looks = F.normalize(looks.index_add(0, (sample @ looks.T).argmax(1), sample), dim=-1)
-    return looks
+class Looks(Estimated):
+    looks: Tensor
+    """[L, D] unit cluster centres of centred tokens. The short patch vectors have lost what no training photo had."""
+    food: Tensor
+    """[L] how often each look is food."""
 
+    def learn_looks(self, sample: Tensor, food: Tensor) -> None:
+        sample = F.normalize(sample, dim=-1)
+        looks = sample[:LOOKS]
+        for _ in range(ROUNDS):
+            looks = F.normalize(looks.index_add(0, (sample @ looks.T).argmax(1), sample), dim=-1)
+        nearest = (sample @ looks.T).argmax(1)
+        sums = food.new_zeros(len(looks)).index_add_(0, nearest, food)
+        self.keep(looks=looks, food=sums / nearest.bincount(minlength=len(looks)).clamp(min=1))
 
-def novelty(patches: Tensor, looks: Tensor) -> Tensor:
-    """[B, T] 1 less the cosine to the nearest look."""
-    return 1 - (F.normalize(patches, dim=-1) @ looks.T).amax(-1)
+    def extended(self, dishes: Sequence[Tensor], strangers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """`looks` and `food`, with the tokens [N, D] of added dishes and of what is not ours."""
+        looks = torch.cat([self.looks, *map(F.normalize, (*dishes, *strangers))])
+        return looks, F.pad(F.pad(self.food, (0, sum(map(len, dishes))), value=1), (0, len(strangers)))
 
-
-def food_shares(sample: Tensor, food: Tensor, looks: Tensor) -> Tensor:
-    """[L] the mean of `food` [N] over the patches that are nearest to each look."""
-    nearest = (sample @ looks.T).argmax(1)
-    return food.new_zeros(len(looks)).index_add_(0, nearest, food) / nearest.bincount(minlength=len(looks)).clamp(min=1)
-
-
-def food_novelty(patches: Tensor, looks: Tensor, shares: Tensor) -> Tensor:
-    """As `novelty`, but 0 for a patch whose near looks are seldom food. A new table or a hand is no dish."""
-    cosines = F.normalize(patches, dim=-1) @ looks.T
-    return (1 - cosines.amax(-1)) * ((NEARNESS * cosines).softmax(-1) @ shares > LEAST_FOOD)
+    @staticmethod
+    def novelty(tokens: Tensor, extended: tuple[Tensor, Tensor]) -> Tensor:
+        """[B, T] 1 less the cosine to the nearest look, or 0 if the near looks are seldom food. A hand is no dish."""
+        cosines = F.normalize(tokens, dim=-1) @ extended[0].T
+        return (1 - cosines.amax(-1)) * ((NEARNESS * cosines).softmax(-1) @ extended[1] > LEAST_FOOD)
 
 
 def strangest(novelties: Tensor, grid: int) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,18 @@
-"""`locate` fits two finders, and keeps the one that gets more held-out bills right."""
+"""`locate` fits a finder, and holds trays out to weigh its evidence and to test its promise."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from pipeline.data.manifest import Label, Portion
-from pipeline.features.source import Features
 from pipeline.methods.base import Context, Fit, Method, TrainingData
-from pipeline.methods.locate.apart import LIKELY_FULL, Apart
-from pipeline.methods.locate.apart_training import ApartTraining
-from pipeline.methods.locate.finder import CorrectedTrays, Finder, Known
-from pipeline.methods.locate.heaped import Heaped
+from pipeline.methods.locate.finder import Finder, Finding
 from pipeline.methods.locate.held_out import Fold, calibrated, divisions, unattended
-from pipeline.methods.locate.patch_dishes import NEVER
+from pipeline.methods.locate.listed import CorrectedTrays
+from pipeline.methods.locate.odds import NAMING
+from pipeline.methods.locate.training import Training
 from pipeline.methods.settings import LocateSettings
 from pipeline.scoring.calibration import ALWAYS_UNSURE, Calibration
 from pipeline.utils.errors import PipelineError
@@ -25,14 +20,13 @@ from pipeline.utils.errors import PipelineError
 MOST_DISHES = 2000
 
 
-class Locate(Method[Tensor, Tensor]):
-    """As a `Method`, it scores how likely each dish is anywhere in a photo. Bills come from its `finder`."""
+class Locate(Method[None, None]):
+    """It is trained and stored as a method is, and ranks no classes. Bills come from its `finder`."""
 
-    version = 2
+    version = 3
     sections = (LocateSettings,)
     locates = True
 
-    stand_apart: Tensor
     folds: list[Fold]
     """Only `fit` sets these. Each fold is calibrated on the others, so its figures are not inflated."""
     calibration: Calibration
@@ -43,110 +37,47 @@ class Locate(Method[Tensor, Tensor]):
             raise PipelineError("`locate` needs every patch. Run `pipeline precompute` with --set tokens.grid=null.")
         if len(context.vocabulary.labels) > MOST_DISHES:
             raise PipelineError(f"`locate` takes at most {MOST_DISHES:,} dishes.")
-        self.settings = context.config.section(LocateSettings)
-        self.heaped, self.apart, self.corrected = Heaped(context), Apart(context), CorrectedTrays()
-        self.reads = self.heaped.reads
-        self.register_buffer("stand_apart", torch.tensor(False))
+        self.settings, self.corrected = context.config.section(LocateSettings), CorrectedTrays()
+        self.finder: Finding = Finder(context)
+        self.reads = self.finder.reads
 
     @classmethod
     def build(cls, context: Context) -> Self:
         torch.manual_seed(context.config.seed)
         return cls(context)
 
-    @property
-    def finder(self) -> Finder:
-        return self.apart if self.stand_apart else self.heaped
-
     def fit(self, data: TrainingData) -> Fit:
-        photos, promise, heaped = data.train, self.settings.promise, self.heaped
-        divided, (patches, labels) = divisions(photos, self.settings.folds), heaped.fit(photos)
-        self.folds = [
-            Fold(photos.subset(asked), heaped.refitted(patches, labels, self.context.numbers(rest)))
-            for rest, asked in divided
-        ]
-        held = [*self.folds, *([Fold(data.val, heaped)] if data.val else [])]
-        best, placed = calibrated(heaped, held, promise), heaped.placed(photos, patches)
-        chosen, trays = {"heaped": 100 * best.right}, any(len(own) > 1 for f in held for own in f.photos.portions)
-        if self.settings.finder == "apart" or (self.settings.finder == "auto" and trays):
-            to_beat = best.right if self.settings.finder == "auto" else 0
-            if found := self._fit_apart(data, divided, placed, patches, to_beat):
-                known, folds = found
-                other = calibrated(self.apart, folds, promise)
-                chosen["apart"] = 100 * other.right
-                if other.right >= to_beat:
-                    self.stand_apart.fill_(True)
-                    held, self.folds = folds, folds[: len(divided)]
-                    placed = known
-        if not self.stand_apart:
-            self.apart = Apart(self.context)
-        chosen |= self._calibrate(held)
-        self.corrected.fit(photos, placed, self.context.vocabulary.seen, self.finder.frame)
+        training, divided = Training(self.context, data.train), divisions(data.train, self.settings.folds)
+        finders = [training.finder(rest) for rest, _ in divided]
+        self.folds = [training.fold(asked, finder) for finder, (_, asked) in zip(finders, divided)]
+        self.finder = finder = training.finder(np.arange(len(training.known)))
+        chosen = self._calibrate(finder, finders, [*self.folds, *([Fold(data.val, finder)] if data.val else [])])
+        placed = [[*own, *training.unknown.get(row, ())] for row, own in enumerate(training.known)]
+        self.corrected.fit(data.train, placed, self.context.vocabulary.seen, finder.frame)
         self.to(self.context.hardware.device)
-        kind = "stand apart, and are named from their crops" if self.stand_apart else "are heaped, and go by patches"
-        return Fit(chosen=chosen, notes=[f"The portions {kind}"])
+        return Fit(chosen=dict(zip(NAMING, finder.odds.naming.tolist())) | chosen)
 
-    def _fit_apart(
-        self,
-        data: TrainingData,
-        divided: Sequence[tuple[np.ndarray, np.ndarray]],
-        placed: Known,
-        patches: Tensor,
-        to_beat: float,
-    ) -> tuple[list[list[Portion]], list[Fold]] | None:
-        """The training portions and the folds. None if the votes miscount too often, which saves encoding crops."""
-        photos, training = data.train, ApartTraining(self.apart, data.train, placed)
-        finders = [training.with_votes(rest) for rest, _ in divided]
-        training.with_votes(np.arange(len(placed)), self.apart)
-        folds = [Fold(photos.subset(asked), finder) for finder, (_, asked) in zip(finders, divided)]
-        folds += [Fold(data.val, self.apart)] if data.val else []
-        if _rightly_counted(folds) < to_beat:
-            return None
-        known = training.known(self.heaped, patches)
-        training.name(known, [(finder, rest) for finder, (rest, _) in zip(finders, divided)])
-        for fold, (_, asked) in zip(folds, divided):
-            fold.known = [known[row] for row in asked]
-        return known, folds
-
-    def _calibrate(self, held: Sequence[Fold]) -> dict[str, float]:
+    def _calibrate(self, finder: Finder, of_folds: Sequence[Finder], held: Sequence[Fold]) -> dict[str, float]:
         """Returns what a user should know if no tray may go without a cashier."""
-        finder, promise = self.finder, self.settings.promise
-        whole = calibrated(finder, held, promise)
+        whole, in_use = calibrated(held, promise := self.settings.promise), [np.zeros(0, bool)]
         finder.keep_odds(whole.odds)
-        self.calibration = whole.calibration
-        for fold in self.folds:
-            others = calibrated(finder, [other for other in held if other is not fold], promise)
-            fold.finder.keep_odds(others.odds)
+        self.calibration, surest = whole.calibration, whole.surest
+        for fold, own in zip(self.folds, of_folds):
+            others = calibrated([other for other in held if other is not fold], promise)
+            own.keep_odds(others.odds)
             fold.calibration = others.calibration
-        needed, surest = whole.needed, whole.surest
+            in_use.append(unattended(fold, others.odds))
         if self.calibration.threshold < ALWAYS_UNSURE:
             # The folds' thresholds were chosen on other trays, so this is how the promise would fare in use.
-            surest = np.concatenate([np.zeros(0, bool), *map(unattended, self.folds)])
+            surest = np.concatenate(in_use)
             if not len(surest) or surest.mean() >= promise:
                 return {"trays_needed": 0}
         self.calibration = replace(self.calibration, threshold=ALWAYS_UNSURE)
         for fold in self.folds:
             fold.calibration = replace(fold.calibration, threshold=ALWAYS_UNSURE)
-        return {"trays_needed": needed, "surest_bills": len(surest), "surest_right": int(surest.sum())}
+        return {"trays_needed": whole.needed, "surest_bills": len(surest), "surest_right": int(surest.sum())}
 
-    def encode_labels(self, labels: Sequence[Label]) -> Tensor:
-        return self.context.seen_rows(labels)
+    def score(self, *_: object) -> NoReturn:
+        raise PipelineError("A run of `locate` bills trays, and ranks no classes.")
 
-    def encode_images(self, features: Features, classes: Tensor) -> Tensor:
-        logs = self.heaped.logs(features, self.heaped.weights())
-        return F.pad(self.heaped.presence(logs[..., :-1]), (1, 0), value=NEVER)
-
-    def score(self, images: Tensor, classes: Tensor, columns: Tensor) -> Tensor:
-        return images[:, classes[columns] + 1]
-
-
-@torch.no_grad()
-def _rightly_counted(folds: Sequence[Fold]) -> float:
-    """The share of the telling trays on which the votes find as many portions as there are."""
-    right = []
-    for fold in folds:
-        finder = fold.finder
-        assert isinstance(finder, Apart)
-        fills = torch.cat([finder.boxes(features)[1] for features in fold.photos.source.stream(finder.reads)])
-        found = (fills >= LIKELY_FULL).sum(1).tolist()
-        right += [count == len(own) for count, own in zip(found, fold.photos.portions) if len(own) != 1]
-    return float(np.mean(right)) if right else 0.0
+    encode_labels = encode_images = score  # type: ignore[assignment]
