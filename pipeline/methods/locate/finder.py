@@ -25,7 +25,7 @@ from pipeline.methods.prototypes import Constants, Prototypes
 
 WORTH_A_CROP = 0.15
 """How likely a portion a candidate must be, by its patches and the prior weights, for its crop to be encoded."""
-SAME_BOX, JITTER = 0.7, 0.08
+SAME_BOX, JITTER = 0.5, 0.08
 """The overlap from which a candidate takes a known portion's crop, and how far a found box's sides err."""
 LIKELY_FULL = 0.45
 """How full of votes a box is that is as likely a portion as not."""

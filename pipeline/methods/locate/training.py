@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.data.manifest import NO_DISH, Portion
 from pipeline.methods.base import Context, Examples
-from pipeline.methods.locate.finder import Finder, as_if_found
+from pipeline.methods.locate.finder import WHOLE_PHOTO, Finder, as_if_found
 from pipeline.methods.locate.held_out import Fold, divisions
 from pipeline.methods.locate.listed import in_regions, matched
 from pipeline.methods.locate.mixture import PatchLabels, covered
@@ -69,40 +69,47 @@ class Training:
             placed = matched(self.known[row], named, found, boxes)
             self.taught[row] = self.known[row] = [each for each in placed if each.label != NO_DISH]
             self.unknown[row] = [each for each in placed if each.label == NO_DISH]
-            for box in (each.box for each in self.unknown[row] if each.box):
-                self.patches[row, self.context.numbers(covered(box, finder.grid).ravel() > 0)] = 0
+            for portion in self.unknown[row]:
+                self._blank(self.patches[row], portion)
 
     def fold(self, asked: np.ndarray, finder: Finder) -> Fold:
         return Fold(self.photos.subset(asked), finder, [self.known[row] for row in asked])
 
     def finder(self, rows: np.ndarray) -> Finder:
-        """From some rows, less the crops of any food that the other rows show too."""
-        finder, shares = self._with_dishes(rows)
-        self._learn_looks(finder, rows, shares)
-        places = np.array([row for row, own in enumerate(self.known) for each in own if each.box])
-        portions = [each for own in self.known for each in own if each.box]
+        """From some rows. Food that the other rows show too teaches no name."""
+        places = np.array([row for row, own in enumerate(self.known) for _ in own])
+        portions, reader = [each for own in self.known for each in own], self.shared.reader
         boxes = torch.stack([as_if_found(each.box) for each in portions if each.box])
-        vectors, truth = (
-            finder.reader.crops(self.photos.source, places.tolist(), boxes),
-            self._dishes(portions).cpu().numpy(),
-        )
+        vectors, truth = reader.crops(self.photos.source, places.tolist(), boxes), self._dishes(portions).cpu().numpy()
         learned = np.isin(places, rows)
-        fresh = ~repeated(Prototypes(finder.reader).learn(vectors, truth), vectors, truth, ~learned)
-        self._learn_patches(finder, rows, shares, fresh[learned])
-        finder.namer.learn(vectors[learned & fresh], truth[learned & fresh])
-        finder.empty_crop.fit(finder.reader, vectors)
+        again = repeated(Prototypes(reader).learn(vectors, truth), vectors, truth, ~learned)
+        finder, shares = self._with_dishes(rows, [(places[each], portions[each]) for each in np.flatnonzero(again)])
+        self._learn_looks(finder, rows, shares)
+        self._learn_patches(finder, rows, shares, ~again[learned])
+        finder.namer.learn(vectors[learned & ~again], truth[learned & ~again])
+        finder.empty_crop.fit(reader, vectors)
         return finder
 
     def _dishes(self, portions: Sequence[Portion]) -> Tensor:
         return self.context.numbers([self.place[each.label] for each in portions]).long()
 
-    def _with_dishes(self, rows: np.ndarray) -> tuple[Finder, list[tuple[Tensor, Tensor]]]:
+    def _with_dishes(
+        self, rows: np.ndarray, hidden: Sequence[tuple[int, Portion]] = ()
+    ) -> tuple[Finder, list[tuple[Tensor, Tensor]]]:
         """A finder that has only its mixture. For each row, its parts [K], and each patch's odds [T, K] among them."""
-        finder = Finder(self.context).to(self.context.hardware.device)
+        finder, taught = Finder(self.context).to(self.context.hardware.device), list(self.taught)
         finder.patches, finder.empty_photo = self.shared.patches, self.shared.empty_photo
-        labels = PatchLabels(*map(self.context.numbers, PatchLabels.of(self.taught, self.place, finder.grid)))
-        shares = finder.learn(self.patches, labels, places := self.context.numbers(rows))
+        patches = self.patches.clone() if hidden else self.patches
+        for row, portion in hidden:
+            self._blank(patches[row], portion)
+            taught[row] = [each for each in taught[row] if each not in (portion, portion._replace(box=None))]
+        labels = PatchLabels(*map(self.context.numbers, PatchLabels.of(taught, self.place, finder.grid)))
+        shares = finder.learn(patches, labels, places := self.context.numbers(rows))
         return finder, list(zip(labels.parts[places], shares))
+
+    def _blank(self, patches: Tensor, portion: Portion) -> None:
+        """Zeros are the mean patch, which is no dish."""
+        patches[self.context.numbers(covered(portion.box or WHOLE_PHOTO, self.shared.grid).ravel() > 0.25)] = 0
 
     def _learn_patches(
         self, finder: Finder, rows: np.ndarray, shares: Sequence[tuple[Tensor, Tensor]], kept: np.ndarray | None = None
