@@ -93,8 +93,12 @@ def logistic(cues: np.ndarray, right: np.ndarray, prior: Sequence[float]) -> np.
 
 
 def surest(confidence: np.ndarray, promise: float) -> np.ndarray:
-    """[N] the bills that a promise is first tested on: `FIRST_SHARE` of them, or the fewest that could keep it."""
-    count = max(int(_bills_needed(0, promise)), int(FIRST_SHARE * len(confidence)))
+    """[N] the bills that a promise is first tested on: `FIRST_SHARE` of them, or the fewest that could keep it.
+
+    One wrong bill should not decide alone, so where half of the bills are enough to bear one, that many are taken.
+    """
+    faultless, with_one = _bills_needed([0, 1], promise)
+    count = int(max(with_one if len(confidence) >= 2 * with_one else faultless, FIRST_SHARE * len(confidence)))
     return confidence >= np.sort(confidence)[-count:].min(initial=np.inf)
 
 

@@ -89,13 +89,19 @@ def test_too_few_trays_promise_nothing_and_it_says_how_many_more_it_takes(wrong)
     assert calibrate_bills(np.zeros(0), np.zeros(0, bool), 0.95)[1] == 32
 
 
-@pytest.mark.parametrize("count", [100, 600])
+@pytest.mark.parametrize("count", [100, 140, 600])
 def test_bills_that_are_never_95_percent_right_are_promised_in_a_fifth_of_draws_at_most(count):
     generator = np.random.default_rng(0)
     draws = (
         calibrate_bills(generator.uniform(0.7, 1, count), generator.random(count) < 0.94, 0.95) for _ in range(300)
     )
     assert np.mean([calibration.threshold < ALWAYS_UNSURE for calibration, _ in draws]) <= 0.2
+
+
+@pytest.mark.parametrize(("count", "wrong", "promised"), [(117, 1, False), (118, 1, True), (118, 2, False)])
+def test_the_first_test_bears_one_wrong_bill_where_half_of_the_bills_are_enough_for_that(count, wrong, promised):
+    calibration, _ = calibrate_bills(np.linspace(0.999, 0.9, count), np.arange(count) >= wrong, 0.95)
+    assert (calibration.threshold < ALWAYS_UNSURE) == promised
 
 
 def test_more_trays_are_asked_for_only_while_the_promise_may_hold():
