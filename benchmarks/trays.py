@@ -1,4 +1,4 @@
-"""Bills, as means over seeds, on the cafeteria's plates or on the folder that `bowls.py` wrote.
+"""Bills, as means over seeds, on UNIMIB2016, on the cafeteria's plates or on the folder that `bowls.py` wrote.
 
 With `--split val` no test photo is read, and that is how the settings were chosen. For the plates, it means
 cross-validation on the training and validation plates.
@@ -22,7 +22,7 @@ from pipeline.data.manifest import Box
 from pipeline.data.readers.sheet import as_csv
 from pipeline.workflows.learn.command import DEFAULTS, TRAY_BACKBONES
 
-FIGURES = ("bill", "unattended", "unattended_right", "f1", "whole", "map50")
+FIGURES = ("bill", "surest_third", "unattended", "unattended_right", "taps", "taps_to_type", "f1", "whole", "map50")
 EXAMPLES = 5
 
 
@@ -84,16 +84,18 @@ class Bench:
         return api.train("locate", dataset=dataset, settings=settings, **stores), time.perf_counter() - started
 
     def evaluate(self, run: Path, trays: list[Tray], boxes: bool = True) -> dict:
-        on = self.write(trays, boxes) if trays else None
-        return api.evaluate(run, on=on, cache=self.options.cache, detailed=True)
+        on, split = (self.write(trays, boxes), "test") if trays else (None, self.options.split)
+        return api.evaluate(run, on=on, split=split, cache=self.options.cache, detailed=True)
 
     def bills(self, seed: int) -> Iterator[tuple[str, float | None]]:
-        (known, asked), boxes = self.split(), not self.options.lists
-        run, seconds = self.train(self.write(known, boxes), seed)
+        (known, asked), boxes, table = ([], []), not self.options.lists, self.folder / "trays.csv"
+        if not table.exists():
+            known, asked = self.split()
+        run, seconds = self.train(self.write(known, boxes) if known else table, seed)
         found = self.evaluate(run, asked, boxes)
         yield from ((key, found.get(key)) for key in FIGURES)
         yield "training, s", seconds
-        if self.plates or not boxes:
+        if self.plates or not (known and boxes):
             return
         yield (
             "strange trays stopped",

@@ -44,11 +44,13 @@ class GradedTrays(Graded):
         """
         lists, sure = [(set(answered), set(shown)) for answered, shown in self.counts], ~self.answers.unsure
         firsts = [first in shown for first, (_, shown) in zip(self.answers.choices[:, 0], lists) if shown]
+        order = np.argsort([-bill.confidence * (not bill.unknown) for bill in self.answers.bills], kind="stable")
         found = NO_METRICS | {
             "top1": percent(np.array(firsts)),
             "bill": percent(self.right),
             "unattended": percent(sure),
             "unattended_right": percent(self.right[sure]),
+            "surest_third": percent(self.right[order[: len(order) // 3]]),
             "f1": _f1(lists),
             "whole": percent(np.array([answered == shown for answered, shown in lists])),
         }

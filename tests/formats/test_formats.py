@@ -96,7 +96,7 @@ def test_a_stored_run_of_heaped_food_and_a_stored_corrected_tray_keep_their_answ
     unpack(ARCHIVE.with_name("cache-1-dataset-4-run-4-export-3.tar.xz"), tmp_path)
     (run,), expected = Path("heaped").glob("*/locate-*"), json.loads(Path("heaped.json").read_text())
     found = tray_outcome(tmp_path, run)
-    assert found.keys() - expected.keys() == {"taps", "taps_to_type"}
+    assert found.keys() - expected.keys() == {"surest_third", "taps", "taps_to_type"}
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=0.01)
     assert LiveExport(Path("learned"), 10**6).predict(Path(CORRECTED).read_bytes(), "", 9).counts == {"红烧肉": 2}
 
