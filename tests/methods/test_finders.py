@@ -13,16 +13,18 @@ from PIL import Image
 from scipy import ndimage
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
+from torchvision.ops import box_iou
 
+from pipeline.data.manifest import NO_DISH, Portion
 from pipeline.data.sameness import SIDE
 from pipeline.features.cache import Cache
 from pipeline.features.crops import cut, rounded
 from pipeline.methods.locate.held_out import deal_trays, divided
-from pipeline.methods.locate.listed import CorrectedTrays
+from pipeline.methods.locate.listed import CorrectedTrays, matched
 from pipeline.methods.locate.looks import EMPTY, FOOD, Emptiness, heaviest_regions
 from pipeline.methods.locate.mixture import Mixture, PatchLabels, affine, covered
-from pipeline.methods.locate.odds import unknown_from
-from pipeline.methods.locate.training import repeated
+from pipeline.methods.locate.odds import KEEPING, Candidates, cues, overlaps, softmax_weights, unknown_from
+from pipeline.methods.locate.training import company, repeated
 from pipeline.methods.locate.votes import Votes
 from pipeline.model.run import Run
 from pipeline.workflows.evaluator import Evaluator
@@ -130,6 +132,61 @@ def test_the_cut_for_unknown_food_is_bayes_rule_unless_our_own_crops_are_all_ali
     ours, strangers = generator.normal([[0], [2]], 1, (2, 20_000))
     assert unknown_from(ours, strangers) == pytest.approx((2, 1 + np.log(19) / 2), rel=0.05)
     assert unknown_from(ours / 100, strangers + 8)[1] == pytest.approx(3 * 2.326 / 100, rel=0.05)
+
+
+@given(st.integers(0, 1000))
+def test_overlaps_are_torchvisions(seed):
+    corners = torch.rand(7, 2, generator=torch.manual_seed(seed))
+    boxes = torch.cat([corners, corners + 0.05 + torch.rand(7, 2)], dim=1)
+    of_union, of_smaller = overlaps(boxes[:3], boxes[3:])
+    torch.testing.assert_close(of_union, box_iou(boxes[:3], boxes[3:]))
+    inner = torch.lerp(boxes, boxes.roll(2, 1), 0.3)
+    assert (of_smaller >= of_union).all() and overlaps(boxes, inner)[1].diagonal().tolist() == pytest.approx([1] * 7)
+
+
+def test_evidence_gets_the_weight_that_it_has_and_none_if_it_misleads():
+    torch.manual_seed(0)
+    evidence = torch.randn(5000, 4, 3)
+    truth = torch.multinomial((evidence @ torch.tensor([2.0, 0.5, -0.2])).softmax(1), 1)[:, 0]
+    assert softmax_weights(evidence, truth, torch.ones(3)).tolist() == pytest.approx([2, 0.5, 0], abs=0.1)
+    assert softmax_weights(evidence[:0], truth[:0], torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_a_further_candidate_of_a_dish_has_cues_of_its_own():
+    boxes = torch.tensor([[[0, 0, 0.4, 0.4], [0, 0, 0.2, 0.4], [0.1, 0, 0.3, 0.4]]])
+    named, support = torch.tensor([[[0.9, 0.1], [0.2, 0.8], [0.7, 0.3]]]), torch.arange(24.0).view(1, 3, 2, 4)
+    found = cues(Candidates(boxes, torch.zeros(1, 3, 5), support, *[None] * 5), named).view(3, len(KEEPING), 2)
+    assert found.abs().sum(1).bool().tolist() == [[True, False], [True, False], [False, True]]
+    by_name = dict(zip(KEEPING, found.sum(2).T.tolist()))
+    assert (by_name["mass"], by_name["overlap"]) == ([0, 12, 16], pytest.approx([0, 0.5, 0.5]))
+    assert by_name["repeat"] == pytest.approx([0, 0.9 * 0.2 + 0.1 * 0.8, 0.9 * 0.7 + 0.1 * 0.3])
+
+
+def test_company_is_the_pointwise_mutual_information_of_two_dishes():
+    trays = torch.tensor([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [1, 0, 0, 0]]).repeat(3000, 1).bool()
+    expected = [0, np.log((1 / 3) / (2 / 3 * 1 / 3)), np.log((1 / 3) / (2 / 3 * 2 / 3))]
+    assert company(trays)[0, :3].tolist() == pytest.approx(expected, abs=1e-3) and company(trays)[0, 3] < -7
+
+
+@pytest.mark.parametrize(
+    ("listed", "weak", "expected"),
+    [
+        ("a", 0.01, {"a": [0], NO_DISH: [1]}),
+        ("aa", 0.028, {"a": [0, 0], NO_DISH: [1]}),
+        ("aa", 0.029, {"a": [0, 2], NO_DISH: [1]}),
+        ("b", 0.01, {"b": [0], NO_DISH: [1]}),
+        ("ab", 0.01, {"a": [0], "b": [1]}),
+        ("an", 0.9, {"a": [0], "n": [1]}),
+        ("", 0.01, {NO_DISH: [1]}),
+    ],
+)
+def test_a_listed_portion_takes_the_candidate_that_looks_like_it(listed, weak, expected):
+    """The candidates are a sure "a", unknown food, and a weak "a". No photo has shown "n"."""
+    found = torch.tensor([[0.99, 0, 0], [0, 0, 0.99], [weak, 0, 0]])
+    boxes, places = torch.tensor([[left / 3, 0, (left + 1) / 3, 0.2] for left in range(3)]), {}
+    for label, (left, _, right, _) in matched([Portion(each, None) for each in listed], ["a", "b"], found, boxes):
+        places.setdefault(label, []).append(int(1.5 * (left + right)))
+    assert places == expected
 
 
 def test_food_that_a_held_out_tray_shows_again_is_not_learned_from():

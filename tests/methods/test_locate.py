@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,10 @@ PHO, PORK, FISH, CORN = tiny.PORTIONS
 def quarter(box):
     near = [abs(np.subtract(box, each)).max() <= 8 for each in tiny.QUARTERS]
     return near.index(True) if any(near) else box
+
+
+def quarter_around(box):
+    return int(box[0] + box[2] > 64) + 2 * int(box[1] + box[3] > 48)
 
 
 def predict(recognizer, dishes, **options):
@@ -187,6 +192,43 @@ def test_a_corrected_tray_gets_its_bill_with_counts_and_no_other_tray_does(trays
             assert found.counts == {PORK: 2, FISH: 1} and found.confidence > 0.9
     assert predict(recognizer, [PHO, FISH]).counts == {PHO: 1, FISH: 1}
     assert items(recognizer, [PHO, CORN]) == [(PHO, 0), (CORN, 1)]
+
+
+def test_a_correction_beside_strange_food_boxes_the_real_portions_and_keeps_the_warning(trays, cli):
+    store, bills = CorrectionStore(Path("fixed"), 10**9), {}
+    for number, (shown, bill) in enumerate(
+        [
+            ([CORN, PHO, PHO, None], [PHO, PHO]),
+            ([FISH, None, PORK, CORN], [FISH, PORK, PORK]),
+            ([None, CORN, PHO, FISH], [PORK, FISH]),
+        ]
+    ):
+        store.store(tiny.draw_tray(photo := Path(f"{number}.png"), shown, 600 + number).read_bytes(), "PNG", bill)
+        bills[photo] = Counter(bill)
+    cli("learn", trays.folder / "yolo", "fixed", "--out", "model", "--config", trays.config)
+    recognizer = api.Recognizer.load("model")
+    answers = recognizer.predict(list(bills))
+    assert [each.counts for each in answers] == list(bills.values()) and all(each.unsure for each in answers)
+    assert [[quarter(food.box) for food in each.unknown] for each in answers] == [[0], [3], [1]]
+    assert [sorted((item.name, quarter_around(item.box)) for item in each.items) for each in answers] == [
+        [(PHO, 1), (PHO, 2)],
+        [(FISH, 0), (PORK, 2), (PORK, 2)],
+        [(FISH, 3), (PORK, 2)],
+    ]
+    assert items(recognizer, [CORN, None, None, FISH]) == [("?", 0), (FISH, 3)]
+
+
+@pytest.mark.parametrize("close", [True, False])
+def test_a_canteen_that_learned_single_dishes_goes_on_with_boxed_trays(trays, cli, close):
+    for name in (PHO, PORK, FISH):
+        for number in range(8):
+            shown = [name] * 4 if close else [None] * (number % 4) + [name]
+            tiny.draw_tray(Path(f"photos/{name}/{number}.png"), shown, 700 + number)
+    flags = ["--out", "model", "--config", trays.config, "--json"]
+    assert cli("learn", "photos", *flags)["after"] == 100
+    learned = cli("learn", "photos", trays.folder / "yolo", *flags)
+    assert learned["replaced"] and learned["after"] > 90
+    assert items(api.Recognizer.load("model"), [PHO, None, FISH, PORK]) == [(FISH, 2), (PHO, 0), (PORK, 3)]
 
 
 def test_learn_says_how_many_more_trays_it_needs(trays, cli):

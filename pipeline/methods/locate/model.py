@@ -52,7 +52,7 @@ class Locate(Method[None, None]):
         self.folds = [training.fold(asked, finder) for finder, (_, asked) in zip(finders, divided)]
         self.finder = finder = training.finder(np.arange(len(training.known)))
         chosen = self._calibrate(finder, finders, [*self.folds, *([Fold(data.val, finder)] if data.val else [])])
-        placed = [[*own, *training.unknown.get(row, ())] for row, own in enumerate(training.known)]
+        placed = list(map(training.placed, range(len(training.known))))
         self.corrected.fit(data.train, placed, self.context.vocabulary.seen, finder.frame)
         self.to(self.context.hardware.device)
         return Fit(chosen=dict(zip(NAMING, finder.odds.naming.tolist())) | chosen)

@@ -118,7 +118,7 @@ class HeldTrays(NamedTuple):
 
     candidates: Candidates
     dishes: list[Tensor]
-    """Of each photo's portions. One that training lacked has -1."""
+    """Of each photo's portions. Food that training lacked has -1."""
     boxes: list[Tensor]
     """Zeros where none is known."""
 
@@ -146,7 +146,9 @@ class HeldTrays(NamedTuple):
 
 
 def fit_odds(held: HeldTrays) -> Odds:
-    candidates, telling, truth = held.candidates, held.telling, held.truth(odds := Odds())
+    """Trays with unknown food say nothing of how our own look."""
+    ours = torch.tensor([bool((own >= 0).all()) for own in held.dishes])
+    candidates, telling, truth = held.candidates, held.telling & ours, held.truth(odds := Odds())
     if (cropped := (truth >= 0) & (candidates.strangeness > -CERTAIN)).any() and candidates.evidence.shape[2] > 1:
         scores = candidates.evidence[cropped][..., list(NAMING).index("crop")]
         without_own = scores.scatter(1, truth[cropped][:, None], -math.inf)
@@ -158,8 +160,8 @@ def fit_odds(held: HeldTrays) -> Odds:
     odds = odds._replace(naming=softmax_weights(candidates.evidence[used], truth[used], odds.naming))
     given, right = cues(candidates, odds.named(candidates))[telling], held.truth(odds)[telling] >= 0
     keeping = logistic(given.flatten(0, 1).numpy(), right.flatten().numpy(), odds.keeping.tolist())
-    several = torch.tensor([len(own) > 1 for own in held.dishes])
-    peaks = candidates.novelty[several] if several.sum() >= ENOUGH_TRAYS else candidates.novelty
+    several = torch.tensor([len(own) > 1 for own in held.dishes]) & ours
+    peaks = candidates.novelty[several if several.sum() >= ENOUGH_TRAYS else ours]
     usual, high = peaks.quantile(torch.tensor([0.5, FAMILIAR]), interpolation="higher")
     cut = high + MARGIN * (high - usual)
     novel = torch.stack([STEEPNESS / (cut - usual).clamp(min=1e-3), cut])
@@ -192,5 +194,5 @@ def unknown_from(ours: np.ndarray, strangers: np.ndarray) -> tuple[float, float]
     gain, bias = logistic(cues, np.arange(len(both)) >= len(ours), (1, 0))
     slope = max(gain, 0.1) / spread
     cut, (usual, high) = middle - (bias + math.log(STRANGERS / (1 - STRANGERS))) / slope, np.quantile(ours, [0.5, 0.99])
-    reach = max(3 * (high - usual), 1e-3)
+    reach = max(3 * (high - usual), 0.05)
     return (STEEPNESS / reach, usual + reach) if usual + reach < cut and len(ours) >= ENOUGH_TRAYS else (slope, cut)

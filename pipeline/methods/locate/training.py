@@ -72,16 +72,22 @@ class Training:
             for portion in self.unknown[row]:
                 self._blank(self.patches[row], portion)
 
+    def placed(self, row: int) -> list[Portion]:
+        """A photo's portions, and its unknown food."""
+        return [*self.known[row], *self.unknown.get(row, ())]
+
     def fold(self, asked: np.ndarray, finder: Finder) -> Fold:
-        return Fold(self.photos.subset(asked), finder, [self.known[row] for row in asked])
+        return Fold(self.photos.subset(asked), finder, list(map(self.placed, asked.tolist())))
 
     def finder(self, rows: np.ndarray) -> Finder:
         """From some rows. Food that the other rows show too teaches no name."""
-        places = np.array([row for row, own in enumerate(self.known) for _ in own])
-        portions, reader = [each for own in self.known for each in own], self.shared.reader
-        boxes = torch.stack([as_if_found(each.box) for each in portions if each.box])
-        vectors, truth = reader.crops(self.photos.source, places.tolist(), boxes), self._dishes(portions).cpu().numpy()
-        learned = np.isin(places, rows)
+        boxed = [(row, each, as_if_found(each.box)) for row, own in enumerate(self.known) for each in own if each.box]
+        places, portions, boxes = zip(*boxed)
+        reader, learned = self.shared.reader, np.isin(places, rows)
+        vectors, truth = (
+            reader.crops(self.photos.source, places, torch.stack(boxes)),
+            self._dishes(portions).cpu().numpy(),
+        )
         again = repeated(Prototypes(reader).learn(vectors, truth), vectors, truth, ~learned)
         finder, shares = self._with_dishes(rows, [(places[each], portions[each]) for each in np.flatnonzero(again)])
         self._learn_looks(finder, rows, shares)
