@@ -29,7 +29,7 @@ SAME_BOX, JITTER = 0.5, 0.08
 """The overlap from which a candidate takes a known portion's crop, and how far a found box's sides err."""
 LIKELY_FULL = 0.45
 """How full of votes a box is that is as likely a portion as not."""
-WHOLE_PHOTO = (0.0, 0.0, 1.0, 1.0)
+WHOLE_PHOTO, USUAL_AREA = (0.0, 0.0, 1.0, 1.0), 0.06
 
 Known = Sequence[Sequence[Portion]]
 """Each photo's portions, with boxes where they are given or have been worked out."""
@@ -194,30 +194,24 @@ class Finder(PatchDishes, Looks, Finding):
     def proposed(self, patches: Tensor, menu: PatchMenu) -> Candidates:
         """By the patches [B, T, D] alone."""
         logs = affine(patches, menu.weights).log_softmax(-1)[..., : len(menu.by_name)]
-        shown, dishes = logs.exp(), logs.softmax(-1)
+        shown, dishes, least = logs.exp(), logs.softmax(-1), LEAST_AREA * self.grid**2
         votes = self.votes.gather(self.votes(patches), dishes, shown.sum(-1))
         within, taken = F.normalize(votes.weights, 1, -1), (votes.weights > 0).float()
-        least, sides = LEAST_AREA * self.grid**2, votes.boxes[..., 2:] - votes.boxes[..., :2]
-        food = (within @ shown).sum(-1).clamp(0.01, 0.99)
-        sizes = torch.stack(
-            [votes.fill + FEW_VOTES, sides[..., 0] * sides[..., 1] / 0.06 + 1e-3, food / (1 - food)], dim=-1
-        )
-        shape = [votes.peak[..., None], sizes.log(), (taken.sum(-1, keepdim=True) / least + 0.01).log()]
-        mass, means = (taken @ shown / least + 0.01).log(), (within @ patches).flatten(0, 1)
+        food, sides = (within @ shown).sum(-1).clamp(0.01, 0.99), votes.boxes[..., 2:] - votes.boxes[..., :2]
+        area, count = sides[..., 0] * sides[..., 1] / USUAL_AREA + 1e-3, taken.sum(-1) / least + 0.01
+        shape = torch.stack([votes.peak.exp(), votes.fill + FEW_VOTES, area, food / (1 - food), count], dim=-1).log()
+        mixture, mass = (within @ dishes + 1e-3).log(), (taken @ shown / least + 0.01).log()
+        means = (self.means.evidence((within @ patches).flatten(0, 1)) @ menu.means.T).view_as(mass)
         of_tray = (self.presence(logs)[:, None], torch.log1p(shown.sum(1, keepdim=True) / least), menu.twice)
-        scores = [(within @ dishes + 1e-3).log(), (self.means.evidence(means) @ menu.means.T).view_as(mass)]
+        of_dish = torch.stack([mixture, means, mass, *(each.expand_as(mass) for each in of_tray)], dim=-1)
         # The patches know nothing of a dish that has only a name. It is level with the best, so the crop decides.
-        both = torch.stack([*scores, mass, *(each.expand_as(mass) for each in of_tray)], dim=-1)
-        best = both.gather(2, both[..., :1].argmax(2, keepdim=True).expand(-1, -1, 1, 6))
-        both = torch.where(menu.by_name[:, None], best, both)
-        likely = (both[..., :2] @ self._prior.naming[:2]).softmax(-1) * (votes.fill[..., None] > LIKELY_FULL)
+        best = of_dish.gather(2, mixture.argmax(2)[..., None, None].expand(-1, -1, 1, 6))
+        scores, support = torch.where(menu.by_name[:, None], best, of_dish).split([2, 4], dim=-1)
+        likely = (scores @ self._prior.naming[:2]).softmax(-1) * (votes.fill[..., None] > LIKELY_FULL)
         company = (likely.sum(1, keepdim=True) - likely) @ menu.company
-        evidence = torch.cat([F.pad(both[..., :2], (0, 1)), company[..., None]], dim=-1)
-        boxes, ones = rounded(votes.boxes), torch.ones_like(food)
-        shape_cues = torch.cat(shape, dim=-1)
-        return Candidates(
-            boxes, shape_cues, both[..., 2:], evidence, -CERTAIN * ones, ones, 0 * ones[:, :1], boxes[:, :1]
-        )
+        evidence, ones = torch.cat([F.pad(scores, (0, 1)), company[..., None]], dim=-1), torch.ones_like(food)
+        boxes = rounded(votes.boxes)
+        return Candidates(boxes, shape, support, evidence, -CERTAIN * ones, ones, 0 * ones[:, :1], boxes[:, :1])
 
     def centred(self, tokens: Tensor) -> Tensor:
         """The reader's own tokens, as its looks take them. A blend of two dishes' would be novel."""

@@ -41,7 +41,11 @@ KEEPING = {
     "overlap": (-1.0, -1.0),
     "repeat": (-1.0, -2.0),
 }
-"""The same for whether it is a portion at all: if it is the first candidate of its dish, and if it is a further one."""
+"""The same for whether it is a portion at all: if it is the first candidate of its dish, and if it is a further one.
+
+They are the votes' peak and fill, the box's area, the odds that its patches are food, and their number. Then its dish's
+share of those patches, its best patches and its share of the whole tray, and how often it comes twice. Last, how sure
+its name is, and how far it overlaps a stronger candidate: any, and one of its own dish."""
 
 
 class Candidates(NamedTuple):

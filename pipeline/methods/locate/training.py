@@ -84,10 +84,8 @@ class Training:
         boxed = [(row, each, as_if_found(each.box)) for row, own in enumerate(self.known) for each in own if each.box]
         places, portions, boxes = zip(*boxed)
         reader, learned = self.shared.reader, np.isin(places, rows)
-        vectors, truth = (
-            reader.crops(self.photos.source, places, torch.stack(boxes)),
-            self._dishes(portions).cpu().numpy(),
-        )
+        vectors = reader.crops(self.photos.source, places, torch.stack(boxes))
+        truth = self._dishes(portions).cpu().numpy()
         again = repeated(Prototypes(reader).learn(vectors, truth), vectors, truth, ~learned)
         finder, shares = self._with_dishes(rows, [(places[each], portions[each]) for each in np.flatnonzero(again)])
         self._learn_looks(finder, rows, shares)
@@ -111,10 +109,10 @@ class Training:
             taught[row] = [each for each in taught[row] if each not in (portion, portion._replace(box=None))]
         labels = PatchLabels(*map(self.context.numbers, PatchLabels.of(taught, self.place, finder.grid)))
         shares = finder.learn(patches, labels, places := self.context.numbers(rows))
-        return finder, list(zip(labels.parts[places], shares))
+        return finder, list(zip(labels.parts[places], shares * (patches[..., :1] != 0)[places]))
 
     def _blank(self, patches: Tensor, portion: Portion) -> None:
-        """Zeros are the mean patch, which is no dish."""
+        """Zeros are the mean patch, which is no dish. They count for nothing among the looks."""
         patches[self.context.numbers(covered(portion.box or WHOLE_PHOTO, self.shared.grid).ravel() > 0.25)] = 0
 
     def _learn_patches(
@@ -134,16 +132,15 @@ class Training:
         truth = self._dishes([each for row in rows for each in self.known[row]]).cpu().numpy()
         kept = np.ones(len(truth), bool) if kept is None else kept
         finder.means.learn(torch.cat(means)[kept], truth[kept])
-        finder.keep(
-            company=company(counts > 0), twice=((counts > 1).sum(0) + 0.5).log() - ((counts == 1).sum(0) + 5).log()
-        )
+        twice = ((counts > 1).sum(0) + 0.5) / ((counts == 1).sum(0) + 5)
+        finder.keep(company=company(counts > 0), twice=twice.log())
 
     def _learn_looks(self, finder: Finder, rows: np.ndarray, shares: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Half of the sample is background, and each dish has as much of it as any other."""
         parts, odds = map(torch.stack, zip(*shares))
         sizes = odds.new_full((len(finder.offsets),), 1e-6).index_add_(0, parts.flatten(), odds.sum(1).flatten())
         sizes[-1] /= len(sizes)
-        weights = (odds / sizes[parts][:, None]).sum(-1) * (self.patches[..., -1] != 0)[self.context.numbers(rows)]
+        weights = (odds / sizes[parts][:, None]).sum(-1)
         ends = weights.flatten().double().cumsum(0)
         chosen = torch.searchsorted(ends, ends[-1] * torch.rand(LOOKED_AT, dtype=ends.dtype, device=ends.device))
         photos, places = chosen // weights.shape[1], chosen % weights.shape[1]
