@@ -133,7 +133,9 @@ class TrayHead(Head):
         for fold in folds:
             model = replace(self.model, calibrated=Calibrated(plain=fold.calibration))
             head = type(self)(model, *without(fold.photos.digests, self.items, self.corrections), finder=fold.finder)
-            parts.append(head.grade(fold.photos, boxes=fold.known))
+            answers = (graded := head.grade(fold.photos, boxes=fold.known)).answers
+            doubted = np.array([bill.confidence for bill in answers.bills]) < fold.cuts
+            parts.append(replace(graded, answers=replace(answers, unsure=answers.unsure | doubted)))
         return GradedTrays.join(parts)
 
     @classmethod

@@ -21,6 +21,7 @@ RISK = 0.2
 """The chance that bills which are right too seldom pass for good enough, as in Clopper and Pearson's bound."""
 FIRST_SHARE = 0.2
 """The share of the bills, surest first, on which a promise is first tested."""
+MOST_PARTS = 200
 ALWAYS_UNSURE = 2.0
 """A threshold that no probability reaches."""
 LOWEST_CUT = 0.6
@@ -108,25 +109,37 @@ def _bills_needed(wrong: ArrayLike, promise: float) -> np.ndarray:
 
 
 def calibrate_bills(products: np.ndarray, right: np.ndarray, promise: float) -> tuple[Calibration, int]:
-    """Platt's scaling of held-out bills' uncalibrated confidence, and the lowest threshold that keeps a `promise`.
+    """Platt's scaling of held-out bills' uncalibrated confidence, with their `lowest_cut`."""
+    odds = np.array([log_odds(each) for each in products])
+    slope, intercept = logistic(np.c_[odds, np.ones_like(odds)], right, (1, 0))
+    slope = max(slope, LEAST_SLOPE)
+    threshold, needed = lowest_cut(scipy.special.expit(slope * odds + intercept), right, promise)
+    return Calibration(float(intercept / slope), float(1 / slope), threshold), needed
+
+
+def lowest_cut(confidence: np.ndarray, right: np.ndarray, promise: float) -> tuple[float, int]:
+    """The lowest threshold that keeps a `promise`.
 
     The bills above it must be right so often that a lower share than `promise` is unlikely to have given them. The
     cuts are tested from the `surest` bills down, until one fails, so trying many of them does not raise the risk.
     If the first fails, all are unsure, and the number says how many more right bills it takes at least.
     """
-    odds = np.array([log_odds(each) for each in products])
-    slope, intercept = logistic(np.c_[odds, np.ones_like(odds)], right, (1, 0))
-    slope = max(slope, LEAST_SLOPE)
-    bias, temperature = float(intercept / slope), float(1 / slope)
-    confidence, first = scipy.special.expit(slope * odds + intercept), surest(odds, promise)
+    first = surest(confidence, promise)
     if (needed := int(_bills_needed((~right[first]).sum(), promise) - first.sum())) > 0:
-        return Calibration(bias, temperature, ALWAYS_UNSURE), needed
+        return ALWAYS_UNSURE, needed
     cuts = np.unique(confidence[confidence <= confidence[first].min()])[::-1]
     sure, wrong = (len(each) - np.searchsorted(np.sort(each), cuts) for each in (confidence, confidence[~right]))
-    failing = np.flatnonzero(sure < _bills_needed(wrong, promise))
+    failing = np.flatnonzero(sure < _bills_needed(np.arange(wrong[-1] + 1), promise)[wrong])
     # It lies between the last bill that passes and the next. If all pass, so does any that is as sure as promised.
     threshold = cuts[max(0, failing[0] - 1) : failing[0] + 1].mean() if len(failing) else min(cuts[-1] - 1e-6, promise)
-    return Calibration(bias, temperature, max(LOWEST_CUT, float(threshold))), 0
+    return max(LOWEST_CUT, float(threshold)), 0
+
+
+def cuts_without_each(confidence: np.ndarray, right: np.ndarray, promise: float) -> np.ndarray:
+    """[N] for each bill, the `lowest_cut` that the others give. A third fewer would often promise nothing."""
+    parts = np.arange(len(right)) % MOST_PARTS
+    cuts = [lowest_cut(confidence[parts != part], right[parts != part], promise)[0] for part in np.unique(parts)]
+    return np.array(cuts)[parts]
 
 
 def more_bills_could_do(right: np.ndarray, promise: float) -> bool:

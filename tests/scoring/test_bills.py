@@ -10,7 +10,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
 from pipeline.scoring.bills import FoundPortion, make_bill
-from pipeline.scoring.calibration import ALWAYS_UNSURE, calibrate_bills, logistic, more_bills_could_do
+from pipeline.scoring.calibration import (
+    ALWAYS_UNSURE,
+    calibrate_bills,
+    cuts_without_each,
+    logistic,
+    more_bills_could_do,
+)
 from pipeline.scoring.graded_trays import GradedTrays, Shown, map50
 from pipeline.scoring.prediction import Evidence, decide
 from pipeline.scoring.regions import bill_of_maps
@@ -102,6 +108,13 @@ def test_bills_that_are_never_95_percent_right_are_promised_in_a_fifth_of_draws_
 def test_the_first_test_bears_one_wrong_bill_where_half_of_the_bills_are_enough_for_that(count, wrong, promised):
     calibration, _ = calibrate_bills(np.linspace(0.999, 0.9, count), np.arange(count) >= wrong, 0.95)
     assert (calibration.threshold < ALWAYS_UNSURE) == promised
+
+
+def test_no_bill_has_a_say_in_the_cut_that_judges_it():
+    """Two wrong bills end the sure ones at the second of them. Without either, the cut lets both pass."""
+    confidence, right = np.linspace(0.999, 0.7, 140), ~np.isin(np.arange(140), [34, 62, *range(100, 140)])
+    passed = confidence >= cuts_without_each(confidence, right, 0.95)
+    assert np.flatnonzero(passed).tolist() == list(range(63))
 
 
 def test_more_trays_are_asked_for_only_while_the_promise_may_hold():

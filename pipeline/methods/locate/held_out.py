@@ -16,7 +16,14 @@ from pipeline.methods.base import Examples
 from pipeline.methods.locate.finder import Finder, Finding, Known, likeliest
 from pipeline.methods.locate.odds import Candidates, HeldTrays, Odds, fit_odds
 from pipeline.scoring.bills import make_bill
-from pipeline.scoring.calibration import Calibration, calibrate_bills, more_bills_could_do, surest
+from pipeline.scoring.calibration import (
+    Calibration,
+    calibrate_bills,
+    cuts_without_each,
+    lowest_cut,
+    more_bills_could_do,
+    surest,
+)
 
 COMBINATIONS_A_FOLD = 4
 
@@ -29,6 +36,8 @@ class Fold:
     finder: Finding
     known: Known = ()
     calibration: Calibration = field(default_factory=Calibration)
+    cuts: np.ndarray | float = 0.0
+    """[N] a threshold for each photo that was chosen without it. It applies beside that of the `calibration`."""
 
     @cached_property
     @torch.no_grad()
@@ -53,6 +62,7 @@ class Fold:
             "rows": torch.from_numpy(self.photos.source.rows),
             "known": torch.tensor(boxes).view(-1, 5),
             "calibration": torch.tensor(astuple(self.calibration), dtype=torch.double),
+            "cuts": torch.tensor(self.cuts, dtype=torch.double),
         }
 
     @classmethod
@@ -63,57 +73,57 @@ class Fold:
         known: list[list[Portion]] = [[] for _ in photos.portions]
         for row, *box in state.pop("known").tolist():
             known[int(row)].append(Portion(NO_DISH, tuple(box)))
+        cuts = state.pop("cuts").cpu().numpy() if "cuts" in state else 0.0
         finder.load_state_dict(state)
-        return cls(photos, finder, known, calibration)
+        return cls(photos, finder, known, calibration, cuts)
 
 
 @dataclass(frozen=True)
 class HeldOutBills:
     odds: Odds
     calibration: Calibration
-    right: float
-    """The share of the telling trays whose bills are right."""
     needed: int
-    """How many more such trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
+    """How many more telling trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
     surest: np.ndarray
     """Whether each of the surest bills is right."""
 
 
 class Tried(NamedTuple):
-    """The bills of the telling trays. A burst counts once."""
+    """A bill for each photo of some folds."""
 
     confidence: np.ndarray
     right: np.ndarray
-    stopped: np.ndarray
-    """Whether it has unknown food, and so goes to a cashier at any confidence."""
+    counted: np.ndarray
+    """Whether it is a telling tray, the first of its burst, and not stopped by unknown food."""
 
 
 def calibrated(folds: Sequence[Fold], promise: float) -> HeldOutBills:
     odds = fit_odds(HeldTrays.join([fold.held for fold in folds])) if folds else Odds()
-    bills = tried(folds, odds)
-    confidence, right = bills.confidence[~bills.stopped], bills.right[~bills.stopped]
+    confidence, right, counted = tried([(fold, odds, Calibration()) for fold in folds])
+    confidence, right = confidence[counted], right[counted]
     (calibration, needed), first = calibrate_bills(confidence, right, promise), right[surest(confidence, promise)]
-    share = float(bills.right.mean()) if len(bills.right) else 0.0
-    return HeldOutBills(odds, calibration, share, needed if more_bills_could_do(first, promise) else 0, first)
+    return HeldOutBills(odds, calibration, needed if more_bills_could_do(first, promise) else 0, first)
 
 
-def tried(folds: Sequence[Fold], odds: Odds, scaling: tuple[float, float] = (0, 1)) -> Tried:
-    """`scaling` is the bias and the temperature that calibrate the confidence."""
-    confidence, right, stopped = [], [], []
-    for fold in folds:
+def tried(folds: Sequence[tuple[Fold, Odds, Calibration]]) -> Tried:
+    confidence, right, counted = [], [], []
+    for fold, odds, calibration in folds:
         portions, boxes = (each.numpy() for each in likeliest(*odds.portions(fold.held.candidates)))
-        for row in np.flatnonzero(fold.held.telling.numpy() & fold.photos.first_frames):
-            bill = make_bill(portions[row], boxes[row], *scaling)
-            confidence.append(bill.confidence)
-            right.append(bill.counts == Counter(fold.held.dishes[row].tolist()))
-            stopped.append(bool(bill.unknown))
-    return Tried(np.array(confidence), np.array(right, bool), np.array(stopped, bool))
+        bills = [make_bill(*each, calibration.bias, calibration.temperature) for each in zip(portions, boxes)]
+        confidence += [bill.confidence for bill in bills]
+        right += [bill.counts == Counter(own.tolist()) for bill, own in zip(bills, fold.held.dishes)]
+        counted += list(fold.held.telling.numpy() & fold.photos.first_frames & [not bill.unknown for bill in bills])
+    return Tried(np.array(confidence), np.array(right, bool), np.array(counted, bool))
 
 
-def unattended(fold: Fold, odds: Odds) -> np.ndarray:
-    """Whether each bill is right that some odds and a fold's own calibration would let go without a cashier."""
-    bills = tried([fold], odds, (fold.calibration.bias, fold.calibration.temperature))
-    return bills.right[(bills.confidence >= fold.calibration.threshold) & ~bills.stopped]
+def unattended(folds: Sequence[tuple[Fold, Odds, Calibration]], promise: float) -> np.ndarray:
+    """Give the folds their `cuts`. Returns whether each bill is right that those let go without a cashier."""
+    confidence, right, counted = tried(folds)
+    cuts = np.full(len(right), lowest_cut(confidence[counted], right[counted], promise)[0])
+    cuts[counted] = cuts_without_each(confidence[counted], right[counted], promise)
+    for (fold, *_), own in zip(folds, np.split(cuts, np.cumsum([len(fold.held.dishes) for fold, *_ in folds]))):
+        fold.cuts = own
+    return right[counted & (confidence >= cuts)]
 
 
 def divisions(training: Examples, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -59,22 +59,20 @@ class Locate(Method[None, None]):
 
     def _calibrate(self, finder: Finder, of_folds: Sequence[Finder], held: Sequence[Fold]) -> dict[str, float]:
         """Returns what a user should know if no tray may go without a cashier."""
-        whole, in_use = calibrated(held, promise := self.settings.promise), [np.zeros(0, bool)]
+        whole = calibrated(held, promise := self.settings.promise)
         finder.keep_odds(whole.odds)
-        self.calibration, surest = whole.calibration, whole.surest
-        for fold, own in zip(self.folds, of_folds):
-            others = calibrated([other for other in held if other is not fold], promise)
-            own.keep_odds(others.odds)
-            fold.calibration = others.calibration
-            in_use.append(unattended(fold, others.odds))
+        others = [calibrated([other for other in held if other is not fold], promise) for fold in held]
+        self.calibration, surest, holds = whole.calibration, whole.surest, False
         if self.calibration.threshold < ALWAYS_UNSURE:
-            # The folds' thresholds were chosen on other trays, so this is how the promise would fare in use.
-            surest = np.concatenate(in_use)
-            if not len(surest) or surest.mean() >= promise:
-                return {"trays_needed": 0}
+            # Nothing that judges a bill here was chosen on it, so this is how the promise would fare in use.
+            surest = unattended([(fold, each.odds, each.calibration) for fold, each in zip(held, others)], promise)
+            holds = not len(surest) or surest.mean() >= promise
+        for fold, own, each in zip(self.folds, of_folds, others):
+            own.keep_odds(each.odds)
+            fold.calibration = replace(each.calibration, threshold=0 if holds else ALWAYS_UNSURE)
+        if holds:
+            return {"trays_needed": 0}
         self.calibration = replace(self.calibration, threshold=ALWAYS_UNSURE)
-        for fold in self.folds:
-            fold.calibration = replace(fold.calibration, threshold=ALWAYS_UNSURE)
         return {"trays_needed": whole.needed, "surest_bills": len(surest), "surest_right": int(surest.sum())}
 
     def score(self, *_: object) -> NoReturn:
