@@ -11,6 +11,7 @@ import torch
 from pipeline import api
 from pipeline.features.dataset import FORMAT_VERSION as DATASET_VERSION
 from pipeline.features.shard import FORMAT_VERSION as CACHE_VERSION
+from pipeline.methods.locate.model import Locate
 from pipeline.model.description import FORMAT_VERSION as RUN_VERSION
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.exported import FORMAT_VERSION as EXPORT_VERSION
@@ -20,6 +21,7 @@ ARCHIVE = (
     Path(__file__).parent
     / f"cache-{CACHE_VERSION}-dataset-{DATASET_VERSION}-run-{RUN_VERSION}-export-{EXPORT_VERSION}.tar.xz"
 )
+TRAY_ARCHIVE = ARCHIVE.with_name(f"locate-{Locate.version}.tar.xz")
 STAGES = ("debias", "hdaoe", "tail", "best")
 PHOTO, TRAY, CORRECTED = "images/red/disc/0.png", "trays/yolo/images/2.png", "trays/corrected.png"
 
@@ -74,22 +76,28 @@ def save_canteen(folder):
 
 
 def save_trays(folder):
-    """A model folder with one finder and a corrected tray, and a run with the other finder."""
+    """A model folder with a corrected tray."""
     tiny.save_trays(folder / "trays", 12)
     quick = {"backbone": folder / "model", "precision": "float32", "locate": tiny.LOCATE}
     corrected = tiny.draw_tray(folder / CORRECTED, ["Pho Bò", "红烧肉"], 77)
     CorrectionStore(folder / "trays/fixed", 10**9).store(corrected.read_bytes(), "PNG", ["红烧肉"] * 2)
     sources, cache = [folder / "trays/yolo", folder / "trays/fixed"], folder / "trays/cache"
-    learned = api.learn(
-        sources, folder / "learned", cache=cache, runs=folder / "runs", settings=quick | {"locate.finder": "apart"}
-    )
+    learned = api.learn(sources, folder / "learned", cache=cache, runs=folder / "runs", settings=quick)
     (folder / "trays.json").write_text(json.dumps(tray_outcome(folder, Path(learned.run))))
-    heaped = api.train("locate", cache=cache, runs=folder / "heaped", settings=quick | {"locate.finder": "heaped"})
-    (folder / "heaped.json").write_text(json.dumps(tray_outcome(folder, heaped)))
+
+
+def trays_alone(folder=Path("/tmp/project")):
+    """For a new version of `locate` in a run format that has its archive."""
+    assert not TRAY_ARCHIVE.exists(), "A released format never changes."
+    torch.manual_seed(0)
+    tiny.save_siglip(folder / "model")
+    save_trays(folder)
+    shutil.rmtree(folder / "learned/learned/.texts", ignore_errors=True)
+    shutil.make_archive(str(TRAY_ARCHIVE).removesuffix(".tar.xz"), "xztar", folder)
+    shutil.rmtree(folder)
 
 
 def main(folder=Path("/tmp/project")):
-    assert not ARCHIVE.exists(), "A released format never changes."
     (folder / "maps").mkdir(parents=True)
     torch.manual_seed(0)
     tiny.save_siglip(folder / "model")
@@ -121,4 +129,4 @@ def main(folder=Path("/tmp/project")):
 
 
 if __name__ == "__main__":
-    main()
+    trays_alone() if ARCHIVE.exists() else main()

@@ -19,13 +19,13 @@ from tests import tiny
 from tests.formats.make import ARCHIVE, CORRECTED, PHOTO, STAGES, TRAY, inputs, learn_menu, outcome, tray_outcome
 from tests.workflows.learn.conftest import read_history
 
-ARCHIVES = sorted(ARCHIVE.parent.glob("*.tar.xz"))
+ARCHIVES, TRAY_ARCHIVES = (sorted(ARCHIVE.parent.glob(f"{kind}-*.tar.xz")) for kind in ("cache", "locate"))
 
 
 def unpack(archive, folder):
     with tarfile.open(archive) as stored:
         stored.extractall(folder, filter="data")
-    return json.loads((folder / "expected.json").read_text())
+    return archive in TRAY_ARCHIVES or json.loads((folder / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
@@ -52,7 +52,9 @@ def test_a_stored_export_answers_as_it_did(archive, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "archive", [path for path in ARCHIVES if not re.search("run-[12]", path.name)], ids=lambda path: path.name
+    "archive",
+    [path for path in ARCHIVES + TRAY_ARCHIVES if not re.search("run-[12]", path.name)],
+    ids=lambda path: path.name,
 )
 def test_what_learn_stored_for_trays_opens_whole(archive, tmp_path):
     unpack(archive, tmp_path)
