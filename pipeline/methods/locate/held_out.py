@@ -83,7 +83,7 @@ class HeldOutBills:
     odds: Odds
     calibration: Calibration
     needed: int
-    """How many more trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
+    """How many more telling trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
     surest: np.ndarray
     """Whether each of the surest bills is right."""
 
@@ -94,7 +94,7 @@ class Tried(NamedTuple):
     confidence: np.ndarray
     right: np.ndarray
     counted: np.ndarray
-    """Whether it is a telling tray, the first of its burst, and free of unknown food."""
+    """Whether it is a telling tray, the first of its burst, and not stopped by unknown food."""
 
 
 def calibrated(folds: Sequence[Fold], promise: float) -> HeldOutBills:

@@ -12,8 +12,6 @@ from pipeline.methods.locate.odds import MOST_PORTIONS
 from pipeline.methods.steps import minimize
 
 BATCH, RATE, DROPOUT = 8, 0.01, 0.2
-FEW_TRAYS = 256
-"""More trays than this get more steps in proportion, up to three times as many."""
 REACH = 0.3
 """Votes are for one portion if their centres lie within this share of its size."""
 UNLIKE, ALIKE, OUTLYING = 0.1, 0.7, 0.3
@@ -82,7 +80,7 @@ class Votes(nn.Module):
             centred = F.binary_cross_entropy_with_logits(votes[..., 0], wanted[..., 0])
             return 3 * centred + (weights * boxes).sum() / weights.sum().clamp(min=1)
 
-        minimize(self.parameters(), loss, len(rows), int(steps * min(max(1, len(rows) / FEW_TRAYS), 3)), RATE, BATCH)
+        minimize(self.parameters(), loss, len(rows), steps, RATE, BATCH)
 
     def _turned(self, patches: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Mirrored at random, along either axis and the diagonal."""
