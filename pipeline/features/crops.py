@@ -118,7 +118,8 @@ class CropEncoder:
         hardware, parts = self._models.hardware, []
         for start in range(0, len(photos), AT_ONCE):
             rows = slice(start, start + AT_ONCE)
-            pixels = hardware.put(cut(canvases(photos[rows], self.frame), boxes[rows], self.size))
+            with hardware.fast_products():
+                pixels = hardware.put(cut(canvases(photos[rows], self.frame), boxes[rows], self.size))
             # There is one int8 graph, and it gives the patches too.
             parts.append(self._models.run(self._encoder, pixels, [], self._int8)[0][:, 0].half().cpu())
         vectors = torch.cat(parts)
