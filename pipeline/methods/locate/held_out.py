@@ -83,7 +83,7 @@ class HeldOutBills:
     odds: Odds
     calibration: Calibration
     needed: int
-    """How many more telling trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
+    """How many more trays it takes at least, before any can go without a cashier. It is 0 if that is no help."""
     surest: np.ndarray
     """Whether each of the surest bills is right."""
 
