@@ -15,7 +15,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
 from torchvision.ops import box_iou
 
-from pipeline.data.manifest import NO_DISH, Portion
+from pipeline.data.manifest import NO_DISH, Label, Portion
 from pipeline.data.sameness import SIDE
 from pipeline.features.cache import Cache
 from pipeline.features.crops import cut, rounded
@@ -213,6 +213,16 @@ def test_a_held_out_tray_is_asked_about_unless_it_has_a_dish_that_the_others_lac
     lists = [["rice", "fish"], ["rice"], ["rice", "corn"], [], ["fish", "rice"]]
     rest, asked = divided(lists, np.array([False, True, True, True, True]))
     assert (rest.tolist(), asked.tolist()) == ([0], [1, 3, 4])
+
+
+def test_a_dish_with_only_a_name_stands_with_the_patches_runner_up(trays):
+    evaluator = Evaluator(Run.open(trays.run), Cache(trays.cache))
+    finder, (features,) = evaluator.model.method.finder, evaluator.source([3]).stream(evaluator.model.method.reads)
+    menu = finder.patch_menu([*evaluator.model.vocabulary.seen, Label("", "new")], {})
+    found = finder.proposed(finder.patches.of(features), menu._replace(by_name=torch.arange(4) == 3))
+    mixture, patches = found.evidence[0, :3, :, 0], found.evidence[0, :3, :, 1]
+    assert torch.equal(mixture[:, 3], mixture[:, :3].median(1).values)
+    assert (patches[:, 3] < patches[:, :3].amax(1) - 0.3).all()
 
 
 def test_the_lists_correct_what_the_mixture_gets_wrong(trays):

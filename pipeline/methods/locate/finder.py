@@ -203,10 +203,15 @@ class Finder(PatchDishes, Looks, Finding):
         mixture, mass = (within @ dishes + 1e-3).log(), (taken @ shown / least + 0.01).log()
         means = (self.means.evidence((within @ patches).flatten(0, 1)) @ menu.means.T).view_as(mass)
         of_tray = (self.presence(logs)[:, None], torch.log1p(shown.sum(1, keepdim=True) / least), menu.twice)
-        of_dish = torch.stack([mixture, means, mass, *(each.expand_as(mass) for each in of_tray)], dim=-1)
-        # The patches know nothing of a dish that has only a name. It is level with the best, so the crop decides.
-        best = of_dish.gather(2, mixture.argmax(2)[..., None, None].expand(-1, -1, 1, 6))
-        scores, support = torch.where(menu.by_name[:, None], best, of_dish).split([2, 4], dim=-1)
+        support = torch.stack([mass, *(each.expand_as(mass) for each in of_tray)], dim=-1)
+        # The patches know nothing of a dish that has only a name. It stands with their runner-up, so its crop can win
+        # only where they are in doubt. Whether there is a portion at all then goes by their favourite.
+        scores = torch.stack([mixture, means], dim=-1)
+        runner_up = scores.topk(min(2, len(menu.by_name)), dim=2).values[:, :, -1:]
+        favourite = support.gather(2, mixture.argmax(2)[..., None, None].expand(-1, -1, 1, 4))
+        scores, support = (
+            torch.where(menu.by_name[:, None], *pair) for pair in ((runner_up, scores), (favourite, support))
+        )
         likely = (scores @ self._prior.naming[:2]).softmax(-1) * (votes.fill[..., None] > LIKELY_FULL)
         company = (likely.sum(1, keepdim=True) - likely) @ menu.company
         evidence, ones = torch.cat([F.pad(scores, (0, 1)), company[..., None]], dim=-1), torch.ones_like(food)
