@@ -6,6 +6,7 @@ cross-validation on the training and validation plates.
 
 import argparse
 import csv
+import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,10 +21,11 @@ from pipeline.config import build, read_settings
 from pipeline.data.datasets import read_dataset
 from pipeline.data.manifest import Box
 from pipeline.data.readers.sheet import as_csv
+from pipeline.serving.corrections import CorrectionStore
 from pipeline.workflows.learn.command import DEFAULTS, TRAY_BACKBONES
 
 FIGURES = ("bill", "surest_third", "unattended", "unattended_right", "taps", "taps_to_type", "f1", "whole", "map50")
-EXAMPLES = 5
+EXAMPLES, CORRECTIONS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,32 @@ class Bench:
         yield "strange trays with an unknown box", 100 * np.mean([bool(each.unknown) for each in strange])
         yield from self._added(run, dish, photos, asked)
 
+    def nights(self) -> Iterator[tuple[str, float]]:
+        """`learn` on UNIMIB2016, and again after some trays that it lacked were corrected. Give it an empty cache."""
+        with (self.folder / "trays.csv").open() as file:
+            header, *rows = csv.reader(file)
+        rows = [[str(self.folder / image), *rest] for image, *rest in rows]
+        kept_back = list(dict.fromkeys(row[0] for row in rows if row[-1] == "test"))[:CORRECTIONS]
+        table, store = self.scratch / "trays.csv", CorrectionStore(self.scratch / "corrections", 10**9)
+        table.write_text(as_csv([header, *(row for row in rows if row[0] not in kept_back)]))
+        yield from self._timed("from nothing", table, store.folder)
+        for image in kept_back:
+            store.store(Path(image).read_bytes(), "JPEG", [row[1] for row in rows if row[0] == image])
+        yield from self._timed("the next night", table, store.folder)
+
+    def _timed(self, night: str, *sources: Path) -> Iterator[tuple[str, float]]:
+        stores = "--out", self.scratch / "model", "--cache", self.options.cache, "--runs", self.scratch / "runs"
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        seconds, gigabytes = support.command("learn", *sources, *stores)
+        yield f"{night}, minutes", seconds / 60
+        yield f"{night}, CPU-minutes", (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / 60
+        yield f"{night}, GB", gigabytes
+
+    def trials(self, seed: int) -> list[Iterator[tuple[str, float | None]]]:
+        if self.options.nights:
+            return [self.nights()]
+        return [self.left_out(dish, seed) for dish in self.options.leave_out] or [self.bills(seed)]
+
     def _added(self, run: Path, dish: str, photos: list, asked: list[Tray]) -> Iterator[tuple[str, float]]:
         def f1_by_dish() -> dict[str, float]:
             return {each["name"]: each["f1"] for each in self.evaluate(run, asked)["dishes"] if each["photos"]}
@@ -141,11 +169,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--lists", action="store_true", help="learn from lists of dishes, and not from boxes")
     parser.add_argument("--leave-out", nargs="*", default=[], metavar="DISH", help="each in turn, and then add it")
+    parser.add_argument("--nights", action="store_true", help="time `learn`, with --seeds 1 and an empty --cache")
     options, figures = parser.parse_args(), defaultdict(list)
     for seed in range(options.seeds):
         with support.scratch() as scratch:
-            bench = Bench(options, scratch)
-            for found in [bench.left_out(dish, seed) for dish in options.leave_out] or [bench.bills(seed)]:
+            for found in Bench(options, scratch).trials(seed):
                 for name, value in found:
                     figures[name] += [] if value is None else [round(float(value), 1)]
     means = {name: [round(float(np.mean(values)), 1), values] for name, values in figures.items() if values}
