@@ -187,11 +187,10 @@ def test_the_docs_example_needs_only_onnxruntime_numpy_and_pillow(trays, canteen
     python = light.python_with(tmp_path / "site", ["onnxruntime", "numpy", "pillow"], needs=False)
     (expected,) = Recognizer.load(run).predict(tiny.draw(Path("lunch.jpg"), seed=70))
     assert subprocess.check_output([*python, "-c", example], text=True).startswith(f"{expected.top[0].name} ")
-    for tray_run in (trays.run, trays.heaped):
-        api.export(tray_run, "model", cache=trays.cache)
-        (expected,) = Recognizer.load(tray_run).predict(tiny.draw_tray(Path("lunch.jpg"), ["Pho Bò", None, "红烧肉"]))
-        printed = subprocess.check_output([*python, "-c", example], text=True)
-        assert sorted(ast.literal_eval(printed)) == sorted(expected.counts) == ["Pho Bò", "红烧肉"]
+    api.export(trays.run, "model", cache=trays.cache)
+    (expected,) = Recognizer.load(trays.run).predict(tiny.draw_tray(Path("lunch.jpg"), ["Pho Bò", None, "红烧肉"]))
+    printed = subprocess.check_output([*python, "-c", example], text=True)
+    assert sorted(ast.literal_eval(printed)) == sorted(expected.counts) == ["Pho Bò", "红烧肉"]
 
 
 def test_the_service_and_predict_decide_alike_on_any_part_of_the_menu(plain, models):

@@ -162,7 +162,7 @@ def test_an_old_dish_under_a_new_name_is_refused_until_it_is_meant(learn, cli):
 def test_a_tray_with_one_mistyped_name_keeps_its_other_counts(trays, models):
     photo = tiny.draw_tray(Path("a.png"), ["Pho Bò", "Pho Bò", "红烧肉"], 500)
     CorrectionStore(Path("fixed"), 10**9).store(photo.read_bytes(), "PNG", ["Pho Bò", "Pho Bò", "Fish & <Chisp>"])
-    settings = {"locate": tiny.LOCATE | {"finder": "heaped"}}
+    settings = {"locate": tiny.LOCATE}
     found = api.learn([trays.folder / "yolo", "fixed"], "model", backbone=models / "vit", settings=settings)
     assert list(found.held_back) == ["Fish & <Chisp>"] and Recognizer.load("model").predict(photo)[0].counts == {
         "Pho Bò": 2
