@@ -97,11 +97,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="recipes90.csv")
     parser.add_argument("out", type=Path)
+    parser.add_argument("--skip", type=int, default=0, help="so many dishes, for another menu. The split stays")
     options, random, every = parser.parse_args(), np.random.default_rng(0), defaultdict(list)
     with options.table.open() as file:
         for row in csv.DictReader(file):
             every[row["name"]].append(options.table.parent / row["image"])
-    added, *menu = random.permutation([name for name in sorted(every) if len(every[name]) >= LEAST_PHOTOS]).tolist()
+    common = random.permutation([name for name in sorted(every) if len(every[name]) >= LEAST_PHOTOS])
+    added, *menu = np.roll(common, -options.skip).tolist()
     menu, strange = menu[:DISHES], menu[DISHES:]
     parts = {name: np.split(random.permutation(own), [len(own) // 2, len(own) * 3 // 4]) for name, own in every.items()}
     for place, (split, count) in enumerate(TRAYS.items()):
