@@ -17,10 +17,10 @@ from pipeline.methods.locate.finder import Finder, Finding, Known, likeliest
 from pipeline.methods.locate.odds import Candidates, HeldTrays, Odds, fit_odds
 from pipeline.scoring.bills import make_bill
 from pipeline.scoring.calibration import (
+    ALWAYS_UNSURE,
     Calibration,
     calibrate_bills,
     cuts_without_each,
-    lowest_cut,
     more_bills_could_do,
     surest,
 )
@@ -116,11 +116,17 @@ def tried(folds: Sequence[tuple[Fold, Odds, Calibration]]) -> Tried:
     return Tried(np.array(confidence), np.array(right, bool), np.array(counted, bool))
 
 
-def unattended(folds: Sequence[tuple[Fold, Odds, Calibration]], promise: float) -> np.ndarray:
-    """Give the folds their `cuts`. Returns whether each bill is right that those let go without a cashier."""
-    confidence, right, counted = tried(folds)
-    cuts = np.full(len(right), lowest_cut(confidence[counted], right[counted], promise)[0])
+def unattended(folds: Sequence[tuple[Fold, Odds, Calibration]], whole: HeldOutBills, promise: float) -> np.ndarray:
+    """Give the folds their `cuts`. Returns whether each bill is right that those let go without a cashier.
+
+    As in use, a cut comes from bills that the `whole` was fitted on, and meets a bill that its odds have not seen.
+    Where the other bills alone fall just short of a promise, the whole's cut stands.
+    """
+    confidence, right, counted = tried([(fold, whole.odds, whole.calibration) for fold, *_ in folds])
+    cuts = np.full(len(right), ALWAYS_UNSURE)
     cuts[counted] = cuts_without_each(confidence[counted], right[counted], promise)
+    cuts[cuts == ALWAYS_UNSURE] = whole.calibration.threshold
+    confidence, right, counted = tried(folds)
     for (fold, *_), own in zip(folds, np.split(cuts, np.cumsum([len(fold.held.dishes) for fold, *_ in folds]))):
         fold.cuts = own
     return right[counted & (confidence >= cuts)]

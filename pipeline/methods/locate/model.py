@@ -64,9 +64,9 @@ class Locate(Method[None, None]):
         others = [calibrated([other for other in held if other is not fold], promise) for fold in held]
         self.calibration, surest, holds = whole.calibration, whole.surest, False
         if self.calibration.threshold < ALWAYS_UNSURE:
-            # Nothing that judges a bill here was chosen on it, so this is how the promise would fare in use.
-            surest = unattended([(fold, each.odds, each.calibration) for fold, each in zip(held, others)], promise)
-            holds = not len(surest) or surest.mean() >= promise
+            judged = [(fold, each.odds, each.calibration) for fold, each in zip(held, others)]
+            surest = unattended(judged, whole, promise)
+            holds = len(surest) > 0 and surest.mean() >= promise
         for fold, own, each in zip(self.folds, of_folds, others):
             own.keep_odds(each.odds)
             fold.calibration = replace(each.calibration, threshold=0 if holds else ALWAYS_UNSURE)
