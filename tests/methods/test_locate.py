@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from pipeline.encoders.backbones import find_backbone
 from pipeline.features.cache import Cache
 from pipeline.features.crops import CropEncoder
 from pipeline.features.source import ShardSource
+from pipeline.methods.locate import held_out
+from pipeline.methods.locate.looks import Emptiness
 from pipeline.model.model import Model
 from pipeline.model.run import Run
-from pipeline.scoring.calibration import Calibration
+from pipeline.scoring.calibration import Calibration, lowest_cut
 from pipeline.serving.corrections import CorrectionStore
 from pipeline.serving.live import LiveExport
 from pipeline.utils.hardware import Hardware
@@ -55,6 +58,15 @@ def test_it_finds_each_portion_and_none_on_an_empty_tray(trays):
     assert items(recognizer, [PHO, None, FISH, PORK]) == [(FISH, 2), (PHO, 0), (PORK, 3)]
     assert items(recognizer, []) == []
     assert not predict(recognizer, [PHO, None, FISH, PORK]).unsure
+
+
+def test_a_portion_whose_crop_reads_as_an_empty_dish_is_left_off_a_bill_that_is_unsure(trays, monkeypatch):
+    recognizer = api.Recognizer.load(trays.run)
+    assert not predict(recognizer, [PHO, None, FISH]).unsure
+    # The photo is one vector, and its crops are several.
+    monkeypatch.setattr(Emptiness, "forward", lambda _, vectors: torch.full([len(vectors)], float(len(vectors) == 1)))
+    found = predict(recognizer, [PHO, None, FISH])
+    assert found.unsure and not found.items
 
 
 @pytest.mark.parametrize("dataset", ["yolo", "lists.csv"])
@@ -269,6 +281,19 @@ def test_a_promise_that_the_held_out_trays_break_is_not_published(trays, monkeyp
     said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config)
     assert (Model.load(Run.open("model")).calibration.threshold < 1) == published
     assert ("were right (90%)" in said) != published and "at least" not in said
+
+
+@pytest.mark.parametrize("wrong", [1, 2, 5])
+def test_the_cut_meets_every_sure_bill_however_many_of_them_the_other_folds_odds_get_wrong(monkeypatch, wrong):
+    """The fitted odds keep the promise with no bill to spare, so without any one right bill they would not."""
+    places = np.arange(140)
+    confidence, right = np.linspace(0.999, 0.9, 140) - 0.1 * (places >= 59), (places != 10) & (places < 59)
+    bills = {"whole": right, "others": (places >= wrong) & (places < 59)}
+    monkeypatch.setattr(held_out, "tried", lambda folds: held_out.Tried(confidence, bills[folds[0][1]], places >= 0))
+    whole = held_out.HeldOutBills("whole", Calibration(threshold=lowest_cut(confidence, right, 0.95)[0]), 0, right)
+    fold = SimpleNamespace(held=SimpleNamespace(dishes=places))
+    passed = held_out.unattended([(fold, "others", Calibration())], whole, 0.95)
+    assert passed.tolist() == [False] * wrong + [True] * (59 - wrong)
 
 
 def test_its_csv_loads_as_a_table_of_trays(trays, cli):

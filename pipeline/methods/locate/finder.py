@@ -29,6 +29,8 @@ SAME_BOX, JITTER = 0.5, 0.08
 """The overlap from which a candidate takes a known portion's crop, and how far a found box's sides err."""
 LIKELY_FULL = 0.45
 """How full of votes a box is that is as likely a portion as not."""
+FOOD_AFTER_ALL = 0.3
+"""How likely food a portion stays whose crop reads as an empty dish. It is not billed, but the bill is doubted."""
 WHOLE_PHOTO, USUAL_AREA = (0.0, 0.0, 1.0, 1.0), 0.06
 
 Known = Sequence[Sequence[Portion]]
@@ -242,7 +244,7 @@ class Finder(PatchDishes, Looks, Finding):
         return found._replace(
             evidence=found.evidence + (scores[rows] * cropped[..., None])[..., None] * kind,
             strangeness=torch.where(cropped, strangeness[rows], -CERTAIN),
-            food=torch.where(cropped, self.empty_crop(vectors)[rows], 1) * has_food,
+            food=torch.where(cropped, self.empty_crop(vectors).clamp(min=FOOD_AFTER_ALL)[rows], 1) * has_food,
             novelty=novelty * (has_food > 0.5),
             novel_box=box,
         )
