@@ -243,6 +243,20 @@ def test_a_canteen_that_learned_single_dishes_goes_on_with_boxed_trays(trays, cl
     assert items(api.Recognizer.load("model"), [PHO, None, FISH, PORK]) == [(FISH, 2), (PHO, 0), (PORK, 3)]
 
 
+def test_a_first_model_of_trays_is_not_faulted_for_counting_what_a_folder_only_named(trays, cli):
+    for name in (PHO, PORK, FISH):
+        for number in range(12):
+            shown = [name, None, None, name] if number % 2 else [None, name]
+            tiny.draw_tray(Path(f"photos/{name}/{number}.png"), shown, 700 + number)
+    flags = ["--out", "model", "--config", trays.config]
+    assert "Top-1 before: not known. After: 100.0." in cli("learn", "photos", *flags)
+    assert "Top-1 before: 100.0. After: 100.0." in cli("learn", "photos", trays.folder / "yolo", *flags)
+    assert api.Recognizer.load("model").predict(f"photos/{FISH}/1.png")[0].counts == {FISH: 2}
+    tiny.draw_tray(Path(f"photos/{PHO}/new.png"), [PHO], 900)
+    said = cli("learn", "photos", trays.folder / "yolo", *flags)
+    assert "Bills right before" in said and "model holds the new model" in said
+
+
 def test_learn_says_how_many_more_trays_it_needs(trays, cli):
     tiny.save_trays(Path("few"), 20)
     said = cli("learn", "few/yolo", "--out", "model", "--config", trays.config)

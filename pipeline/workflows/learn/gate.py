@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.scoring.metrics import Difference, difference
@@ -25,6 +25,7 @@ class HeldOutAnswer(NamedTuple):
 
     shown: Counter[str]
     answered: Counter[str]
+    """The likeliest dish first."""
     unfamiliar: bool = False
 
     @property
@@ -89,6 +90,19 @@ def judge_against_best(best: Standing, new: Standing) -> Verdict:
         "`pipeline review` lists doubtful labels."
     )
     return Verdict([reason] if _is_clear_loss(right) else [], right.before, right.after, photos=len(pairs))
+
+
+def by_likeliest_dish(new: Standing, live: Standing) -> Standing:
+    """A first model of trays, asked what the live one was asked: which one dish each earlier photo shows.
+
+    Such a label says nothing of how many portions there are, or of a neighbour's sliver at the photo's edge.
+    """
+    earlier = {
+        digest: answer._replace(answered=Counter(list(answer.answered)[:1]))
+        for digest, answer in new.answers.items()
+        if digest in live.answers
+    }
+    return replace(new, answers={**new.answers, **earlier})
 
 
 def old_dish_renamed(name: str, answers: Sequence[Collection[str]], photos: int) -> Iterator[str]:

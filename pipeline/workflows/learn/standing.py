@@ -43,7 +43,7 @@ def measure(run: Run, menu: Menu, cache: Cache, compute: Mapping[str, Any]) -> M
     places = list({run.dataset.bursts[rows[place]]: place for place in np.flatnonzero(graded.on_menu)}.values())
     rows, known = rows[places], graded[np.array(places, int)]
     answers = {
-        run.dataset.bursts[row]: (sorted(shown.elements()), sorted(answered.elements()), unfamiliar)
+        run.dataset.bursts[row]: (sorted(shown.elements()), list(answered.elements()), unfamiliar)
         for row, (answered, shown), unfamiliar in zip(rows, known.counts, known.turned_away.tolist())
     }
     bills = known.metrics() | known.details([each.name for each in menu]) if isinstance(known, GradedTrays) else None

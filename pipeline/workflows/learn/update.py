@@ -12,6 +12,7 @@ from pipeline.features.cache import Cache
 from pipeline.features.dataset import CachedDataset
 from pipeline.features.precompute import encode
 from pipeline.methods.registry import method_class
+from pipeline.model.dish_head import DishHead
 from pipeline.model.editor import Editor
 from pipeline.model.heads import head_for
 from pipeline.model.last import KEPT, LEARNED
@@ -26,7 +27,7 @@ from pipeline.workflows.export import prepare
 from pipeline.workflows.export_folder import describe, live_graph, publish
 from pipeline.workflows.learn.corrections import Corrections
 from pipeline.workflows.learn.folder import ModelFolder
-from pipeline.workflows.learn.gate import Verdict, judge, judge_against_best, old_dish_renamed
+from pipeline.workflows.learn.gate import Verdict, by_likeliest_dish, judge, judge_against_best, old_dish_renamed
 from pipeline.workflows.learn.standing import measure, mistaken_for, standing, with_enough_held_out
 from pipeline.workflows.learn.state import Attempt, Measured, Served, State
 from pipeline.workflows.results import Learned
@@ -75,7 +76,7 @@ class Update:
             menu=[item.name for item in menu],
             new_dishes=new_dishes,
             held_back=list(self.corrections.held_back),
-            figure=head_for(run.about.stage).headline,
+            figure=DishHead.headline if self._is_first_of_trays(served) else head_for(served.stage).headline,
             before=verdict.before,
             after=verdict.after,
             interval=verdict.interval,
@@ -136,6 +137,8 @@ class Update:
         except PipelineError as error:
             return Verdict([f"The new model cannot be compared with the live one. {error}"]), []
         old = standing(before, menu, self.live.identity)
+        if first_of_trays := self._is_first_of_trays(served):
+            new = by_likeliest_dish(new, old)
         verdict, new_dishes = (
             judge(old, replace(new, removed=old.removed)),
             [n for n in new.dishes if n not in old.dishes],
@@ -146,11 +149,15 @@ class Update:
         if not best or age >= RECENT:
             best, age = before, 0
         beside_best = judge_against_best(standing(best, menu), new)
-        if (beside_best.after or 0) < (beside_best.before or 0):
+        if (beside_best.after or 0) < (beside_best.before or 0) and not first_of_trays:
             self._next_state = self._next_state.updated(best=best, models_since_best=age + 1)
         with suppress(PipelineError):  # The live run may be damaged, and the night does not depend on it.
             self._say_what_changed(Run.open(out / KEPT / self.live.run), menu.run)
         return replace(verdict, reasons=reasons or beside_best.reasons), new_dishes
+
+    def _is_first_of_trays(self, served: Served) -> bool:
+        """Then both are judged by top-1, and later nights' bills are compared with no model before this one."""
+        return self.live is not None and served.stage == "locate" != self.live.stage
 
     def _measure_live(self, live: Served) -> Measured:
         run = restore_features(Run.open(self.folder.out / KEPT / live.run), self.cache, self.compute)

@@ -13,6 +13,7 @@ from pipeline.workflows.learn.gate import (
     HeldOutAnswer,
     PhotoCounts,
     Standing,
+    by_likeliest_dish,
     judge,
     judge_against_best,
     old_dish_renamed,
@@ -69,6 +70,17 @@ def test_f1_counts_dishes_and_not_trays():
     shares = [f1_share({"a", "b"}, {"a"}), f1_share(set(), {"c"}), f1_share({"a"}, {"a"})]
     precision, recall = 2 / 3, 2 / 3
     assert difference(shares, shares).after == pytest.approx(200 * precision * recall / (precision + recall))
+
+
+@pytest.mark.parametrize(
+    ("bill", "refused"), [(["d0", "d0"], False), (["d0", "d1"], False), (["d1", "d0"], True), ([], True)]
+)
+def test_a_first_model_of_trays_must_put_each_earlier_photos_dish_first(bill, refused):
+    live, tray = model(), HeldOutAnswer(Counter(["d1", "d2"]), Counter(["d1", "d2"]))
+    billed = {str(n): HeldOutAnswer(Counter(["d0"]), Counter(bill)) for n in range(0, 300, 10)}
+    new = by_likeliest_dish(replace(live, answers=live.answers | billed | {"new": tray}), live)
+    assert judge(live, new).after == pytest.approx(97 if refused else 100)
+    assert bool(reasons(live, new)) == refused and new.answers["new"] == tray
 
 
 def test_trays_are_judged_by_their_bills_though_every_dish_is_found():
