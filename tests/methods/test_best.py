@@ -78,6 +78,21 @@ def test_adapters_start_from_the_texts_and_learn_the_photos(drawn, monkeypatch):
     assert found.argmax(1).tolist() == [0, 1]
 
 
+def test_adapters_train_for_two_epochs_on_half_their_hidden_units(drawn, monkeypatch):
+    calls = []
+    monkeypatch.setattr(Adapters, "BATCH", 1)
+    monkeypatch.setattr(
+        "pipeline.methods.best.ingredients.descend_in_memory",
+        lambda _, gradients, steps, rate: calls.append((steps, gradients()[1], gradients()[1])),
+    )
+    drawn[0](Adapters)
+    [(steps, *downs)] = calls
+    first, second = ((down == 0).all(2).float() for down in downs)
+    assert steps == 600
+    assert first.mean(1).tolist() == pytest.approx([0.5] * 3, abs=0.1)
+    assert (first * second).mean().item() == pytest.approx(0.25, abs=0.1)
+
+
 @pytest.mark.parametrize("spare", [0, 1])
 def test_adapters_join_with_enough_photos_and_survive_saving_and_export(plain, monkeypatch, spare):
     monkeypatch.setattr("pipeline.methods.best.blend.LEAST_ADAPTED", 32 + spare)

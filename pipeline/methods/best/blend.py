@@ -81,7 +81,7 @@ def with_rivals(labels: list[Label]) -> list[Label]:
 
 
 class Best(Method[list[tuple[Any, Tensor]], list[Any]]):
-    version = 5
+    version = 6
     sections = (BestSettings, Ridges)
     compares_backbones = True
 

@@ -1,7 +1,7 @@
-"""The light models that `best` blends. Each is fitted in about a second, and gives some scores for each class."""
+"""The light models that `best` blends. Each is fitted in seconds, and gives some scores for each class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -233,10 +233,10 @@ class Adapters(Ingredient):
     """
 
     scores, needs_text = ("adapted photo",), True
-    WIDTH, RATE, SCALE, BATCH = 384, 3e-4, 30.0, 128
+    WIDTH, RATE, SCALE, BATCH, EPOCHS, DROPOUT = 384, 2e-3, 30.0, 128, 2, 0.5
 
     def fit(self, photos: TrainingPhotos) -> None:
-        """One epoch of cross-entropy on all three. Validation falls after it."""
+        """Cross-entropy on all three. Without dropout they learn the seen pairs at the cost of the unseen."""
         vectors, seen, generator = photos.vectors, photos.seen, torch.Generator().manual_seed(0)
         width = vectors.shape[1]
         self.keep(centre=vectors.mean(0), spread=vectors.std(0).mean().clamp(min=1e-6))
@@ -251,18 +251,21 @@ class Adapters(Ingredient):
 
         def gradients() -> Sequence[Tensor]:
             rows = torch.randint(len(vectors), (self.BATCH,), generator=generator)
+            kept = torch.rand(3, self.BATCH, self.WIDTH, generator=generator).to(vectors.device) >= self.DROPOUT
+            batch = self._adapted(vectors[rows], kept / (1 - self.DROPOUT))
             losses = [
                 F.cross_entropy(self.SCALE * adapted @ texts[pictured].T, truth[rows])
-                for adapted, texts, (pictured, truth) in zip(self._adapted(vectors[rows]), self._texts(seen), truths)
+                for adapted, texts, (pictured, truth) in zip(batch, self._texts(seen), truths)
             ]
             return torch.autograd.grad(torch.stack(losses).sum(), list(learned.values()))
 
-        descend_in_memory(list(learned.values()), gradients, len(vectors) // self.BATCH, self.RATE)
+        descend_in_memory(list(learned.values()), gradients, self.EPOCHS * len(vectors) // self.BATCH, self.RATE)
         self.keep(**{name: each.detach() for name, each in learned.items()})
 
-    def _adapted(self, vectors: Tensor) -> list[Tensor]:
+    def _adapted(self, vectors: Tensor, masks: Iterable[Tensor | float] = (1.0, 1.0, 1.0)) -> list[Tensor]:
+        """Each layer's hidden units are multiplied by its mask."""
         standard = (vectors - self.centre) / self.spread
-        changes = (F.gelu(standard @ up) @ down for up, down in zip(self.up, self.down))
+        changes = ((F.gelu(standard @ up) * mask) @ down for up, down, mask in zip(self.up, self.down, masks))
         return [F.normalize(vectors + self.spread * change, dim=-1) for change in changes]
 
     def _texts(self, classes: ClassTexts) -> list[Tensor]:
