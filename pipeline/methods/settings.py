@@ -126,7 +126,7 @@ class BestSettings(Section):
     templates: list[Template] = Field([], max_length=100)
     object_templates: list[Template] = Field([], max_length=100)
     object_weight: Weight = 0.3
-    adapter_weight: Weight = 1.0
+    adapter_weight: Weight = 0.5
 
 
 class LocateSettings(Section):
